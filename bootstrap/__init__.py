@@ -1,0 +1,1 @@
+"""How ranks find and watch each other: unique ids, the root, control messages, liveness."""

@@ -1,0 +1,101 @@
+"""NCCL-style collective communication for Python, over shared memory and TCP.
+
+Names resolve on first use, so that PyTorch's autoload and `ccl --help` import almost nothing.
+"""
+
+import importlib
+
+from ccl.version import VERSION as __version__
+
+TYPE_CHECKING = False  # Importing `typing` for this would double the time of `import ccl`.
+if TYPE_CHECKING:
+    from ccl import npu as npu
+    from ccl.bootstrap.ids import get_unique_id
+    from ccl.bootstrap.unique_id import UniqueId
+    from ccl.comm.communicator import Communicator
+    from ccl.comm.create import comm_init_all, comm_init_rank, init
+    from ccl.comm.group import group
+    from ccl.comm.messages import ANY, NOBODY
+    from ccl.comm.state import State
+    from ccl.comm.work import Work, wait_any
+    from ccl.config import Config
+    from ccl.engine.ops import Op, premul_sum
+    from ccl.errors import (
+        AbortedError,
+        ArgumentError,
+        Error,
+        MismatchError,
+        RankLostError,
+        TransportError,
+        UsageError,
+        WaitTimeoutError,
+    )
+    from ccl.launch.spawn import spawn
+
+__all__ = [
+    "ANY",
+    "NOBODY",
+    "AbortedError",
+    "ArgumentError",
+    "Communicator",
+    "Config",
+    "Error",
+    "MismatchError",
+    "Op",
+    "RankLostError",
+    "State",
+    "TransportError",
+    "UniqueId",
+    "UsageError",
+    "WaitTimeoutError",
+    "Work",
+    "__version__",
+    "comm_init_all",
+    "comm_init_rank",
+    "get_unique_id",
+    "group",
+    "init",
+    "premul_sum",
+    "spawn",
+    "wait_any",
+]
+
+_SUBPACKAGES = ("npu",)
+_NAMES_BY_MODULE = {
+    "bootstrap.ids": ["get_unique_id"],
+    "bootstrap.unique_id": ["UniqueId"],
+    "comm.communicator": ["Communicator"],
+    "comm.create": ["comm_init_all", "comm_init_rank", "init"],
+    "comm.group": ["group"],
+    "comm.messages": ["ANY", "NOBODY"],
+    "comm.state": ["State"],
+    "comm.work": ["Work", "wait_any"],
+    "config": ["Config"],
+    "engine.ops": ["Op", "premul_sum"],
+    "errors": [name for name in __all__ if name.endswith("Error")],
+    "launch.spawn": ["spawn"],
+}
+_MODULE_BY_NAME = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
+
+
+def _resolve(name: str) -> object:
+    if name not in _MODULE_BY_NAME and name not in _SUBPACKAGES:
+        raise AttributeError(f"module 'ccl' has no attribute {name!r}")
+    try:
+        importlib.import_module("ccl._os")
+    except ModuleNotFoundError:
+        raise ImportError(
+            f"{__path__[0]} is a source tree that has not been built. Run `pip install -e .` in "
+            "its parent folder, or start Python in another folder to use an installed ccl."
+        ) from None
+    module = importlib.import_module(f"ccl.{_MODULE_BY_NAME.get(name, name)}")
+    value = globals()[name] = module if name in _SUBPACKAGES else getattr(module, name)
+    return value
+
+
+if not TYPE_CHECKING:  # A type checker that saw this would accept any misspelt name.
+    __getattr__ = _resolve
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_SUBPACKAGES]

@@ -1,0 +1,20 @@
+from typing import final
+
+@final
+class Mapping:
+    """The whole of a sealed memory file, mapped until this object and all views of it are gone."""
+
+    def __new__(cls, fd: int, writable: bool) -> Mapping: ...
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+    @property
+    def address(self) -> int: ...
+    @property
+    def nbytes(self) -> int: ...
+    def blank(self) -> None:
+        """Let go of the file but keep the addresses, as zeros: safe while a thread reads them."""
+
+def memory_file(name: str, nbytes: int, /) -> int:
+    """The descriptor of a new nameless file in memory, whose size cannot change."""
+
+def pidfd_open(pid: int, /) -> int:
+    """A descriptor that becomes readable when the process ends."""

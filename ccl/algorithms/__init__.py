@@ -1,0 +1,1 @@
+"""Topology, schedules, their checker and the choice between them: pure functions, no I/O."""

@@ -1,0 +1,1 @@
+"""The communicator: its init job, argument intake, work and groups, failure diagnosis."""

@@ -1,0 +1,124 @@
+"""The settings of one communicator."""
+
+import dataclasses
+import numbers
+import os
+from collections.abc import Callable
+from typing import Any
+
+from ccl import settings
+from ccl.errors import ArgumentError
+from ccl.log import logger
+
+MAX_CHANNELS = 16
+
+_PARSERS: dict[str, Callable[[str, str], object]] = {
+    "blocking": settings.parse_bool,
+    "timeout": settings.parse_seconds,
+    "init_timeout": settings.parse_seconds,
+    "transport": lambda text, _: text,
+    "algorithm": lambda text, _: text,
+    "min_channels": settings.parse_int,
+    "max_channels": settings.parse_int,
+    "split_share": settings.parse_bool,
+    "deterministic": settings.parse_bool,
+    "tuner": lambda text, _: text,
+}
+_reported_slips: set[str] = set()
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config:
+    """Settings for a communicator. `CCL_<FIELD>` overrides every field but `name`."""
+
+    blocking: bool = True
+    """False: init returns at once, and the communicator becomes ready in the background."""
+    timeout: float = 600.0
+    """Seconds that a call may go without progress."""
+    init_timeout: float = 300.0
+    """Seconds that init may go without progress."""
+    transport: str | None = None
+    """'shm', 'tcp' or a plugin's name; None chooses per pair of ranks."""
+    algorithm: str | None = None
+    """Such as 'ring' or 'ring;all_reduce:tree'; None chooses per call."""
+    min_channels: int | None = None
+    """The fewest connections to a network peer over which a large message is striped."""
+    max_channels: int | None = None
+    """The most such connections."""
+    split_share: bool = False
+    """Whether children share this communicator's progress thread and abort flag."""
+    deterministic: bool | None = None
+    """Reduce in rank order. None: only if the NPU runtime has started with determinism on."""
+    tuner: str | None = None
+    """A tuner plugin's name, or the path of a tuning file."""
+    name: str | None = None
+    """A label for logs and errors."""
+
+    def __post_init__(self) -> None:
+        def normalise(field: str, value: object) -> None:
+            object.__setattr__(self, field, value)
+
+        for field in ("blocking", "split_share", "deterministic"):
+            value = getattr(self, field)
+            if value is None and field == "deterministic":
+                continue
+            if value not in (True, False):
+                raise ArgumentError(f"Config: {field}={value!r}, expected True or False")
+            normalise(field, bool(value))
+        for field in ("timeout", "init_timeout"):
+            normalise(field, checked_seconds(getattr(self, field), f"Config: {field}"))
+        if isinstance(self.tuner, os.PathLike):
+            normalise("tuner", os.fspath(self.tuner))
+        for field in ("transport", "algorithm", "tuner", "name"):
+            if not isinstance(value := getattr(self, field), str | None):
+                raise ArgumentError(f"Config: {field}={value!r}, expected a string or None")
+        for field in ("transport", "algorithm"):
+            text = (getattr(self, field) or "").strip().lower()
+            normalise(field, None if text in ("", "auto") else text)
+        for field in ("min_channels", "max_channels"):
+            if (value := getattr(self, field)) is not None:
+                normalise(field, checked_int(value, f"Config: {field}", 1, MAX_CHANNELS))
+        if (self.min_channels or 1) > (self.max_channels or MAX_CHANNELS):
+            raise ArgumentError(
+                f"Config: min_channels={self.min_channels} is above "
+                f"max_channels={self.max_channels}; lower the one or raise the other"
+            )
+
+
+def checked_int(value: object, what: str, lowest: int, highest: int) -> int:
+    """`value` as an int, if it is a whole number in the range."""
+    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if not whole or not lowest <= (number := int(value)) <= highest:  # type: ignore[call-overload]
+        raise ArgumentError(f"{what}={value!r}, expected an integer in {lowest}..{highest}")
+    return int(number)
+
+
+def checked_seconds(value: object, what: str) -> float:
+    """`value` as a time limit."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
+        raise ArgumentError(f"{what}={value!r}, expected seconds above 0, or math.inf for no limit")
+    return float(value)
+
+
+def resolve_config(config: Config | None) -> Config:
+    """The settings that take effect: the environment beats `config`, which beats the defaults."""
+    if not isinstance(config, Config | None):
+        raise ArgumentError(f"config={config!r}, expected a ccl.Config or None")
+    for slip, meant in settings.near_misses().items():
+        if slip not in _reported_slips:
+            _reported_slips.add(slip)
+            logger.warning(
+                "%s is not a ccl setting and has no effect; did you mean %s?", slip, meant
+            )
+    overrides: dict[str, Any] = {}
+    sources = []
+    for field, parse in _PARSERS.items():
+        variable = f"CCL_{field.upper()}"
+        if (text := settings.read(variable)) is not None:
+            overrides[field] = parse(text, variable)
+            sources.append(f"{variable}={text}")
+            logger.info("%s set by environment to %s", variable, text)
+    try:
+        return dataclasses.replace(config or Config(), **overrides)
+    except ArgumentError as error:
+        raise ArgumentError(f"{error} (the environment has {' '.join(sources)})") from None

@@ -1,0 +1,79 @@
+"""Every error that ccl raises. The class says whose fault it is and what is left afterwards."""
+
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """The base of all ccl errors. `ranks` holds the ranks at fault, where any are known."""
+
+    def __init__(self, message: str = "", ranks: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.ranks = tuple(ranks)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        # OSError's own version of this would drop `ranks` and any notes.
+        return type(self), (str(self),), self.__dict__
+
+
+class ArgumentError(Error, ValueError):
+    """A bad value in this call. Nothing was sent."""
+
+
+class UsageError(Error, RuntimeError):
+    """The call is not allowed here or now. The communicator is as it was."""
+
+
+class MismatchError(Error):
+    """Ranks disagree on a call or a setting. The communicator has failed."""
+
+
+class RankLostError(Error):
+    """`ranks` were still needed, and died, left or fell silent. The communicator has failed."""
+
+
+class WaitTimeoutError(Error, TimeoutError):
+    """`ranks` did not arrive in time.
+
+    The communicator has failed, unless the limit was that of `Work.wait` or `wait_any`.
+    """
+
+
+class AbortedError(Error):
+    """`ranks` called `abort`, left `with` on an exception, or were interrupted inside a call."""
+
+
+class TransportError(Error, OSError):
+    """Cannot bind, reach, authenticate or map. The communicator has failed."""
+
+
+_BY_NAME = {kind.__name__: kind for kind in Error.__subclasses__()}
+
+
+def pack_error(error: Error) -> list[object]:
+    """The error as plain data, for a control message."""
+    return [type(error).__name__, str(error), list(error.ranks)]
+
+
+def unpack_error(packed: object) -> Error:
+    """The inverse of `pack_error`."""
+    match packed:
+        case [str(name), str(message), [*ranks]] if all(type(rank) is int for rank in ranks):
+            return _BY_NAME.get(name, Error)(message, ranks)
+    return TransportError("a peer reported a failure in a form that this version cannot read")
+
+
+def name_ranks(ranks: Iterable[int], most: int = 12) -> str:
+    """'rank 3' or 'ranks 0-2, 5', with at most `most` runs spelled out."""
+    ordered = sorted(set(ranks))
+    runs: list[list[int]] = []
+    for rank in ordered:
+        if runs and rank == runs[-1][-1] + 1:
+            runs[-1].append(rank)
+        else:
+            runs.append([rank])
+    text = ", ".join(
+        f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs[:most]
+    )
+    if unnamed := sum(map(len, runs[most:])):
+        text += f" and {unnamed} more"
+    return f"rank {text}" if len(ordered) == 1 else f"ranks {text}"

@@ -1,0 +1,76 @@
+"""The `ccl` logger, and what `CCL_DEBUG` and `CCL_DEBUG_FILE` do to it.
+
+With neither set, the logger is left to the program's own configuration, under which Python shows
+warnings on stderr.
+"""
+
+import logging
+import os
+import re
+import socket
+import threading
+
+from ccl import settings
+from ccl.errors import ArgumentError
+
+TRACE = 5
+VERSION = logging.WARNING + 5  # Above warnings, so that every level of CCL_DEBUG shows it.
+_LEVELS = {"VERSION": VERSION, "WARN": logging.WARNING, "INFO": logging.INFO, "TRACE": TRACE}
+_LABELS = {number: name for name, number in _LEVELS.items()} | {logging.DEBUG: "TRACE"}
+
+logger = logging.getLogger("ccl")
+
+_lock = threading.Lock()
+_applied: tuple[str | None, str | None] = (None, None)
+_handler: logging.Handler | None = None
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        label = _LABELS.get(record.levelno, record.levelname)
+        return f"{_short_hostname()}:{record.process} CCL {label} {super().format(record)}"
+
+
+def configure() -> None:
+    """Apply the two variables, if they changed since the last call."""
+    global _applied, _handler
+    level_name, path = wanted = settings.read("CCL_DEBUG"), settings.read("CCL_DEBUG_FILE")
+    with _lock:
+        if wanted == _applied:
+            return
+        level = _LEVELS.get((level_name or "WARN").upper().replace("WARNING", "WARN"))
+        if level is None:
+            raise ArgumentError(f"CCL_DEBUG={level_name!r}: expected one of {', '.join(_LEVELS)}")
+        handler = _open_handler(path) if level_name or path else None
+        if _handler:
+            logger.removeHandler(_handler)
+            _handler.close()
+        if handler:
+            handler.setFormatter(_Formatter())
+            logger.addHandler(handler)
+        logger.setLevel(level if handler else logging.NOTSET)
+        logger.propagate = handler is None
+        _applied, _handler = wanted, handler
+
+
+def version_wanted() -> bool:
+    """Whether anybody asked for the version line, which by its level alone would always show."""
+    return _applied[0] is not None or logger.isEnabledFor(logging.INFO)
+
+
+def _open_handler(pattern: str | None) -> logging.Handler:
+    if pattern is None:
+        return logging.StreamHandler()
+    fields = {"%h": _short_hostname(), "%p": str(os.getpid()), "%%": "%"}
+    path = os.path.expanduser(re.sub("%[hp%]", lambda match: fields[match[0]], pattern))
+    try:
+        return logging.FileHandler(path, encoding="utf-8")  # Appends: ranks may share one file.
+    except OSError as error:
+        raise ArgumentError(
+            f"CCL_DEBUG_FILE={pattern!r}: cannot open {path} ({error.strerror}); "
+            "name a file in a folder that exists and that you may write to"
+        ) from None
+
+
+def _short_hostname() -> str:
+    return socket.gethostname().partition(".")[0]

@@ -1,0 +1,99 @@
+"""The `CCL_` environment variables, and readers for values as people type them."""
+
+import math
+import os
+import re
+
+from ccl.errors import ArgumentError
+
+MAX_RANKS = 1 << 17
+
+VARIABLES = frozenset(
+    {
+        # Overrides of the fields of Config.
+        "CCL_ALGORITHM",
+        "CCL_BLOCKING",
+        "CCL_DETERMINISTIC",
+        "CCL_INIT_TIMEOUT",
+        "CCL_MAX_CHANNELS",
+        "CCL_MIN_CHANNELS",
+        "CCL_SPLIT_SHARE",
+        "CCL_TIMEOUT",
+        "CCL_TRANSPORT",
+        "CCL_TUNER",
+        # For the whole process.
+        "CCL_COMM_ID",
+        "CCL_DEBUG",
+        "CCL_DEBUG_FILE",
+        "CCL_HOSTID",
+        "CCL_SOCKET_IFNAME",
+        "CCL_TOKEN",
+        # For the simulated devices.
+        "CCL_NPU_CHECK",
+        "CCL_NPU_CONFIG",
+        "CCL_NPU_COUNT",
+        "CCL_NPU_MEMORY",
+        "CCL_NPU_SOC",
+        # From `ccl run` to its ranks.
+        "CCL_JOB_ID",
+    }
+)
+
+_TRUTHS = dict.fromkeys(["1", "true", "yes", "on"], True)
+_TRUTHS |= dict.fromkeys(["0", "false", "no", "off"], False)
+_SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])i?)?b?", re.IGNORECASE)
+
+
+def read(name: str) -> str | None:
+    """The variable without a byte-order mark or white space around it; None if unset or blank."""
+    return os.environ.get(name, "").lstrip("\ufeff").strip() or None
+
+
+def parse_bool(text: str, what: str) -> bool:
+    """A switch. `what` names its source for the error."""
+    try:
+        return _TRUTHS[text.strip().lower()]
+    except KeyError:
+        raise ArgumentError(f"{what}={text!r}: expected 1 or 0 (or true, false, on, off)") from None
+
+
+def parse_int(text: str, what: str) -> int:
+    """A whole number."""
+    try:
+        return int(text)
+    except ValueError:
+        raise ArgumentError(f"{what}={text!r}: expected a whole number") from None
+
+
+def parse_seconds(text: str, what: str) -> float:
+    """A time above zero, with or without the unit 's'; 'inf' for no limit."""
+    try:
+        seconds = float(text.strip().lower().removesuffix("s"))
+    except ValueError:
+        seconds = math.nan
+    if not seconds > 0:
+        raise ArgumentError(f"{what}={text!r}: expected seconds above 0, or inf for no limit")
+    return seconds
+
+
+def parse_size(text: str, what: str) -> int:
+    """A number of bytes, such as 512, 64K, 1.5MiB or 2 GB. Units are powers of 1024."""
+    match = _SIZE.fullmatch(text.strip())
+    if match is None or len(match[1]) > 20:
+        raise ArgumentError(f"{what}={text!r}: expected a size such as 4096, 64K, 1.5M or 2G")
+    return int(float(match[1]) * 1024 ** " kmgt".index((match[2] or " ").lower()))
+
+
+def near_misses() -> dict[str, str]:
+    """Variables in the environment that look like a slip for one of ours, with the right name."""
+    strangers = [n for n in os.environ if n.upper().startswith("CCL_") and n not in VARIABLES]
+    if not strangers:
+        return {}
+    import difflib
+
+    suffixes = sorted(name[4:] for name in VARIABLES)
+    return {
+        name: f"CCL_{close[0]}"
+        for name in strangers
+        if (close := difflib.get_close_matches(name[4:].upper(), suffixes, n=1, cutoff=0.8))
+    }

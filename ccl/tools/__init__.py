@@ -1,0 +1,1 @@
+"""The `ccl` command, one module per subcommand."""
