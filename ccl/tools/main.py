@@ -1,0 +1,51 @@
+"""The `ccl` command: finds the subcommand, and turns our errors into one line and a status.
+
+A subcommand is the module of its name beside this one, with `main(argv) -> int`. Only the one
+that was asked for is imported.
+"""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from ccl.errors import ArgumentError, Error
+from ccl.version import VERSION
+
+SUBCOMMANDS = {
+    "run": "start a script on several ranks, as torchrun does",
+    "root": "serve unique ids to jobs on any host",
+}
+
+
+class Parser(argparse.ArgumentParser):
+    """A parser that reports a bad command line as an ArgumentError."""
+
+    def error(self, message: str) -> NoReturn:
+        raise ArgumentError(f"{message}; see `{self.prog} --help`")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line. The status is 2 for bad input and 1 for any other error of ours."""
+    name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if name in ("-h", "--help"):
+        print("usage: ccl COMMAND [ARGUMENT ...]\n")
+        for command, purpose in SUBCOMMANDS.items():
+            print(f"  {command:<9}{purpose}")
+        print("\n`ccl COMMAND --help` says more; `ccl --version` gives the version.")
+        return 0
+    if name == "--version":
+        print(f"ccl {VERSION}")
+        return 0
+    if name not in SUBCOMMANDS:
+        print(f"ccl: no command {name!r}; there are {', '.join(SUBCOMMANDS)}", file=sys.stderr)
+        return 2
+    try:
+        status: int = importlib.import_module(f"ccl.tools.{name}").main(arguments)
+    except Error as error:
+        print(f"ccl {name}: {error}", file=sys.stderr)
+        return 2 if isinstance(error, ArgumentError) else 1
+    except KeyboardInterrupt:
+        return 130
+    return status
