@@ -1,0 +1,247 @@
+"""The processes of a job on this host: starting them, and seeing to it that none is left."""
+
+import collections
+import contextlib
+import fcntl
+import os
+import signal
+import subprocess
+import termios
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple, Self
+
+from ccl import _os
+from ccl.errors import TransportError
+from ccl.launch.loop import Loop
+
+_READ_BYTES = 1 << 16
+_DRAIN_READS = 64  # More than a pipe holds. Bounded, since a grandchild may write for ever.
+_KILL_WAIT_S = 5.0  # A process in uninterruptible sleep outlasts even SIGKILL.
+
+
+class Channel:
+    """A pipe or pseudo-terminal from a rank. `receive` gets its bytes, and b"" at the end."""
+
+    def __init__(
+        self, receive: Callable[[bytes], object], ends: tuple[int, int] | None = None
+    ) -> None:
+        self.our_end, self.their_end = ends or os.pipe()
+        os.set_blocking(self.our_end, False)
+        self._receive = receive
+        self._loop: Loop | None = None
+
+    def attach(self, loop: Loop) -> None:
+        """Begin reading, now that the rank has its copy of the other end."""
+        os.close(self.their_end)
+        self._loop = loop
+        loop.watch(self.our_end, self._read)
+
+    def drain(self) -> None:
+        """Pass on all that has been written so far."""
+        for _ in range(_DRAIN_READS):
+            if not self._loop or not self._read():
+                return
+
+    def close(self) -> None:
+        if self._loop:
+            self._loop.forget(self.our_end)
+            self._loop = None
+            os.close(self.our_end)
+            self._receive(b"")
+
+    def _read(self) -> bool:
+        try:
+            data = os.read(self.our_end, _READ_BYTES)
+        except BlockingIOError:
+            return False
+        except OSError:  # How a pseudo-terminal ends.
+            data = b""
+        if data:
+            self._receive(data)
+        else:
+            self.close()
+        return bool(data)
+
+
+class Process:
+    """One rank: the leader of a process group, which dies if we do."""
+
+    def __init__(self, child: subprocess.Popen[bytes], channels: Sequence[Channel]) -> None:
+        self.pid = child.pid
+        self.channels = channels
+        self.status: int | None = None
+        """As in `subprocess`: negative for a signal, None while it runs."""
+        self._child = child
+
+    def reap(self) -> None:
+        self.status = self._child.wait()
+        for channel in self.channels:
+            channel.drain()
+
+
+class ProcessSet:
+    """Ranks and their descendants. Leaving `with` kills whatever `stop` has not ended.
+
+    With `adopts`, every child of this process counts as a descendant: that is for a subreaper,
+    to which the orphans of ranks are handed.
+    """
+
+    def __init__(self, loop: Loop, *, adopts: bool = False) -> None:
+        self.processes: list[Process] = []
+        self._loop = loop
+        self._adopts = adopts
+        self._cleanup = contextlib.ExitStack()
+        self._seen: set[tuple[int, int]] = set()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._cleanup:
+            self._loop.run_until(
+                lambda: not self.send(signal.SIGKILL) and not self.running(), _KILL_WAIT_S
+            )
+            for process in self.processes:
+                for channel in process.channels:
+                    channel.drain()
+
+    def start(
+        self,
+        command: Sequence[str],
+        env: Mapping[str, str],
+        channels: Sequence[Channel],
+        on_exit: Callable[[Process], object],
+        *,
+        stdin: int | None = None,
+        pass_fds: Iterable[int] = (),
+    ) -> Process:
+        """Start a rank. `channels` are its stdout, its stderr, and any others that it inherits."""
+        try:
+            child = subprocess.Popen(
+                command,
+                env=env,
+                stdin=stdin,
+                stdout=channels[0].their_end,
+                stderr=channels[1].their_end,
+                pass_fds=[*pass_fds, *(channel.their_end for channel in channels[2:])],
+                # Not a new session: the scheduler may group by session, and then a rank that
+                # yields its core does not yield it to its peers.
+                process_group=0,
+                preexec_fn=_leave_job_control if stdin is None and os.isatty(0) else None,
+            )
+        finally:
+            for channel in channels:
+                channel.attach(self._loop)
+                self._cleanup.callback(channel.close)
+        process = Process(child, channels)
+        self.processes.append(process)
+        self._tether(child.pid)
+        pidfd = _os.pidfd_open(child.pid)
+        self._cleanup.callback(os.close, pidfd)
+        self._cleanup.callback(self._loop.forget, pidfd)
+
+        def exited() -> None:
+            self._loop.forget(pidfd)
+            process.reap()
+            on_exit(process)
+
+        self._loop.watch(pidfd, exited)
+        return process
+
+    def running(self) -> bool:
+        """Whether any rank has yet to exit."""
+        return any(process.status is None for process in self.processes)
+
+    def send(self, number: int) -> bool:
+        """Signal every rank and descendant. False if there is none."""
+        reached = False
+        for pid in self._members():
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.kill(pid, number)
+                reached = True
+        return reached
+
+    def stop(self, number: int, grace_s: float, hurry: Callable[[], object] = bool) -> None:
+        """Signal everybody and wait for them to go, for `grace_s` at most or until `hurry()`."""
+        if self.send(number):
+            self.send(signal.SIGCONT)
+            self._loop.run_until(lambda: hurry() or not (self.running() or self.send(0)), grace_s)
+
+    def _tether(self, group: int) -> None:
+        """Have the kernel kill the group when we end, in whatever way.
+
+        When one end of a pipe closes, the owner of the other end is signalled, and both owner and
+        signal can be chosen. Unlike PR_SET_PDEATHSIG, this reaches the rank's children, needs no
+        code in the child, and does not fire when the starting thread ends.
+        """
+        for fd in os.pipe():
+            self._cleanup.callback(os.close, fd)
+            fcntl.fcntl(fd, fcntl.F_SETOWN, -group)
+            fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(fd, fcntl.F_SETFL, os.O_ASYNC)
+
+    def _members(self) -> list[int]:
+        """Live processes in the ranks' groups or descended from those, parents first."""
+        table = _process_table()
+        # The number of a rank that was reaped may have gone to a stranger.
+        groups = {p.pid for p in self.processes if p.status is None or p.pid not in table}
+        children = collections.defaultdict(list)
+        for pid, entry in table.items():
+            children[entry.parent].append(pid)
+        found = [p.pid for p in self.processes if p.status is None and p.pid in table]
+        found += [
+            pid
+            for pid, entry in table.items()
+            if entry.group in groups or (pid, entry.started) in self._seen
+        ]
+        if self._adopts:
+            found += children[os.getpid()]
+        for pid in found:  # Grows as it goes.
+            found += children.pop(pid, ())
+        # Remembered, since one that left its group is untraceable once its parent has died.
+        self._seen = {(pid, table[pid].started) for pid in found}
+        return [pid for pid in dict.fromkeys(found) if table[pid].alive]
+
+
+class _Entry(NamedTuple):
+    alive: bool
+    parent: int
+    group: int
+    started: int
+
+
+def _process_table() -> dict[int, _Entry]:
+    table = {}
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb", 0) as file:
+            fields = file.read().rpartition(b")")[2].split()
+            alive = fields[0] != b"Z" or int(fields[17]) > 1  # A zombie may have threads left.
+            table[int(name)] = _Entry(alive, int(fields[1]), int(fields[2]), int(fields[19]))
+    return table
+
+
+def _leave_job_control() -> None:
+    """In the child: let it read the terminal, as a debugger does, from outside the foreground."""
+    with contextlib.suppress(OSError):
+        fcntl.ioctl(0, termios.TIOCNOTTY)
+
+
+def cannot_start(rank: int, error: OSError) -> TransportError:
+    """The error for a rank that the system would not start."""
+    return TransportError(
+        f"cannot start rank {rank}: {error}; start fewer ranks, or raise `ulimit -n` and `-u`",
+        [rank],
+    )
+
+
+def describe_exit(status: int) -> str:
+    """'exited with status 3' or 'was killed by SIGSEGV (Segmentation fault)'."""
+    if status >= 0:
+        return f"exited with status {status}"
+    if status == -signal.SIGKILL:
+        return (
+            "was killed by SIGKILL; if nobody sent that, it was the out-of-memory killer "
+            "(see `dmesg`, and the job's memory limit)"
+        )
+    names = {member.value: member.name for member in signal.Signals}
+    return f"was killed by {names.get(-status, f'signal {-status}')} ({signal.strsignal(-status)})"
