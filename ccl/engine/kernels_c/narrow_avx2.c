@@ -10,6 +10,8 @@
 #define AVX2 __attribute__((target("avx2,f16c")))
 #define VECTOR AVX2 GENERIC
 
+enum { PREFETCH_BYTES = 1024 };
+
 VECTOR __m256i splat(int32_t value) {
     return _mm256_set1_epi32(value);
 }
@@ -22,21 +24,47 @@ VECTOR __m256 as_floats(__m256i bits) {
     return _mm256_castsi256_ps(bits);
 }
 
-VECTOR __m256 load_eight(Format format, const char *from) {
-    if (LAYOUTS[format].nbytes == 2) {
-        __m128i elements = _mm_loadu_si128((const __m128i *)from);
-        return format == FLOAT16
-                   ? _mm256_cvtph_ps(elements)
-                   : as_floats(_mm256_slli_epi32(_mm256_cvtepu16_epi32(elements), 16));
-    }
-    /* An e5m2 is the upper byte of a float16. */
-    __m128i halves = _mm_unpacklo_epi8(_mm_setzero_si128(), _mm_loadl_epi64((const __m128i *)from));
+VECTOR __m256i splat_words(int16_t value) {
+    return _mm256_set1_epi16(value);
+}
+
+/* An e5m2 is the upper byte of a float16. So is an e4m3, with a zero put in after its sign, but
+ * that float16 is too small by this factor. */
+GENERIC float float8_scale(Format format) {
+    return format == FLOAT8_E4M3FN ? 256 : 1;
+}
+
+VECTOR __m256i float8s_as_float16s(Format format, __m128i elements) {
+    __m256i words = _mm256_cvtepi8_epi16(elements);
     if (format == FLOAT8_E5M2)
-        return _mm256_cvtph_ps(halves);
-    /* An e4m3 with a zero put in after its sign is a float16, 256 times too small. */
-    halves = _mm_and_si128(_mm_srai_epi16(halves, 1), _mm_set1_epi16(~0x4000));
-    __m128i is_nan = _mm_cmpeq_epi16(_mm_slli_epi16(halves, 1), _mm_set1_epi16(0x7f00));
-    return _mm256_mul_ps(_mm256_cvtph_ps(_mm_or_si128(halves, is_nan)), _mm256_set1_ps(256));
+        return _mm256_slli_epi16(words, 8);
+    __m256i is_nan =
+        _mm256_cmpeq_epi16(_mm256_and_si256(words, splat_words(0x7f)), splat_words(0x7f));
+    words = _mm256_and_si256(_mm256_slli_epi16(words, 7), splat_words(~0x4000));
+    return _mm256_or_si256(words, is_nan);
+}
+
+VECTOR __m256 widen_front(__m256i float16s) {
+    return _mm256_cvtph_ps(_mm256_castsi256_si128(float16s));
+}
+
+VECTOR __m256 widen_back(__m256i float16s) {
+    return _mm256_cvtph_ps(_mm256_extracti128_si256(float16s, 1));
+}
+
+VECTOR __m128i to_float16s(__m256 values) {
+    return _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT);
+}
+
+VECTOR __m256 load_eight(Format format, const char *from) {
+    if (LAYOUTS[format].nbytes == 1) {
+        __m256i scaled = float8s_as_float16s(format, _mm_loadl_epi64((const __m128i *)from));
+        return _mm256_mul_ps(widen_front(scaled), _mm256_set1_ps(float8_scale(format)));
+    }
+    __m128i elements = _mm_loadu_si128((const __m128i *)from);
+    if (format == FLOAT16)
+        return _mm256_cvtph_ps(elements);
+    return as_floats(_mm256_slli_epi32(_mm256_cvtepu16_epi32(elements), 16));
 }
 
 /* `encode`, with each element in the low bits of its 32-bit lane. */
@@ -63,7 +91,7 @@ VECTOR __m256i encode_eight(Format format, __m256 values) {
 
 VECTOR void store_eight(Format format, char *to, __m256 values) {
     if (format == FLOAT16) {
-        _mm_storeu_si128((__m128i *)to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+        _mm_storeu_si128((__m128i *)to, to_float16s(values));
         return;
     }
     __m256i lanes = encode_eight(format, values);
@@ -103,45 +131,87 @@ VECTOR __m256 odd_bfloats(__m256i elements) {
 VECTOR __m256i round_bfloats(__m256 even, __m256 odd) {
     __m256i upper = _mm256_blend_epi16(_mm256_srli_epi32(as_bits(even), 16), as_bits(odd), 0xaa);
     __m256i lower = _mm256_blend_epi16(as_bits(even), _mm256_slli_epi32(as_bits(odd), 16), 0xaa);
-    /* The average is (lower + 0x7fff + upper % 2) / 2, so its top bit is that sum's carry. */
-    __m256i nudge =
-        _mm256_or_si256(_mm256_and_si256(upper, _mm256_set1_epi16(1)), _mm256_set1_epi16(0x7ffe));
-    return _mm256_add_epi16(upper, _mm256_srli_epi16(_mm256_avg_epu16(lower, nudge), 15));
+    /* The top bit of `lower` says to round up, once a tie has been broken toward even. */
+    lower = _mm256_subs_epu16(lower, _mm256_andnot_si256(upper, splat_words(1)));
+    return _mm256_add_epi16(upper, _mm256_srli_epi16(lower, 15));
+}
+
+VECTOR void combine_sixteen_bfloats(Operation operation, const char *first, const char *second,
+                                    char *result) {
+    __m256i a = _mm256_loadu_si256((const __m256i *)first);
+    __m256 even, odd;
+    if (operation == DIVIDE) {
+        even = odd = _mm256_set1_ps(load_float(second));
+    } else {
+        __m256i b = _mm256_loadu_si256((const __m256i *)second);
+        even = even_bfloats(b), odd = odd_bfloats(b);
+    }
+    even = operate_eight(BFLOAT16, operation, even_bfloats(a), even);
+    odd = operate_eight(BFLOAT16, operation, odd_bfloats(a), odd);
+    _mm256_storeu_si256((__m256i *)result, round_bfloats(even, odd));
+}
+
+/* The inverse of `float8s_as_float16s`, which rounds. */
+VECTOR __m128i round_float8s(Format format, __m256i float16s) {
+    int dropped = LAYOUTS[FLOAT16].mantissa_bits - LAYOUTS[format].mantissa_bits;
+    __m256i odd = _mm256_and_si256(_mm256_srli_epi16(float16s, dropped), splat_words(1));
+    __m256i nudge = _mm256_add_epi16(odd, splat_words((1 << (dropped - 1)) - 1));
+    __m256i words;
+    if (format == FLOAT8_E5M2) { /* As for bfloat16, a NaN cannot carry. */
+        words = _mm256_srli_epi16(_mm256_add_epi16(float16s, nudge), dropped);
+    } else {
+        __m256i magnitude = _mm256_and_si256(float16s, splat_words(0x7fff));
+        __m256i code = _mm256_srli_epi16(_mm256_add_epi16(magnitude, nudge), dropped);
+        words = _mm256_or_si256(_mm256_min_epi16(code, splat_words(LAYOUTS[format].nan_code)),
+                                _mm256_srli_epi16(_mm256_xor_si256(float16s, magnitude), 8));
+    }
+    return _mm_packus_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
+}
+
+/* Rounds by way of float16, which has enough spare bits that for a sum or product of two float8s,
+ * rounding twice is the same as rounding once. For just any float32 it is not. */
+VECTOR void combine_sixteen_float8s(Format format, Operation operation, const char *first,
+                                    const char *second, char *result) {
+    __m256i a = float8s_as_float16s(format, _mm_loadu_si128((const __m128i *)first));
+    __m256i b = float8s_as_float16s(format, _mm_loadu_si128((const __m128i *)second));
+    __m256 front = operate_eight(format, operation, widen_front(a), widen_front(b));
+    __m256 back = operate_eight(format, operation, widen_back(a), widen_back(b));
+    if (operation == PROD) { /* It is too small by the scale twice over. */
+        front = _mm256_mul_ps(front, _mm256_set1_ps(float8_scale(format)));
+        back = _mm256_mul_ps(back, _mm256_set1_ps(float8_scale(format)));
+    }
+    __m256i float16s = _mm256_set_m128i(to_float16s(back), to_float16s(front));
+    _mm_storeu_si128((__m128i *)result, round_float8s(format, float16s));
 }
 
 VECTOR void combine_sixteen(Format format, Operation operation, const char *first,
                             const char *second, char *result) {
-    if (format == BFLOAT16) {
-        __m256i a = _mm256_loadu_si256((const __m256i *)first);
-        __m256 even, odd;
-        if (operation == DIVIDE) {
-            even = odd = _mm256_set1_ps(load_float(second));
-        } else {
-            __m256i b = _mm256_loadu_si256((const __m256i *)second);
-            even = even_bfloats(b), odd = odd_bfloats(b);
-        }
-        even = operate_eight(format, operation, even_bfloats(a), even);
-        odd = operate_eight(format, operation, odd_bfloats(a), odd);
-        _mm256_storeu_si256((__m256i *)result, round_bfloats(even, odd));
-        return;
-    }
-    int half = 8 * LAYOUTS[format].nbytes;
-    __m256 front =
-        operate_eight(format, operation, load_eight(format, first), load_eight(format, second));
-    __m256 back = operate_eight(format, operation, load_eight(format, first + half),
-                                load_eight(format, second + half));
-    store_eight(format, result, front);
-    store_eight(format, result + half, back);
+    if (format == BFLOAT16)
+        combine_sixteen_bfloats(operation, first, second, result);
+    else if (LAYOUTS[format].nbytes == 1)
+        combine_sixteen_float8s(format, operation, first, second, result);
+    else
+        for (int at = 0; at < 32; at += 16)
+            store_eight(format, result + at,
+                        operate_eight(format, operation, load_eight(format, first + at),
+                                      load_eight(format, second + at)));
 }
 
 VECTOR void combine(Format format, Operation operation, char **args, intptr_t n_elems) {
     const char *first = args[0], *second = args[1];
     char *result = args[2];
-    intptr_t body = n_elems & ~15, nbytes = LAYOUTS[format].nbytes;
-#pragma GCC unroll 2
-    for (intptr_t at = 0; at < body * nbytes; at += 16 * nbytes)
-        combine_sixteen(format, operation, first + at, operation == DIVIDE ? second : second + at,
-                        result + at);
+    intptr_t body = n_elems & ~31, nbytes = LAYOUTS[format].nbytes;
+    for (intptr_t line = 0; line < body * nbytes; line += 32 * nbytes) {
+        /* With this many instructions to a cache line, the CPU does not look far enough ahead. */
+        __builtin_prefetch(first + line + PREFETCH_BYTES);
+        if (operation != DIVIDE)
+            __builtin_prefetch(second + line + PREFETCH_BYTES);
+        for (int half = 0; half < 2; half++) {
+            intptr_t at = line + half * 16 * nbytes;
+            combine_sixteen(format, operation, first + at,
+                            operation == DIVIDE ? second : second + at, result + at);
+        }
+    }
     combine_range(format, operation, args, body, n_elems);
 }
 
