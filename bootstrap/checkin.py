@@ -1,0 +1,253 @@
+"""A rank's side of the rendezvous: check in at the root, and wait for the table of all ranks."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ccl.abort import AbortFlag
+from ccl.bootstrap import protocol, sockets
+from ccl.bootstrap.address import ANYWHERE, Address, local_ip, namespace_of, resolve
+from ccl.bootstrap.connection import Connection, State
+from ccl.bootstrap.hosting import try_to_host
+from ccl.bootstrap.protocol import Kind
+from ccl.bootstrap.unique_id import Hosting, UniqueId, fields_of, name_of
+from ccl.errors import (
+    AbortedError,
+    ArgumentError,
+    Error,
+    RankLostError,
+    TransportError,
+    WaitTimeoutError,
+    unpack_error,
+)
+from ccl.log import logger
+from ccl.settings import MAX_RANKS
+
+FIRST_WARNING_S = 10.0
+"""After this long without progress, or half the timeout, the missing ranks are named."""
+REACH_S = 10.0
+"""How long to dial a root that should be running."""
+ANSWER_S = 2.0
+"""How long the root may take over a question before it counts as the cause of the wait."""
+WITHDRAW_S = 0.5
+"""How long a rank that failed before check-in tries to tell the root."""
+_GOODBYE_S = 0.1  # The same during check-in, where an abort has to end the wait promptly.
+_MAX_REJECTIONS = 3  # A root that ends during the handshake looks like one with another key.
+
+
+def check_in(
+    uid: UniqueId,
+    rank: int,
+    nranks: int,
+    make_entry: Callable[[str], dict[str, Any]],
+    agreed: Mapping[str, object],
+    timeout_s: float,
+    abort: AbortFlag,
+) -> list[dict[str, Any]]:
+    """Block until all ranks have checked in, and return their entries in rank order.
+
+    `make_entry` is called once, with the IP address at which the others can reach this rank.
+    `agreed` must be equal on all ranks. `timeout_s` counts from the latest arrival. Whatever ends
+    this rank's wait ends the others' too. A rank whose process runs the root returns last.
+    """
+    if not 0 <= rank < nranks <= MAX_RANKS:
+        raise ArgumentError(
+            f"rank={rank}, nranks={nranks}: expected 0 <= rank < nranks <= {MAX_RANKS}"
+        )
+    return _Visit(uid, rank, nranks, timeout_s, abort).run(make_entry, agreed)
+
+
+def withdraw(uid: UniqueId, rank: int, nranks: int, error: BaseException) -> None:
+    """Tell the root, if it is quick to reach, that this rank will not come. The id is spent."""
+    _Visit(uid, rank, nranks, math.inf, AbortFlag()).withdraw(error, WITHDRAW_S)
+
+
+class _Visit:
+    def __init__(
+        self, uid: UniqueId, rank: int, nranks: int, timeout_s: float, abort: AbortFlag
+    ) -> None:
+        self._name, self._fields = name_of(uid), fields_of(uid)
+        self._root = Address(self._fields.host, self._fields.port)
+        self._rank, self._nranks = rank, nranks
+        self._timeout_s, self._abort = float(timeout_s), abort
+        self._should_host = rank == 0 and self._fields.hosting is Hosting.RANK_0
+        self._host_rank: int | None = None
+        self._resolved: Address | None = None
+        self._progress_at = time.monotonic()
+        self._warn_after_s = (
+            math.inf if timeout_s == math.inf else min(FIRST_WARNING_S, timeout_s / 2)
+        )
+
+    def run(
+        self, make_entry: Callable[[str], dict[str, Any]], agreed: Mapping[str, object]
+    ) -> list[dict[str, Any]]:
+        resolved = self._locate()
+        try:
+            request = self._request(make_entry(local_ip(self._root, resolved)), agreed)
+        except BaseException as error:
+            self.withdraw(error, _GOODBYE_S)
+            raise
+        rejections = 0
+        while True:
+            port_taken = self._should_host and not try_to_host(self._root, self._fields.root_key)
+            with self._dial(resolved) as connection:
+                try:
+                    outcome = self._attend(connection, request, port_taken)
+                except BaseException as error:
+                    self._say_goodbye(connection, error, _GOODBYE_S)
+                    raise
+            match outcome:
+                case [Kind.TABLE, entries]:
+                    return [protocol.unpack(entry) for entry in entries]
+                case [Kind.VERDICT, packed]:
+                    raise unpack_error(packed)
+            if connection.state is not State.LOST:
+                rejections += 1
+                if connection.is_pending or rejections == _MAX_REJECTIONS:
+                    raise self._explain(connection, port_taken)
+            elif self._host_rank is not None or self._fields.hosting is not Hosting.RANK_0:
+                raise self._root_lost()
+            # Else that was the root of an earlier program, and rank 0 will start another.
+
+    def withdraw(self, error: BaseException, limit_s: float) -> None:
+        with contextlib.suppress(Error):
+            resolved = self._locate()
+            if self._should_host:
+                try_to_host(self._root, self._fields.root_key)
+            with self._dial(resolved) as connection:
+                self._say_goodbye(connection, error, limit_s)
+
+    def _locate(self) -> Address:
+        if self._resolved is None:
+            sockets.require_descriptors()
+            if self._fields.namespace not in (ANYWHERE, namespace_of(self._root)):
+                raise TransportError(
+                    f"rank {self._rank}: this unique id is for a root on the loopback address "
+                    f"({self._root}) of another machine or network namespace. Make it with "
+                    'ccl.get_unique_id("auto"), or set CCL_SOCKET_IFNAME where it is made'
+                )
+            self._resolved = resolve(self._root, self._abort)
+        return self._resolved
+
+    def _request(self, entry: dict[str, Any], agreed: Mapping[str, object]) -> list[object]:
+        packed = protocol.pack(entry)
+        request = [Kind.CHECK_IN, self._name, self._fields.reusable, self._rank, self._nranks]
+        request += [protocol.this_process(), dict(agreed), packed]
+        # ZeroMQ would drop the connection over an oversize message, which looks like a death.
+        for what, nbytes, limit in [
+            ("table entry", len(packed), protocol.MAX_ENTRY_BYTES),
+            (
+                "check-in, settings included,",
+                len(protocol.pack(request)),
+                protocol.MAX_REQUEST_BYTES,
+            ),
+        ]:
+            if nbytes > limit:
+                raise ArgumentError(
+                    f"rank {self._rank}: its {what} takes {nbytes} bytes and the limit is {limit}; "
+                    "shorten the names in its settings"
+                )
+        return request
+
+    def _dial(self, resolved: Address) -> Connection:
+        patient = self._fields.hosting is not Hosting.RUNNING and not self._should_host
+        nranks = min(max(self._nranks, 1), MAX_RANKS)
+        return Connection(resolved, self._fields.root_key, nranks=nranks, patient=patient)
+
+    def _attend(self, connection: Connection, request: list[object], port_taken: bool) -> object:
+        """The root's last word, or None if the connection gave out first."""
+        self._await_welcome(connection, port_taken)
+        if connection.state is not State.WELCOMED:
+            return None
+        self._abort.check()
+        connection.send(*request)
+        self._progress_at = time.monotonic()
+        asked_at = None
+        while connection.state is State.WELCOMED:
+            self._abort.check()
+            due = self._progress_at + min(self._warn_after_s, self._timeout_s)
+            if asked_at is None and time.monotonic() >= due:
+                connection.send(Kind.ASK, self._timeout_s)
+                asked_at = time.monotonic()
+            match message := connection.poll(due if asked_at is None else math.inf):
+                case [Kind.TABLE | Kind.VERDICT, _]:
+                    return message
+                case [Kind.HOST, int(host_rank)]:
+                    self._host_rank = host_rank
+                case [Kind.WAITING, float(idle_s), str(missing)]:
+                    self._progress_at, asked_at = time.monotonic() - idle_s, None
+                    self._warn_if_due(f"{missing} of {self._nranks} to check in")
+                case None if asked_at and time.monotonic() > asked_at + ANSWER_S:
+                    self._bear_with_root("to answer; is it stopped?", self._host_rank)
+        return None
+
+    def _await_welcome(self, connection: Connection, port_taken: bool) -> None:
+        limit_s = min(ANSWER_S if port_taken else REACH_S, self._timeout_s)
+        give_up_at = time.monotonic() + limit_s
+        host_rank = 0 if self._fields.hosting is Hosting.RANK_0 and self._rank else None
+        while connection.is_pending:
+            self._abort.check()
+            dialing = connection.state is State.DIALING
+            if port_taken or (dialing and self._fields.hosting is Hosting.RUNNING):
+                if time.monotonic() >= give_up_at:
+                    return
+            elif dialing:
+                self._bear_with_root("to start; is it running, and the address right?", host_rank)
+            else:
+                self._bear_with_root("to answer; is it stopped, or the port another's?", host_rank)
+            connection.poll()
+
+    def _bear_with_root(self, to_do: str, host_rank: int | None) -> None:
+        whose = "the" if host_rank is None else f"rank {host_rank}'s"
+        awaited = f"{whose} root at {self._root} {to_do}"
+        if time.monotonic() - self._progress_at >= self._timeout_s:
+            raise WaitTimeoutError(
+                f"rank {self._rank}: init timed out after {self._timeout_s:g} s of waiting for "
+                f"{awaited}",
+                [] if host_rank is None else [host_rank],
+            )
+        self._warn_if_due(awaited)
+
+    def _warn_if_due(self, awaited: str) -> None:
+        idle_s = time.monotonic() - self._progress_at
+        if idle_s >= self._warn_after_s:
+            logger.warning("rank %d: init has waited %.3g s for %s", self._rank, idle_s, awaited)
+            self._warn_after_s = 3 * idle_s
+
+    def _say_goodbye(self, connection: Connection, error: BaseException, limit_s: float) -> None:
+        reason = str(error)
+        if not isinstance(error, AbortedError):
+            reason = f"rank {self._rank} gave up init: {type(error).__name__}: {reason}"
+        reason = reason.removesuffix(": ")[: protocol.MAX_REASON_CHARS]
+        rank, nranks = (max(-1, min(number, MAX_RANKS)) for number in (self._rank, self._nranks))
+        until = time.monotonic() + limit_s
+        with contextlib.suppress(Error):
+            if connection.greet(until):
+                process = protocol.this_process()
+                connection.send(Kind.WITHDRAW, self._name, rank, nranks, process, reason)
+            while connection.state is State.WELCOMED and time.monotonic() < until:
+                match connection.poll(until):
+                    case [Kind.TABLE | Kind.VERDICT, _]:
+                        return
+
+    def _explain(self, connection: Connection, port_taken: bool) -> TransportError:
+        if port_taken:
+            return TransportError(
+                f"rank 0: cannot start the root at {self._root}: another program, or a job with "
+                "another token, has that port. Set CCL_COMM_ID=host:port to a free one on all ranks"
+            )
+        return TransportError(f"rank {self._rank}: {connection.explain(self._root)}")
+
+    def _root_lost(self) -> Error:
+        if self._host_rank is None:
+            return TransportError(
+                f"rank {self._rank}: the root at {self._root} ended, or its host fell silent, "
+                "during init. The process that made the id must run until init ends"
+            )
+        return RankLostError(
+            f"rank {self._host_rank}, whose process ran the root at {self._root}, died or fell "
+            "silent during init",
+            [self._host_rank],
+        )

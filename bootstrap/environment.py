@@ -1,0 +1,182 @@
+"""This process's place in a job, from the variables that its launcher set.
+
+Nothing here waits for another process. Every rank computes the same id from what it was given,
+and `check_in` does the waiting. Call `discover` in the caller's thread, so that calls keep their
+order.
+"""
+
+import itertools
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from ccl.bootstrap.address import LOOPBACK, Address, parse_address
+from ccl.bootstrap.hosting import own_root
+from ccl.bootstrap.ids import computed_id, id_from_comm_id, one_host_id
+from ccl.bootstrap.unique_id import UniqueId, derive_id
+from ccl.errors import ArgumentError
+from ccl.settings import MAX_RANKS, parse_int, read
+
+JOB_PORTS = range(21000, 26000)
+"""A job on several nodes has its root on one of these, which the kernel does not hand out."""
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm's batch, extern and interactive steps: no tasks of srun.
+
+_calls = itertools.count()
+
+
+class Placement(NamedTuple):
+    """The arguments for `comm_init_rank`."""
+
+    rank: int
+    nranks: int
+    unique_id: UniqueId
+
+
+class _Family(NamedTuple):
+    rank_name: str
+    size_name: str
+    job_id: Callable[[int], UniqueId]
+
+
+def discover(timeout_s: object = None, abort: object = None) -> Placement | None:
+    """None without a launcher. The nth call on every rank gives the same, fresh id."""
+    family = _find_family()
+    if family is None:
+        return None
+    rank_text, size_text = _require(family.rank_name, family.size_name)
+    rank, nranks = parse_int(rank_text, family.rank_name), parse_int(size_text, family.size_name)
+    if not 1 <= nranks <= MAX_RANKS:
+        raise ArgumentError(f"{family.size_name}={nranks}: expected 1 to {MAX_RANKS}")
+    if not 0 <= rank < nranks:
+        raise ArgumentError(
+            f"{family.rank_name}={rank}: expected 0 to {nranks - 1}, as {family.size_name}={nranks}"
+        )
+    if nranks == 1:
+        return Placement(0, 1, own_root(Address(LOOPBACK)).new_id())
+    comm_id = read("CCL_COMM_ID")
+    job_id = id_from_comm_id(comm_id) if comm_id else family.job_id(nranks)
+    # Reusable, since a rank may be a shell script that runs one program after another.
+    return Placement(rank, nranks, derive_id(job_id, f"init {next(_calls)}", reusable=True))
+
+
+def first_host(node_list: str) -> str:
+    """The first name in a Slurm node list such as 'gpu[07-09,12],login1'."""
+    first_only = re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list)
+    return first_only.partition(",")[0].strip()
+
+
+def _find_family() -> _Family | None:
+    """Launchers nest, so one whole family of variables is taken: the innermost that is likely."""
+    if read("CCL_JOB_ID"):
+        _require("CCL_JOB_ID", "RANK", "WORLD_SIZE")
+        return _Family("RANK", "WORLD_SIZE", _ccl_run_id)
+    families = [
+        _Family("RANK", "WORLD_SIZE", _torchrun_id),
+        _Family("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", _open_mpi_id),
+        _Family("PMI_RANK", "PMI_SIZE", _pmi_id),
+    ]
+    for family in families:
+        if read(family.rank_name) or read(family.size_name):
+            return family
+    if _in_slurm_step():
+        return _Family("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", _slurm_id)
+    return None
+
+
+def _require(*names: str) -> list[str]:
+    values = {name: read(name) for name in names}
+    if missing := [name for name in names if values[name] is None]:
+        present = [name for name in names if name not in missing]
+        raise ArgumentError(
+            f"the launcher's variables are only partly set: {' and '.join(missing)} missing"
+            + (f" beside {' and '.join(present)}" if present else "")
+            + ". Set them all, or none for a world of one; or start with `ccl run`"
+        )
+    return [value for value in values.values() if value]
+
+
+def _all_local(local_size_name: str, nranks: int) -> bool:
+    text = read(local_size_name)
+    return text is not None and parse_int(text, local_size_name) == nranks
+
+
+def _job_key(*names: str) -> str:
+    return " ".join(f"{name}={read(name)}" for name in names)
+
+
+def _ccl_run_id(nranks: int) -> UniqueId:
+    try:
+        return UniqueId(os.environ["CCL_JOB_ID"])
+    except ArgumentError:
+        raise ArgumentError("CCL_JOB_ID is not as `ccl run` sets it; unset it") from None
+
+
+def _torchrun_id(nranks: int) -> UniqueId:
+    return _master_id(one_host=_all_local("LOCAL_WORLD_SIZE", nranks))
+
+
+def _master_id(*, one_host: bool = False) -> UniqueId:
+    if not read("MASTER_ADDR") and not read("MASTER_PORT"):
+        raise ArgumentError(
+            "the ranks have no address to meet at; set CCL_COMM_ID=host:port on all of them, with "
+            "rank 0's host and a free port (or set MASTER_ADDR and MASTER_PORT)"
+        )
+    host_text, port_text = _require("MASTER_ADDR", "MASTER_PORT")
+    master = parse_address(host_text, "MASTER_ADDR")
+    port = parse_int(port_text, "MASTER_PORT")
+    if not 0 < port < 65536:
+        raise ArgumentError(f"MASTER_PORT={port}: expected 1 to 65535")
+    job_key = f"port {port} {_job_key('TORCHELASTIC_RUN_ID')}"
+    if one_host or master.is_loopback:
+        # Only on one node do all ranks agree on the count of restarts.
+        restarts = read("TORCHELASTIC_RESTART_COUNT") if one_host else None
+        return one_host_id(f"{job_key} restart {restarts}")
+    # MASTER_PORT itself is torch's, now or later, and the next one is often another job's.
+    return computed_id(Address(master.host, JOB_PORTS[port % len(JOB_PORTS)]), job_key)
+
+
+def _open_mpi_id(nranks: int) -> UniqueId:
+    if not _all_local("OMPI_COMM_WORLD_LOCAL_SIZE", nranks):
+        return _master_id()
+    return one_host_id(_job_key("PMIX_NAMESPACE", "PMIX_SERVER_TMPDIR", "OMPI_MCA_ess_base_jobid"))
+
+
+def _pmi_id(nranks: int) -> UniqueId:
+    if _all_local("MPI_LOCALNRANKS", nranks):
+        return one_host_id(f"started by {_ancestor_without(b'PMI_RANK')}")  # MPICH has no job key.
+    if not read("MPI_LOCALNRANKS") and _in_slurm_step():  # srun --mpi=pmi2
+        return _slurm_id(nranks)
+    return _master_id()
+
+
+def _ancestor_without(variable: bytes) -> int:
+    """The process that set the variable: the launcher, even if scripts stand in between."""
+    pid = os.getppid()
+    try:
+        while b"\0" + variable + b"=" in b"\0" + Path(f"/proc/{pid}/environ").read_bytes():
+            pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
+    except OSError:
+        pass  # One that we may not read was not started as part of a rank.
+    return pid
+
+
+def _in_slurm_step() -> bool:
+    # A batch script has SLURM_PROCID and SLURM_NTASKS too, but is only one process.
+    step = read("SLURM_STEP_ID")
+    if step is None:
+        return read("SLURM_STEP_NUM_TASKS") is not None
+    return 0 <= parse_int(step, "SLURM_STEP_ID") < _FIRST_SPECIAL_STEP
+
+
+def _slurm_id(nranks: int) -> UniqueId:
+    job, step, nodes = _require("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_STEP_NODELIST")
+    job_key = _job_key("SLURM_JOB_ID", "SLURM_STEP_ID")
+    host = first_host(nodes)
+    if host == nodes or read("SLURM_STEP_NUM_NODES") == "1":
+        return one_host_id(job_key)
+    # The multiplier keeps the steps of neighbouring jobs apart.
+    number = 97 * parse_int(job, "SLURM_JOB_ID") + parse_int(step, "SLURM_STEP_ID")
+    first = parse_address(host, "the first host of SLURM_STEP_NODELIST")
+    return computed_id(Address(first.host, JOB_PORTS[number % len(JOB_PORTS)]), job_key)

@@ -1,0 +1,82 @@
+"""Where unique ids come from: a root in this process, a `ccl root`, or an address and a token."""
+
+import itertools
+import os
+import time
+from collections import defaultdict
+
+from ccl import settings
+from ccl.bootstrap.address import WILDCARDS, Address, fit_in_id, parse_address, resolve
+from ccl.bootstrap.connection import Connection
+from ccl.bootstrap.hosting import own_root
+from ccl.bootstrap.root import choose_address, random_id
+from ccl.bootstrap.tokens import read_token, root_key_for
+from ccl.bootstrap.unique_id import Fields, Hosting, UniqueId, derive_id, derive_key
+from ccl.errors import ArgumentError
+
+__all__ = ["get_unique_id"]
+
+SERVER_S = 5.0
+"""How long a `ccl root` may take to answer."""
+
+_calls: defaultdict[Address, "itertools.count[int]"] = defaultdict(itertools.count)
+
+
+def get_unique_id(address: str | None = None, *, server: str | None = None) -> UniqueId:
+    """A fresh id, for every rank of one communicator to pass to `comm_init_rank`.
+
+    Its root runs in this process, which must live until init ends, and listens on loopback.
+    For ranks on other machines, `address` is "auto", "host", "host:port" or "[v6]:port";
+    `CCL_SOCKET_IFNAME` implies "auto". With `server="host:port"` the root is that `ccl root`.
+
+    With no argument and `CCL_COMM_ID=host:port`, each process's nth call gives the same id, and
+    rank 0 starts the root during init.
+    """
+    if server is not None:
+        if address is not None:
+            raise ArgumentError(f"address={address!r} and server={server!r}: give only one")
+        return _id_from_server(_parse_remote(server, "server"))
+    if address is None and (text := settings.read("CCL_COMM_ID")):
+        shared = _parse_remote(text, "CCL_COMM_ID")
+        return derive_id(computed_id(shared), f"call {next(_calls[shared])}")
+    return own_root(choose_address(address)).new_id()
+
+
+def id_from_comm_id(text: str, label: str = "", *, rank_0_hosts: bool = True) -> UniqueId:
+    """The id that all compute who have this 'host:port', this label and the same token.
+
+    Unless `rank_0_hosts`, a launcher on that host starts the root, with `Root.serving(uid)`.
+    """
+    hosting = Hosting.RANK_0 if rank_0_hosts else Hosting.LAUNCHER
+    return computed_id(_parse_remote(text, "CCL_COMM_ID"), label, hosting)
+
+
+def computed_id(address: Address, label: str = "", hosting: Hosting = Hosting.RANK_0) -> UniqueId:
+    """As `id_from_comm_id`, for an address that has been read."""
+    token = read_token(one_host=address.is_loopback)
+    nonce = derive_key(token, f"computed id {label}")
+    return Fields(*fit_in_id(address), root_key_for(token, address.port), nonce, hosting).to_id()
+
+
+def one_host_id(job_key: str) -> UniqueId:
+    """The id that all of this user's processes on this host compute from `job_key`.
+
+    Its root has an abstract Unix socket, so it takes no port and leaves no file.
+    """
+    name = derive_key(os.fsencode(job_key), f"socket of user {os.geteuid()}").hex()
+    return computed_id(Address(f"@ccl-root-{name}"), job_key)
+
+
+def _parse_remote(text: str, what: str) -> Address:
+    address = parse_address(text, what, needs_port=True)
+    if address.host in WILDCARDS:
+        raise ArgumentError(f"{what}={text!r}: expected an address at which ranks reach the root")
+    return address
+
+
+def _id_from_server(server: Address) -> UniqueId:
+    root_key = root_key_for(read_token(), server.port)
+    with Connection(resolve(server), root_key) as connection:
+        if not connection.greet(time.monotonic() + SERVER_S):
+            raise connection.explain(server)
+    return random_id(fit_in_id(server), root_key)

@@ -1,0 +1,56 @@
+"""What a rank and the root say to each other: msgpack arrays, one to a ZeroMQ frame.
+
+    rank                                             root
+    HELLO                                       ->   WELCOME version
+    CHECK_IN name reusable rank nranks process
+             agreed entry                       ->   TABLE entries, or VERDICT error, in the end
+                                                     HOST rank, if one runs in the root's process
+    ASK timeout_s                               ->   WAITING idle_s missing
+    WITHDRAW name rank nranks process message   ->   VERDICT error
+
+A rank hangs up once it has the table or a verdict. To hang up earlier is to have died.
+"""
+
+import enum
+import os
+import socket
+from typing import Any
+
+import msgpack
+
+from ccl import machine
+
+VERSION = 1
+MAX_ENTRY_BYTES = 4 << 10
+MAX_REQUEST_BYTES = 16 << 10
+MAX_REASON_CHARS = 2000
+
+
+class Kind(enum.IntEnum):
+    HELLO = 0
+    WELCOME = 1
+    CHECK_IN = 2
+    HOST = 3
+    ASK = 4
+    WAITING = 5
+    WITHDRAW = 6
+    TABLE = 7
+    VERDICT = 8
+
+
+def pack(value: object) -> bytes:
+    """Plain data as bytes."""
+    return msgpack.packb(value, unicode_errors="backslashreplace") or b""
+
+
+def unpack(data: bytes) -> Any:
+    """The inverse of `pack`; None for anything malformed."""
+    try:
+        return msgpack.unpackb(data, strict_map_key=False)
+    except (ValueError, TypeError, msgpack.UnpackException):
+        return None
+
+
+def this_process() -> list[str]:
+    """This process, as people would look for it and as no other can be mistaken for it."""
+    return [f"pid {os.getpid()} on {socket.gethostname()}", machine.namespace_id("pid")]
