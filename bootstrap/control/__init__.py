@@ -1,0 +1,30 @@
+"""Messages, liveness and fresh connections between the ranks of a communicator.
+
+A process has one endpoint and one control thread, which all its mailboxes share, and one
+connection to each process that it deals with. That connection carries the messages and shows the
+peer's end, so a farewell always arrives before the end-of-file that follows it.
+
+    mailbox, dial     what other threads call
+    endpoint, loop    the control thread, and what it owns
+    router, member    which mailbox a frame is for, and what that mailbox knows of each rank
+    peer, connection  dialling another process, writing to it, and seeing it end
+    reception         listeners, and callers that have not yet proved themselves
+    handshake, frames the protocols, free of I/O
+"""
+
+from ccl.bootstrap.control.contact import Contact
+from ccl.bootstrap.control.descriptors import close_in_forked_child
+from ccl.bootstrap.control.frames import MAX_MESSAGE_BYTES
+from ccl.bootstrap.control.mailbox import Mailbox
+from ccl.bootstrap.control.member import Handler
+from ccl.bootstrap.control.status import ProcessStatus, query_local_processes
+
+__all__ = [
+    "MAX_MESSAGE_BYTES",
+    "Contact",
+    "Handler",
+    "Mailbox",
+    "ProcessStatus",
+    "close_in_forked_child",
+    "query_local_processes",
+]
