@@ -1,0 +1,254 @@
+"""Choosing how to run a call. All ranks choose alike: from its arguments and the topology alone."""
+
+import functools
+import os
+from typing import TYPE_CHECKING, NamedTuple
+
+from ccl.algorithms import catalog, cost
+from ccl.algorithms.collectives import ROOTED, collective_named
+from ccl.algorithms.definition import Algorithm, normal_name
+from ccl.algorithms.plugins import blaming
+from ccl.algorithms.schedule import Schedule
+from ccl.algorithms.topology import Topology
+from ccl.algorithms.tuner import Tuner, TunerFactory, find_tuner, known_tuners
+from ccl.config import MAX_CHANNELS, checked_int
+from ccl.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from ccl.algorithms.tuning_file import Tuning
+
+MAX_TILED_BYTES = 24 << 20
+"""The most that one tile of all of a rank's chunks may come to."""
+_TILE_ALIGNMENT = 64
+_HOST_TILES = (256 << 10,)  # Small enough to stay in the cache between rounds.
+_NETWORK_TILES = (256 << 10, 1 << 20, 4 << 20)
+_MAX_UNSTRIPED_BYTES = 128 << 10
+_BYTES_PER_CHANNEL = 1 << 20
+_MOST_AUTOMATIC_CHANNELS = 4
+
+
+class Choice(NamedTuple):
+    """How this rank runs a call. All but the schedule is the same on every rank."""
+
+    algorithm: str
+    schedule: Schedule
+    tile_bytes: int
+    channels: int
+
+
+class Estimate(NamedTuple):
+    """The model's time for a call, with the tile that gives it."""
+
+    time_us: float
+    tile_bytes: int
+
+
+class _Demands(NamedTuple):
+    rank_order: bool
+    compute_once: bool
+    ragged: bool
+
+    def met_by(self, algorithm: Algorithm) -> bool:
+        return (
+            algorithm.rank_order >= self.rank_order
+            and algorithm.compute_once >= self.compute_once
+            and algorithm.ragged >= self.ragged
+        )
+
+
+def check_settings(algorithm: str | None, tuner: str | None) -> dict[str, str]:
+    """Refuse unknown names and damaged files, and give what all ranks must agree on."""
+    forced = catalog.parse_setting(algorithm)
+    agreed = {"algorithm": ";".join(f"{c}:{a.name}" for c, a in forced.items()) or "auto"}
+    factory, tuning = _resolve_tuner(tuner)
+    if tuning:
+        return agreed | {"tuner": f"a file with digest {tuning.digest()}"}
+    return agreed | {"tuner": normal_name(tuner) if tuner and factory else "none"}
+
+
+def estimate(profile: cost.Profile, topology: Topology, nbytes: int) -> Estimate:
+    """The best of the tiles that suit the links and the bound on memory."""
+    units = max(MAX_TILED_BYTES // max(profile.most_chunks, 1) // _TILE_ALIGNMENT, 1)
+    tiles = _NETWORK_TILES if len(topology.hosts) > 1 else _HOST_TILES
+    allowed = (min(tile, units * _TILE_ALIGNMENT) for tile in tiles)
+    return min(Estimate(profile.time_us(nbytes, tile), tile) for tile in allowed)
+
+
+def cheapest(costs_us: dict[str, float]) -> str:
+    """The first of the cheapest, taking times that differ only by rounding as equal."""
+    least = min(costs_us.values())
+    return next(name for name, time_us in costs_us.items() if time_us <= least * (1 + 1e-9))
+
+
+class Selector:
+    """One rank's choices for one communicator: by setting, else by tuner, else by the model."""
+
+    def __init__(
+        self,
+        topology: Topology,
+        rank: int,
+        *,
+        algorithm: str | None = None,
+        tuner: str | None = None,
+        min_channels: int | None = None,
+        max_channels: int | None = None,
+        inherited: bool = False,
+    ) -> None:
+        """With `inherited`, the settings are a parent's, and may be meant for another shape.
+
+        Of a tuning file for another shape, the figures then hold and the rules do not. Otherwise
+        such a file is refused.
+        """
+        self.tuner_name = tuner
+        self._topology = topology
+        self._rank = rank
+        self._min_channels = min_channels or 1
+        self._max_channels = max_channels or MAX_CHANNELS
+        self._forced = catalog.parse_setting(algorithm)
+        self._profiles: dict[Algorithm, cost.Profile] = {}
+        self._candidates: dict[tuple[str, _Demands], dict[str, Algorithm]] = {}
+        # Bounded, as there is a schedule for each root.
+        self._schedule = functools.lru_cache(64)(functools.partial(_build, topology, rank))
+        for forced in self._forced.values():
+            if not catalog.is_built_in(forced) and self._works_here(forced):
+                self._schedule(forced, 0)  # A broken plugin fails the init, not some later call.
+
+        factory, self._tuning = _resolve_tuner(tuner)
+        if self._tuning and not self._tuning.fits(topology):
+            if not inherited:
+                raise self._tuning.misfit(f"tuning file {tuner}", topology)
+            self._tuning = self._tuning._replace(rules={})
+        self._figures = self._tuning.figures if self._tuning else cost.Figures()
+        self._tuner: Tuner | None = None
+        if factory:
+            with blaming(f"tuner {tuner!r}"):
+                self._tuner = factory(topology.size, len(topology.hosts))
+            if not isinstance(self._tuner, Tuner):
+                raise ArgumentError(f"tuner {tuner!r} made {self._tuner!r}, expected a Tuner")
+
+    def choose(
+        self,
+        collective: str,
+        nbytes: int,
+        *,
+        root: int = 0,
+        rank_order: bool = False,
+        compute_once: bool = False,
+        ragged: bool = False,
+    ) -> Choice:
+        """How to run a call whose whole buffer has `nbytes`; 0 for a ragged all_to_all.
+
+        The keywords ask for an algorithm that makes the claim of the same name.
+        """
+        demands = _Demands(rank_order, compute_once, ragged and collective == "all_to_all")
+        algorithm = self._forced_for(collective, demands) or self._best(collective, nbytes, demands)
+        schedule = self._schedule(algorithm, root if collective in ROOTED else 0)
+        profile = self._profile(algorithm)
+        if demands.ragged:  # The size is unknown: be ready for a large one.
+            chunk_bytes = _BYTES_PER_CHANNEL
+        else:
+            chunk_bytes = nbytes // profile.n_chunks
+        _, tile_bytes = estimate(profile, self._topology, chunk_bytes * profile.n_chunks)
+        channels = self._channels(algorithm, nbytes, chunk_bytes)
+        return Choice(algorithm.name, schedule, tile_bytes, channels)
+
+    def close(self) -> None:
+        """Finalise the tuner plugin, once."""
+        tuner, self._tuner = self._tuner, None
+        if tuner:
+            with blaming(f"tuner {self.tuner_name!r}"):
+                tuner.close()
+
+    def _forced_for(self, collective: str, demands: _Demands) -> Algorithm | None:
+        forced = self._forced.get(collective)
+        if forced is None or not self._works_here(forced):
+            return None
+        if demands.rank_order and not forced.rank_order:
+            able = [a.name for a in catalog.BUILT_IN if a.collective == collective and a.rank_order]
+            raise ArgumentError(
+                f"{forced} cannot reduce in rank order, as deterministic=True requires; "
+                f"leave the algorithm automatic, or force {' or '.join(able)}"
+            )
+        return forced if demands.met_by(forced) else None
+
+    def _best(self, collective: str, nbytes: int, demands: _Demands) -> Algorithm:
+        name = self._tuning.best(collective, nbytes) if self._tuning else None
+        if name and (advised := self._if_able(collective, name, demands)):
+            return advised
+        candidates = self._candidates_for(collective, demands)
+        costs_us = {
+            name: estimate(self._profile(algorithm), self._topology, nbytes).time_us
+            for name, algorithm in candidates.items()
+        }
+        if self._tuner:
+            with blaming(f"tuner {self.tuner_name!r}"):
+                name = self._tuner.choose(collective, nbytes, dict(costs_us))
+            if name is not None and (advised := self._if_able(collective, str(name), demands)):
+                return advised
+        return candidates[cheapest(costs_us)]
+
+    def _if_able(self, collective: str, name: str, demands: _Demands) -> Algorithm | None:
+        algorithm = catalog.find(collective, name, f"tuner {self.tuner_name!r}")
+        return algorithm if demands.met_by(algorithm) and self._works_here(algorithm) else None
+
+    def _works_here(self, algorithm: Algorithm) -> bool:
+        if catalog.is_built_in(algorithm):
+            return True
+        with blaming(str(algorithm)):
+            return algorithm.needs(self._topology)
+
+    def _candidates_for(self, collective: str, demands: _Demands) -> dict[str, Algorithm]:
+        if (key := (collective, demands)) not in self._candidates:
+            collective = collective_named(collective, "choose")
+            able = [a for a in catalog.BUILT_IN if a.collective == collective and demands.met_by(a)]
+            suited = [a for a in able if a.suits(self._topology)] or able
+            self._candidates[key] = {algorithm.name: algorithm for algorithm in suited}
+        return self._candidates[key]
+
+    def _profile(self, algorithm: Algorithm) -> cost.Profile:
+        if (profile := self._profiles.get(algorithm)) is None:
+            # Only of our own do we know that a sample finds the rank with the most scratch.
+            every_rank = not catalog.is_built_in(algorithm)
+            profile = cost.profile(algorithm, self._topology, self._figures, every_rank=every_rank)
+            self._profiles[algorithm] = profile
+        return profile
+
+    def _channels(self, algorithm: Algorithm, nbytes: int, chunk_bytes: int) -> int:
+        topology = self._topology
+        spans_hosts = len(topology.hosts) > 1
+        if chunk_bytes <= _MAX_UNSTRIPED_BYTES or not (spans_hosts or topology.network_only):
+            return 1
+        wanted = None
+        if self._tuner:
+            with blaming(f"tuner {self.tuner_name!r}"):
+                wanted = self._tuner.channels(algorithm.collective, nbytes, algorithm.name)
+        if wanted is not None:
+            wanted = checked_int(wanted, f"tuner {self.tuner_name!r}: channels", 1, MAX_CHANNELS)
+        elif spans_hosts and topology.ranks_per_core <= 1:
+            # More connections lift the limit on one flow, not that of a busy processor.
+            wanted = min(chunk_bytes // _BYTES_PER_CHANNEL, _MOST_AUTOMATIC_CHANNELS)
+        return min(max(wanted or 1, self._min_channels), self._max_channels)
+
+
+def _build(topology: Topology, rank: int, algorithm: Algorithm, root: int) -> Schedule:
+    if not catalog.is_built_in(algorithm):
+        from ccl.algorithms.checker import check
+
+        check(algorithm, topology, root)
+    return algorithm.schedule(rank, topology, root).without_idle_rounds()
+
+
+def _resolve_tuner(text: str | None) -> "tuple[TunerFactory | None, Tuning | None]":
+    """A plugin if there is one of that name, else a file."""
+    if not (text := (text or "").strip()):
+        return None, None
+    if factory := find_tuner(text):
+        return factory, None
+    if not os.path.isfile(os.path.expanduser(text)):
+        raise ArgumentError(
+            f"tuner={text!r} is neither a tuning file nor a plugin (known plugins: "
+            f"{', '.join(known_tuners()) or 'none'}); `ccl tune` makes a file"
+        )
+    from ccl.algorithms.tuning_file import read_tuning  # Brings json and hashlib, so only now.
+
+    return None, read_tuning(text)

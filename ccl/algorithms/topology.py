@@ -1,0 +1,139 @@
+"""Which ranks share a host, and the ring and the trees that follow from that."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from ccl.errors import ArgumentError
+
+LinkKind = Literal["shm", "tcp", "network"]
+
+
+class TreeNode(NamedTuple):
+    """One member's neighbours in a tree. The root has no parent."""
+
+    parent: int | None
+    children: tuple[int, ...]
+
+
+@dataclass(frozen=True, init=False)
+class Topology:
+    """The placement of a communicator's ranks: the same on all of them."""
+
+    size: int
+    hosts: tuple[tuple[int, ...], ...]
+    """The ranks of each host. Hosts are numbered in the order of their lowest ranks."""
+    ranks_per_core: float
+    """Above 1, ranks take turns on the cores of the most crowded machine."""
+    network_only: bool
+    """Whether even the ranks of one host talk by TCP."""
+    ring: tuple[int, ...] = field(repr=False, compare=False)
+    """All ranks, in an order that enters and leaves each host once."""
+    _hosts_by_rank: tuple[int, ...] = field(repr=False, compare=False)
+    _positions: tuple[int, ...] = field(repr=False, compare=False)
+
+    def __init__(
+        self, host_ids: Sequence[Hashable], ranks_per_core: float = 1.0, network_only: bool = False
+    ) -> None:
+        """`host_ids` has one entry per rank, equal for the ranks of one host."""
+        if len(host_ids) == 0:
+            raise ArgumentError("Topology: host_ids is empty, expected one entry per rank")
+        if not 0 < ranks_per_core < float("inf"):
+            raise ArgumentError(f"Topology: ranks_per_core={ranks_per_core!r}, expected above 0")
+        numbers: dict[Hashable, int] = {}
+        hosts_by_rank = tuple(numbers.setdefault(host_id, len(numbers)) for host_id in host_ids)
+        hosts: list[list[int]] = [[] for _ in numbers]
+        for rank, host in enumerate(hosts_by_rank):
+            hosts[host].append(rank)
+        ring = tuple(rank for ranks in hosts for rank in ranks)
+        positions = [0] * len(ring)
+        for position, rank in enumerate(ring):
+            positions[rank] = position
+        vars(self).update(
+            size=len(ring),
+            hosts=tuple(map(tuple, hosts)),
+            ranks_per_core=float(ranks_per_core),
+            network_only=network_only,
+            ring=ring,
+            _hosts_by_rank=hosts_by_rank,
+            _positions=tuple(positions),
+        )
+
+    def host_of(self, rank: int) -> int:
+        """The index in `hosts` of the rank's host."""
+        return self._hosts_by_rank[self._checked(rank)]
+
+    def position(self, rank: int) -> int:
+        """The rank's index in `ring`."""
+        return self._positions[self._checked(rank)]
+
+    def local_rank(self, rank: int) -> int:
+        """The rank's index among those of its host."""
+        return self.position(rank) - self._positions[self.hosts[self.host_of(rank)][0]]
+
+    def successor(self, rank: int) -> int:
+        """The next rank on the ring."""
+        return self.ring[(self.position(rank) + 1) % self.size]
+
+    def predecessor(self, rank: int) -> int:
+        """The previous rank on the ring."""
+        return self.ring[self.position(rank) - 1]
+
+    def link_kind(self, rank: int, peer: int) -> LinkKind:
+        """What the cost model takes the link between two ranks to be."""
+        if self.host_of(rank) != self.host_of(peer):
+            return "network"
+        return "tcp" if self.network_only else "shm"
+
+    def trees(self, rank: int) -> tuple[TreeNode, TreeNode]:
+        """The rank's neighbours in the two trees of the double binary tree.
+
+        The trees span hosts. A host's first rank stands for it in one and its last rank in the
+        other, with the host's other ranks as further children. On one host, they span its ranks.
+        """
+        host = self.host_of(rank)
+        if len(self.hosts) == 1:
+            return double_binary_tree(self.size, rank)
+
+        def among_ranks(node: TreeNode, end: int) -> TreeNode:
+            if rank != (leader := self.hosts[host][end]):
+                return TreeNode(leader, ())
+            parent = None if node.parent is None else self.hosts[node.parent][end]
+            remote = [self.hosts[child][end] for child in node.children]
+            return TreeNode(parent, (*remote, *(r for r in self.hosts[host] if r != rank)))
+
+        first, second = double_binary_tree(len(self.hosts), host)
+        return among_ranks(first, 0), among_ranks(second, -1)
+
+    def _checked(self, rank: int) -> int:
+        if not 0 <= rank < self.size:
+            raise ArgumentError(f"topology: rank={rank!r}, expected 0..{self.size - 1}")
+        return rank
+
+
+def double_binary_tree(n_members: int, member: int) -> tuple[TreeNode, TreeNode]:
+    """A member's place in NCCL's two binary trees, in which one's leaves are the other's forks."""
+    if not 0 <= member < n_members:
+        raise ArgumentError(f"double_binary_tree: member={member!r}, expected 0..{n_members - 1}")
+    # The second tree is the first under other labels: shifted for an odd count, else mirrored.
+    sign, offset = (1, 1) if n_members % 2 else (-1, -1)
+    twin = _binary_tree(n_members, sign * (member - offset) % n_members)
+    parent = None if twin.parent is None else (sign * twin.parent + offset) % n_members
+    children = tuple((sign * child + offset) % n_members for child in twin.children)
+    return _binary_tree(n_members, member), TreeNode(parent, children)
+
+
+def _binary_tree(n_members: int, member: int) -> TreeNode:
+    """The in-order tree under member 0, in which a member's lowest set bit gives its height."""
+    if member == 0:
+        return TreeNode(None, (_floor_power_of_two(n_members - 1),) if n_members > 1 else ())
+    bit = member & -member
+    parent = member - bit if member & 2 * bit or member + bit >= n_members else member + bit
+    children = [member - bit // 2] if bit > 1 else []
+    if room := min(bit // 2, n_members - 1 - member):
+        children.append(member + _floor_power_of_two(room))
+    return TreeNode(parent, tuple(children))
+
+
+def _floor_power_of_two(number: int) -> int:
+    return 1 << number.bit_length() - 1
