@@ -1,0 +1,351 @@
+"""The caching allocator: segments from the device, cut into blocks that are reused.
+
+A block belongs to the lane that it was allocated on, and only that lane reuses it. That needs no
+waiting, because the new owner's jobs queue behind the old one's.
+"""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import threading
+import weakref
+from bisect import bisect_left, insort
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from ccl.npu import lanes
+from ccl.npu.capacity import DeviceMemory, OutOfMemoryError, format_size
+from ccl.npu.lanes import Clock, Lane
+from ccl.npu.runtime import runtime
+from ccl.npu.statistics import PoolGauges, Statistics
+from ccl.segment import Segment
+
+_MIB = 1 << 20
+PADDING_BYTES = 32
+GRAIN_BYTES = 512
+MAX_SMALL_BYTES = _MIB
+
+_T = TypeVar("_T")
+_pool_ids = itertools.count(1)  # 0 stands for the general pool.
+_live_pools: weakref.WeakValueDictionary[int, MemPool] = weakref.WeakValueDictionary()
+
+
+class MemPool:
+    """A private pool. While it lives, its segments serve nobody else and are never released."""
+
+    def __init__(self) -> None:
+        self.id = next(_pool_ids)
+        _live_pools[self.id] = self
+
+
+class Bin:
+    """The free blocks of one pool, lane and size class, as sorted (size, address, block)."""
+
+    __slots__ = ("free", "gauges", "lane", "large", "pool_id")
+
+    def __init__(self, pool_id: int, lane: Lane, large: bool, gauges: PoolGauges) -> None:
+        self.pool_id = pool_id
+        self.lane = lane
+        self.large = large
+        self.gauges = gauges
+        self.free: list[tuple[int, int, Block]] = []
+
+
+class Block:
+    """A range of a segment. It is free, allocated (`requested` > 0), or waiting for `users`."""
+
+    __slots__ = (
+        "address", "after", "before", "bin", "is_free", "requested", "segment", "size", "users",
+    )  # fmt: skip
+
+    def __init__(self, bin: Bin, segment: Segment, address: int, size: int) -> None:
+        self.bin = bin
+        self.segment = segment
+        self.address = address
+        self.size = size
+        self.requested = 0
+        self.is_free = False
+        self.before: Block | None = None
+        self.after: Block | None = None
+        self.users: Clock | None = None  # The lanes given to record_stream.
+
+
+def segment_size(size: int) -> int:
+    """How much to ask the device for, to serve a rounded request."""
+    if size <= MAX_SMALL_BYTES:
+        return 2 * _MIB
+    return 20 * _MIB if size < 10 * _MIB else -(-size // (2 * _MIB)) * 2 * _MIB
+
+
+class CachingAllocator:
+    """The allocator of one device."""
+
+    def __init__(self, memory: DeviceMemory) -> None:
+        self._memory = memory
+        self._lock = threading.Lock()
+        self._statistics = Statistics()
+        self._bins: dict[tuple[int, Lane, bool], Bin] = {}
+        self._first_blocks: dict[Segment, Block] = {}
+        self._returned: collections.deque[Block] = collections.deque()
+        self._waiting: list[Block] = []
+
+    def allocate(self, nbytes: int, lane: Lane, pool_id: int) -> Block:
+        """A block of at least `nbytes` > 0. Raises OutOfMemoryError."""
+        size = (nbytes + PADDING_BYTES + GRAIN_BYTES - 1) & -GRAIN_BYTES
+        key = (pool_id, lane, size > MAX_SMALL_BYTES)
+        with self._lock:
+            self._collect()
+            bin = self._bins.get(key) or self._add_bin(*key)
+            if block := self._reuse(bin, size, nbytes):
+                return block
+        return self._insist(
+            lambda: self._reuse(bin, size, nbytes) or self._grow(bin, size, nbytes),
+            segment_size(size),
+        )
+
+    def free(self, block: Block) -> None:
+        """Return a block. The next call does the work: a finalizer must not take the lock."""
+        if block.users:
+            block.users = {lane: lane.clock[lane] for lane in block.users}
+        self._returned.append(block)
+
+    def take_uncached(self, nbytes: int) -> Segment:
+        """A whole segment for another allocator, at the cost of the cache if need be."""
+        return self._insist(lambda: self._memory.take(nbytes), nbytes)
+
+    def give_back_uncached(self, segment: Segment) -> None:
+        with self._lock:
+            self._memory.give_back(segment)
+
+    def empty_cache(self) -> None:
+        """Give wholly free segments back to the device."""
+        with self._lock:
+            self._collect(thorough=True)
+            self._release_free_segments()
+
+    def with_statistics(self, action: Callable[[Statistics], _T]) -> _T:
+        """Apply `action` to counters that are up to date and hold still."""
+        with self._lock:
+            self._collect(thorough=True)
+            return action(self._statistics)
+
+    def snapshot(self) -> list[dict[str, Any]]:
+        """Every segment with its blocks, in order of address."""
+        with self._lock:
+            self._collect(thorough=True)
+            firsts = sorted(self._first_blocks.values(), key=lambda block: block.address)
+            return [_describe_segment(first) for first in firsts]
+
+    def _add_bin(self, pool_id: int, lane: Lane, large: bool) -> Bin:
+        gauges = self._statistics.large if large else self._statistics.small
+        bin = self._bins[pool_id, lane, large] = Bin(pool_id, lane, large, gauges)
+        return bin
+
+    def _reuse(self, bin: Bin, size: int, nbytes: int) -> Block | None:
+        """The best fit among the cached blocks."""
+        free = bin.free
+        position = bisect_left(free, (size,))
+        if position == len(free):
+            return None
+        block = free[position][2]
+        if bin.large and (limit := runtime.options.max_split_size) and size < limit <= block.size:
+            return None
+        del free[position]
+        if block.before or block.after:
+            bin.gauges.inactive_split.current -= 1
+            bin.gauges.inactive_split_bytes.current -= block.size
+        return self._hand_out(block, size, nbytes)
+
+    def _grow(self, bin: Bin, size: int, nbytes: int) -> Block | None:
+        segment = self._memory.take(segment_size(size))
+        if segment is None:
+            return None
+        block = Block(bin, segment, segment.mapping.address, segment.mapping.nbytes)
+        self._first_blocks[segment] = block
+        bin.gauges.segment.add(1)
+        bin.gauges.reserved_bytes.add(block.size)
+        return self._hand_out(block, size, nbytes)
+
+    def _hand_out(self, block: Block, size: int, nbytes: int) -> Block:
+        bin = block.bin
+        gauges = bin.gauges
+        spare = block.size - size
+        if spare and (not bin.large or _splits_large(size, spare)):
+            rest = Block(bin, block.segment, block.address + size, spare)
+            rest.before, rest.after = block, block.after
+            if block.after:
+                block.after.before = rest
+            block.after, block.size = rest, size
+            _shelve(rest)
+        block.is_free = False
+        block.requested = nbytes
+        gauges.allocation.add(1)
+        gauges.allocated_bytes.add(block.size)
+        gauges.requested_bytes.add(nbytes)
+        gauges.active.add(1)
+        gauges.active_bytes.add(block.size)
+        return block
+
+    def _collect(self, thorough: bool = False) -> None:
+        """Account for returned blocks, and cache those that no lane still needs."""
+        while self._returned:
+            block = self._returned.popleft()
+            gauges = block.bin.gauges
+            gauges.allocation.current -= 1
+            gauges.allocated_bytes.current -= block.size
+            gauges.requested_bytes.current -= block.requested
+            block.requested = 0
+            if block.users:
+                self._waiting.append(block)
+            else:
+                _cache(block)
+        if self._waiting:
+            waiting, self._waiting = self._waiting, []
+            for block in waiting:
+                if _users_are_done(block, thorough):
+                    block.users = None
+                    _cache(block)
+                else:
+                    self._waiting.append(block)
+
+    def _insist(self, attempt: Callable[[], _T | None], wanted_bytes: int) -> _T:
+        """Try; then wait for blocks that other lanes hold, empty the cache, and try again."""
+        with self._lock:
+            try:
+                if result := attempt():
+                    return result
+            except OSError:
+                pass  # Emptying the cache frees descriptors and addresses too.
+            self._statistics.retries += 1
+            needed: Clock = {}
+            for block in self._waiting:
+                lanes.merge(needed, block.users or {})
+        if not runtime.thread.capture:
+            lanes.wait(needed, runtime.timeout_s)
+        with self._lock:
+            self._collect(thorough=True)
+            self._release_free_segments()
+            refusal = None
+            try:
+                if result := attempt():
+                    return result
+            except OSError as error:
+                refusal = error
+            self._statistics.ooms += 1
+            raise OutOfMemoryError(self._explain(wanted_bytes, refusal)) from refusal
+
+    def _release_free_segments(self) -> None:
+        for segment, block in list(self._first_blocks.items()):
+            if block.is_free and not block.after and block.bin.pool_id not in _live_pools:
+                bin = block.bin
+                del bin.free[bisect_left(bin.free, (block.size, block.address))]
+                del self._first_blocks[segment]
+                bin.gauges.segment.current -= 1
+                bin.gauges.reserved_bytes.current -= block.size
+                if runtime.checker:
+                    runtime.checker.forget(segment)
+                self._memory.give_back(segment)
+        in_use = {block.bin.pool_id for block in self._first_blocks.values()} | {0, *_live_pools}
+        self._bins = {key: bin for key, bin in self._bins.items() if bin.pool_id in in_use}
+
+    def _explain(self, wanted_bytes: int, refusal: OSError | None) -> str:
+        memory, values = self._memory, self._statistics.read()
+        allocated, active, reserved = (
+            values[f"{name}_bytes.all.current"] for name in ("allocated", "active", "reserved")
+        )
+        figures = {
+            "total capacity": memory.capacity,
+            "already allocated": allocated,
+            "current active": active,
+            "free": memory.capacity - memory.used,
+            **({"allowed": memory.allowed} if memory.fraction < 1 else {}),
+            "reserved in total": reserved,
+        }
+        if refusal:
+            remedy = f"The system refused ({refusal.strerror}): see `ulimit -n` and `ulimit -v`."
+        elif reserved - allocated > max(allocated, wanted_bytes):
+            remedy = "Reserved far exceeds allocated: the option max_split_size limits fragments."
+        else:
+            remedy = "Free some tensors, or raise CCL_NPU_MEMORY."
+        listed = "; ".join(f"{format_size(n)} {name}" for name, n in figures.items())
+        return (
+            f"NPU out of memory. Tried to allocate {format_size(wanted_bytes)} "
+            f"(NPU {memory.device}; {listed}). {remedy}"
+        )
+
+
+def _splits_large(size: int, spare: int) -> bool:
+    limit = runtime.options.max_split_size
+    return spare > MAX_SMALL_BYTES and (limit is None or size < limit)
+
+
+def _users_are_done(block: Block, thorough: bool) -> bool:
+    users = block.users or {}
+    # Under the checker, which block an allocation gets must follow from the program alone.
+    if runtime.checker and not thorough and not runtime.checker.is_behind(users, block.bin.lane):
+        return False
+    return lanes.is_complete(users)
+
+
+def _cache(block: Block) -> None:
+    """Merge an active block with its free neighbours, and list the result as free."""
+    gauges = block.bin.gauges
+    gauges.active.current -= 1
+    gauges.active_bytes.current -= block.size
+    if (after := block.after) and after.is_free:
+        _unshelve(after)
+        _absorb(block, after)
+    if (before := block.before) and before.is_free:
+        _unshelve(before)
+        _absorb(before, block)
+        block = before
+    _shelve(block)
+
+
+def _absorb(block: Block, after: Block) -> None:
+    block.size += after.size
+    block.after = after.after
+    if after.after:
+        after.after.before = block
+
+
+def _shelve(block: Block) -> None:
+    block.is_free = True
+    insort(block.bin.free, (block.size, block.address, block))
+    if block.before or block.after:
+        block.bin.gauges.inactive_split.add(1)
+        block.bin.gauges.inactive_split_bytes.add(block.size)
+
+
+def _unshelve(block: Block) -> None:
+    """Take a free block that has a neighbour off its list."""
+    bin = block.bin
+    del bin.free[bisect_left(bin.free, (block.size, block.address))]
+    bin.gauges.inactive_split.current -= 1
+    bin.gauges.inactive_split_bytes.current -= block.size
+
+
+def _describe_segment(first: Block) -> dict[str, Any]:
+    blocks = []
+    block: Block | None = first
+    while block:
+        busy = "active_allocated" if block.requested else "active_pending_free"
+        blocks.append(
+            {
+                "address": block.address,
+                "size": block.size,
+                "requested_size": block.requested,
+                "state": "inactive" if block.is_free else busy,
+            }
+        )
+        block = block.after
+    return {
+        "device": first.bin.lane.device,
+        "address": first.address,
+        "total_size": first.segment.mapping.nbytes,
+        "stream": first.bin.lane.number,
+        "segment_type": "large" if first.bin.large else "small",
+        "segment_pool_id": first.bin.pool_id,
+        "blocks": blocks,
+    }

@@ -1,0 +1,68 @@
+"""Shapes, dtypes and indices as users give them."""
+
+import operator
+from collections.abc import Sequence
+from types import EllipsisType
+from typing import Any, SupportsIndex
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ccl.errors import ArgumentError
+
+ShapeLike = SupportsIndex | Sequence[SupportsIndex]
+
+FLOAT32 = np.dtype(np.float32)
+_MAX_DIMENSIONS = 64
+_dtypes: dict[object, np.dtype[Any]] = {None: FLOAT32}
+
+
+def parse_shape(shape: Any, smallest: int = 0) -> tuple[int, ...]:
+    """A size, or a sequence of sizes, as a tuple."""
+    if type(shape) is int and shape >= smallest:
+        return (shape,)
+    try:
+        sizes = tuple(map(operator.index, shape if hasattr(shape, "__len__") else (shape,)))
+        if not sizes or (min(sizes) >= smallest and len(sizes) <= _MAX_DIMENSIONS):
+            return sizes
+    except TypeError:
+        pass
+    raise ArgumentError(f"shape={shape!r}: expected whole numbers, 0 or more, such as 8 or (2, 4)")
+
+
+def parse_dtype(dtype: DTypeLike | None) -> np.dtype[Any]:
+    """A dtype that a device can hold. None means float32."""
+    try:
+        return _dtypes[dtype]
+    except (KeyError, TypeError):
+        pass
+    if isinstance(dtype, str) and dtype.startswith(("bfloat", "float8")):
+        import ml_dtypes  # noqa: F401  (Importing it teaches numpy these names.)
+    try:
+        parsed = np.dtype(dtype)
+    except (TypeError, ValueError):
+        parsed = np.dtype(object)
+    if parsed.kind not in "biufc" and parsed.type.__module__ != "ml_dtypes":
+        raise ArgumentError(
+            f"dtype={dtype!r}: expected bool or a number type, such as 'float32' or np.int64"
+        )
+    _dtypes[dtype] = parsed = parsed if parsed.isnative else parsed.newbyteorder("=")
+    return parsed
+
+
+def is_number(value: object) -> bool:
+    """Whether it is a Python or numpy scalar that can be an operand."""
+    if isinstance(value, np.generic):
+        return value.dtype.kind in "biufc" or type(value).__module__ == "ml_dtypes"
+    return isinstance(value, int | float | complex)
+
+
+def parse_index(index: Any) -> tuple[tuple[Any, ...], bool]:
+    """The index in a form for which numpy gives an array, and whether that array is a view."""
+    parts = []
+    for part in index if isinstance(index, tuple) else (index,):
+        is_plain = isinstance(part, int | np.integer | slice | EllipsisType | None)
+        # Index arrays are copied, because the job that uses them may run later.
+        parts.append(part if is_plain and not isinstance(part, bool) else np.array(part))
+    is_view = not any(isinstance(part, np.ndarray) for part in parts)
+    return (*parts, ...) if all(part is not ... for part in parts) else tuple(parts), is_view

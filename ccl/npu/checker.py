@@ -1,0 +1,196 @@
+"""The checker of CCL_NPU_CHECK=1.
+
+It judges each job as it is issued, by the order that the program has established with events and
+waits, and never by what has happened to run. So a race is reported on every run, or on none.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from ccl.errors import UsageError
+from ccl.npu.identity import call_site
+from ccl.npu.lanes import Clock, Lane, merge
+from ccl.npu.storage import Array, DataPtr, Usage, address_of
+
+if TYPE_CHECKING:
+    from ccl.npu.allocator import Block
+    from ccl.npu.jobs import Use
+    from ccl.segment import Segment
+
+_MAX_OVERLAP_WORK = 1 << 16
+
+
+class RaceError(UsageError):
+    """The checker found two uses of memory with no order between them. The second did not run."""
+
+
+class Access(NamedTuple):
+    """One use of one tensor, by job `ticket` of its lane."""
+
+    name: str
+    site: str
+    ticket: int
+    array: Array
+    writes: bool
+    label: str
+
+    def __str__(self) -> str:
+        return f"{self.name} at {self.site} {'writes' if self.writes else 'reads'} {self.label}"
+
+
+class History:
+    """The accesses to one storage that may still matter."""
+
+    def __init__(self) -> None:
+        # Of a lane's like accesses to the same elements, the last stands for all.
+        self.on_lanes: dict[Lane, dict[object, Access]] = {}
+        self.in_flight: dict[object, list[Access]] = {}
+
+
+class _Freed(NamedTuple):
+    """An access that a freed range's own lane was not known to be behind."""
+
+    start: int
+    end: int
+    lane: Lane
+    access: Access
+
+
+class Checker:
+    """What the host has waited for, and who last used memory that has been freed."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()  # Re-entrant: a finalizer may free memory at any point.
+        self._host: Clock = {}
+        self._freed: dict[int, list[_Freed]] = {}
+
+    def host_saw(self, clock: Clock) -> None:
+        """The host knows that this work is done, so all that it issues later comes after it."""
+        with self._lock:
+            merge(self._host, clock)
+
+    def is_behind(self, clock: Clock, lane: Lane) -> bool:
+        """Whether the next job of `lane` is sure to come after that work."""
+        return all(self._reached(other, lane) >= ticket for other, ticket in clock.items())
+
+    def check(self, name: str, uses: Sequence[Use], lane: Lane) -> None:
+        """Raise RaceError if these uses, as the next job of `lane`, would race with another."""
+        with self._lock:
+            for use in uses:
+                for earlier, other in self._unordered(use.usage.history, lane):
+                    if (use.writes or earlier.writes) and _overlap(use.array, earlier.array):
+                        raise RaceError(_explain(_access(name, use, 0), lane, earlier, other))
+
+    def note(self, name: str, uses: Sequence[Use], lane: Lane, ticket: int) -> None:
+        """Remember the uses of a job."""
+        with self._lock:
+            for use in uses:
+                array = use.array
+                key = (address_of(array), array.shape, array.strides, array.itemsize, use.writes)
+                _history(use.usage).on_lanes.setdefault(lane, {})[key] = _access(name, use, ticket)
+
+    def note_flight(self, name: str, uses: Sequence[Use], flight: object) -> None:
+        """Remember the uses of a collective outside any stream, until `end_flight`."""
+        with self._lock:
+            for use in uses:
+                _history(use.usage).in_flight.setdefault(flight, []).append(_access(name, use, 0))
+
+    def end_flight(self, uses: Sequence[Use], flight: object) -> None:
+        with self._lock:
+            for use in uses:
+                _history(use.usage).in_flight.pop(flight, None)
+
+    def watch_allocation(self, pointer: DataPtr, block: Block, usage: Usage) -> None:
+        """Raise RaceError if another lane may still use the block. Else watch for its release."""
+        lane = block.bin.lane
+        start, end = block.address, block.address + block.size
+        release = pointer._deleter
+
+        def note_and_release(context: object) -> None:
+            self._note_release(block, usage)
+            if release:
+                release(context)
+
+        pointer._deleter = note_and_release
+        if lane.capture:
+            return
+        with self._lock:
+            entries = self._freed.pop(block.segment.id, [])
+            needed = [f for f in entries if f.access.ticket > self._reached(f.lane, lane)]
+            clashes = [f for f in needed if f.start < end and start < f.end]
+            self._freed.setdefault(block.segment.id, []).extend(
+                f for f in needed if not (f.start < end and start < f.end)
+            )
+        if clashes:
+            _, _, other, access = clashes[0]
+            raise RaceError(
+                f"memory reused while another stream still needs it: the allocation at "
+                f"{call_site()} on {lane} takes freed memory, where {access} on {other}. Call "
+                "record_stream on that tensor before dropping it, or wait for that stream first"
+            )
+
+    def forget(self, segment: Segment) -> None:
+        """The segment has gone back to the device, so nothing will reuse its blocks."""
+        self._freed.pop(segment.id, None)
+
+    def _note_release(self, block: Block, usage: Usage) -> None:
+        # Takes no lock, being run by a finalizer: nobody else can reach this history any more.
+        for access, other in self._unordered(usage.history, block.bin.lane):
+            if other and other not in (block.users or ()):
+                entry = _Freed(block.address, block.address + block.size, other, access)
+                self._freed.setdefault(block.segment.id, []).append(entry)
+
+    def _reached(self, other: Lane, lane: Lane) -> int:
+        return max(lane.clock.get(other, 0), self._host.get(other, 0))
+
+    def _unordered(
+        self, history: History | None, lane: Lane
+    ) -> Iterator[tuple[Access, Lane | None]]:
+        """The accesses that the next job of `lane` may overtake, with their lanes."""
+        if history is None:
+            return
+        for flight in list(history.in_flight.values()):
+            yield from ((access, None) for access in flight)
+        for other, accesses in list(history.on_lanes.items()):
+            if other is not lane:
+                reached, seen = self._reached(other, lane), self._host.get(other, 0)
+                for key, access in list(accesses.items()):
+                    if access.ticket <= seen:
+                        accesses.pop(key, None)
+                    elif access.ticket > reached:
+                        yield access, other
+
+
+def _history(usage: Usage) -> History:
+    if usage.history is None:
+        usage.history = History()
+    return usage.history
+
+
+def _access(name: str, use: Use, ticket: int) -> Access:
+    return Access(name, call_site(), ticket, use.array, use.writes, use.label)
+
+
+def _overlap(first: Array, second: Array) -> bool:
+    try:
+        return np.shares_memory(first, second, max_work=_MAX_OVERLAP_WORK)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def _explain(later: Access, lane: Lane, earlier: Access, other: Lane | None) -> str:
+    if other is None:
+        return (
+            f"a buffer is touched while a collective on it is in flight: {later}, while "
+            f"{earlier}. Call wait() on that collective's Work first"
+        )
+    return (
+        f"two streams use one buffer with no event between them: {later} on {lane}, while "
+        f"{earlier} on {other} and may still be in flight. Order them with wait_stream, "
+        "wait_event or synchronize"
+    )

@@ -1,0 +1,169 @@
+"""What a communicator needs of the devices. To this layer a collective is an opaque job."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from ccl.npu import jobs
+from ccl.npu.overflow import saturate
+from ccl.npu.runtime import DeviceLike, runtime
+from ccl.npu.streams import Event, Stream
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from ccl.npu.storage import Array
+    from ccl.npu.tensors import Tensor
+
+
+def describe(tensor: Tensor) -> str:
+    """Such as "tensor 12 'grads'"."""
+    return tensor._describe()
+
+
+def device_for_rank(local_rank: int) -> int:
+    """The device of a new communicator. Does not start the runtime.
+
+    The current device belongs to a thread, so call this in the thread that asked for the init.
+    """
+    if runtime.initialized:
+        return runtime.index_of(None)
+    index = local_rank % max(1, runtime.device_count())
+    # Ranks that are threads of one process each keep their own, whichever sets the default last.
+    runtime.default_device = runtime.thread.device = index
+    return index
+
+
+def check_device_index(index: DeviceLike) -> int:
+    """The index as an int, or ArgumentError with the choices. Does not start the runtime."""
+    return runtime.index_of(index)
+
+
+def deterministic_default() -> bool:
+    """Whether the runtime has started with determinism on."""
+    return runtime.initialized and runtime.deterministic
+
+
+def is_deferred(device: int | None = None) -> bool:
+    """Whether a job for the device, by default the current one, would not run in the caller."""
+    thread = runtime.thread
+    return bool(thread.capture or (thread.lanes and runtime.index_of(device) in thread.lanes))
+
+
+def is_capturing() -> bool:
+    """Whether this thread is capturing a graph."""
+    return runtime.thread.capture is not None
+
+
+def empty_on(device: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Tensor:
+    """A tensor for a result."""
+    from ccl.npu.tensors import Tensor
+
+    return Tensor(shape, dtype, device=device)
+
+
+def inline_arrays(device: int, read: Tensor | None, written: Tensor | None) -> bool:
+    """Whether a blocking collective may simply run now on `_array`; if so, counts the write."""
+    thread = runtime.thread
+    if not runtime.plain or thread.lanes or thread.capture:
+        return False
+    if read is not None and read._device != device:
+        return False
+    if written is not None and written._device != device:
+        return False
+    if runtime.devices[device].default_lane.awaited:
+        return False
+    if written is not None:
+        written._storage._usage.version += 1
+    return True
+
+
+def launch(
+    name: str,
+    device: int,
+    reads: Sequence[Tensor],
+    writes: Sequence[Tensor],
+    issue: Callable[[], Callable[[], None]],
+    *,
+    reduces: bool,
+) -> Event | None:
+    """Put a collective on the current stream. Returns its event, if it was queued.
+
+    `issue` is called in this thread, or under capture in the thread of each replay. The function
+    that it returns is called exactly once, in the stream's order, and blocks until the end.
+    """
+    results = [tensor._array for tensor in writes] if reduces else []
+
+    def issue_with_overflow_mode() -> Callable[[], None]:
+        run = issue()
+        if not runtime.saturating:
+            return run
+
+        def run_and_saturate() -> None:
+            run()
+            _saturate_all(results, device)
+
+        return run_and_saturate
+
+    lane = jobs.launch(name, device, reads, writes, issue_with_overflow_mode, pin=True)
+    return None if lane.is_default or lane.capture else Stream._of(lane).record_event()
+
+
+class Flight:
+    """A collective that starts in the default stream's order, then runs outside any stream."""
+
+    def __init__(
+        self,
+        name: str,
+        device: int,
+        reads: Sequence[Tensor],
+        writes: Sequence[Tensor],
+        reduces: bool,
+    ) -> None:
+        lane = runtime.device(device).default_lane
+        self._device = device
+        self._uses = jobs.uses_of(name, device, reads, writes)
+        self._memory = [tensor._storage._pointer for tensor in (*reads, *writes)]
+        self._saturates = reduces and runtime.saturating
+        jobs.prepare_default_lane(lane, name)
+        self._after = lane.mark()
+        if runtime.checker:
+            runtime.checker.check(name, self._uses, lane)
+            runtime.checker.note_flight(name, self._uses, self)
+        self._dump_stem = runtime.dump.new_stem(name) if runtime.dump else None
+        self._dump(outputs=False)
+
+    def finish(self) -> None:
+        """The collective has completed. Call it once, from any thread."""
+        written = [use for use in self._uses if use.writes]
+        if self._saturates:
+            _saturate_all([use.array for use in written], self._device)
+        for use in written:
+            use.usage.version += 1
+        self._dump(outputs=True)
+        self._memory = []
+
+    def observe(self) -> None:
+        """The program has learnt that the collective is over, and may use its buffers again."""
+        if runtime.checker:
+            runtime.checker.end_flight(self._uses, self)
+            runtime.checker.host_saw(self._after)
+
+    def _dump(self, *, outputs: bool) -> None:
+        if self._dump_stem:
+            from ccl.npu.dump import save
+
+            save(self._dump_stem, self._uses, outputs=outputs)
+
+
+def begin(
+    name: str, device: int, reads: Sequence[Tensor], writes: Sequence[Tensor], *, reduces: bool
+) -> Flight:
+    """Announce an asynchronous collective. Blocks for what the default stream has to wait for."""
+    return Flight(name, device, reads, writes, reduces)
+
+
+def _saturate_all(arrays: Sequence[Array], device: int) -> None:
+    for array in arrays:
+        saturate(array, device)

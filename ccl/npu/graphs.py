@@ -1,0 +1,92 @@
+"""Graphs: jobs recorded once, and issued again on the same addresses."""
+
+import contextlib
+from collections.abc import Iterator
+
+from ccl.errors import ArgumentError, UsageError
+from ccl.npu import jobs, lanes, streams
+from ccl.npu.allocator import MemPool
+from ccl.npu.identity import IdKind, id_generator
+from ccl.npu.jobs import Capture
+from ccl.npu.runtime import runtime
+from ccl.npu.streams import Stream
+
+
+class Graph:
+    """Operators and collectives, captured without running. It keeps their memory allocated."""
+
+    def __init__(self) -> None:
+        self.id = id_generator(IdKind.FUNCTION).new_id()
+        self._capture: Capture | None = None
+
+    def capture_begin(self, pool: MemPool | None = None) -> None:
+        """Record the current stream's work from now on, and allocate for it from `pool`."""
+        lane = runtime.device().current_lane()
+        if not isinstance(pool, MemPool | None):
+            raise ArgumentError(f"pool={pool!r}: expected a MemPool, such as other_graph.pool()")
+        if self._capture:
+            raise UsageError(f"graph {self.id} already holds a capture: reset() it first")
+        if runtime.thread.capture or lane.capture:
+            raise UsageError("a capture is already under way here; end it first")
+        if lane.is_default:
+            raise UsageError("the default stream cannot be captured: use `with ccl.npu.graph(g)`")
+        self._capture = lane.capture = runtime.thread.capture = Capture(lane, pool or MemPool())
+
+    def capture_end(self) -> None:
+        """Stop recording, on every stream that has joined the capture."""
+        if self._capture is None or self._capture is not runtime.thread.capture:
+            raise UsageError(f"graph {self.id} is not being captured by this thread")
+        for lane in self._capture.lanes:
+            lane.capture = None
+        runtime.thread.capture = None
+
+    def replay(self) -> None:
+        """Issue the recorded work on the current stream of its device."""
+        capture = self._finished()
+        lane = runtime.device(capture.lanes[0].device).current_lane()
+        if lane.capture:
+            raise UsageError(f"graph {self.id} cannot be replayed inside a capture")
+        for pointer in capture.outside_memory:
+            pointer._record(lane)
+        for job in capture.jobs:
+            jobs.submit(lane, job)
+
+    def pool(self) -> MemPool:
+        """The graph's pool, for another graph that never runs at the same time to share."""
+        return self._finished().pool
+
+    def reset(self) -> None:
+        """Forget the capture, and let go of its memory."""
+        if self._capture:
+            self._finished()
+            self._capture = None
+
+    def _finished(self) -> Capture:
+        if self._capture is None or self._capture.lanes[0].capture is self._capture:
+            raise UsageError(f"graph {self.id} holds no finished capture")
+        return self._capture
+
+
+@contextlib.contextmanager
+def graph(
+    graph: Graph, pool: MemPool | None = None, stream: Stream | None = None
+) -> Iterator[None]:
+    """Wait for the device, then capture what `with` issues. An exception discards the capture."""
+    if not isinstance(graph, Graph):
+        raise ArgumentError(f"graph({graph!r}): expected a ccl.npu.Graph")
+    # One lane for all captures, as only the lane that freed a pool's block can reuse it.
+    with streams.stream(stream or Stream._of(runtime.device().capture_lane())):
+        lanes.synchronize(runtime.device().mark())
+        graph.capture_begin(pool)
+        try:
+            yield
+        except BaseException:
+            graph.capture_end()
+            graph.reset()
+            raise
+        graph.capture_end()
+
+
+def is_current_stream_capturing() -> bool:
+    """Whether work issued now would be recorded. Does not start the runtime."""
+    return runtime.ready and runtime.device().current_lane().capture is not None

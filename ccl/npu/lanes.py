@@ -1,0 +1,206 @@
+"""The queues behind streams, and the vector clocks that say what comes before what.
+
+Each job on a lane has a ticket: 1, 2, 3 and so on. A clock maps lanes to tickets, and stands for
+all the work up to those. An event is a clock, and waiting, error reporting, the reuse of memory
+and the checker all work by comparing clocks.
+"""
+
+from __future__ import annotations
+
+import atexit
+import collections
+import math
+import threading
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+from ccl.abort import POLL_INTERVAL_S
+from ccl.errors import UsageError, WaitTimeoutError
+from ccl.log import logger
+from ccl.npu.runtime import runtime
+
+if TYPE_CHECKING:
+    from ccl.npu.jobs import Capture
+
+Clock = dict["Lane", int]
+
+_IDLE_EXIT_S = 1.0
+
+
+class _Task(NamedTuple):
+    run: Callable[[], object]
+    label: str
+
+
+class Lane:
+    """Jobs in order. Number 0 runs them in the caller, and the others on a thread of their own."""
+
+    def __init__(self, device: int, number: int) -> None:
+        self.device = device
+        self.number = number
+        self.is_default = number == 0
+        self.clock: Clock = {self: 0}  # What comes before the next job.
+        self.completed = math.inf if self.is_default else 0
+        self.awaited: Clock | None = None  # What the default lane's next job has to wait for.
+        self.capture: Capture | None = None
+        self.order = threading.RLock()  # Held from a job's issue until it has its ticket.
+        self.busy_s = 0.0
+        self.busy_since: float | None = None
+        self._tasks: collections.deque[_Task] = collections.deque()  # The first is running.
+        self._changed = threading.Condition()
+        self._worker: threading.Thread | None = None
+        self._failures: list[tuple[int, BaseException]] = []
+
+    def __str__(self) -> str:
+        name = "the default stream" if self.is_default else f"stream {self.number}"
+        return f"{name} of device {self.device}"
+
+    def mark(self) -> Clock:
+        """The work so far, with all that it waits for."""
+        return self.clock.copy()
+
+    def enqueue(self, run: Callable[[], object], label: str) -> None:
+        """Have the lane's thread call `run`. What it raises is kept for a synchronisation."""
+        with self.order, self._changed:
+            self._tasks.append(_Task(run, label))
+            self.clock[self] += 1
+            if self._worker is None:
+                self._worker = threading.Thread(target=self._work, name=f"ccl {self}", daemon=True)
+                self._worker.start()
+            self._changed.notify_all()
+
+    def follow(self, clock: Clock) -> None:
+        """Make later jobs wait for `clock`. Does not block."""
+        with self.order:
+            if self.is_default:
+                merge(self.clock, clock)
+                self.awaited = self.mark()
+                return
+            if not is_complete(clock):
+                names = ", ".join(str(lane) for lane in clock if clock[lane] > lane.completed)
+                self.enqueue(lambda: wait(clock, math.inf), f"a wait for {names}")
+            merge(self.clock, clock)
+
+    def catch_up(self) -> None:
+        """Block the caller for what the default lane was told to wait for."""
+        if (awaited := self.awaited) is not None:
+            wait(awaited, runtime.timeout_s)
+            with self.order:
+                if self.awaited is awaited:
+                    self.awaited = None
+            raise_failure(awaited)
+
+    def _wait(self, ticket: int, timeout_s: float) -> None:
+        if threading.current_thread() is self._worker:
+            raise UsageError(f"a host function on {self} cannot wait for that stream")
+        with self._changed:
+            seen, since = self.completed, time.monotonic()
+            while self.completed < ticket:
+                if self.completed != seen:
+                    seen, since = self.completed, time.monotonic()
+                elif time.monotonic() - since >= timeout_s:
+                    raise WaitTimeoutError(
+                        f"{self} has been in {self._tasks[0].label} for {timeout_s:g} s; "
+                        "if it is only slow, raise the NPU option op_timeout"
+                    )
+                self._changed.wait(POLL_INTERVAL_S)
+
+    def _take_failures(self, ticket: int) -> list[BaseException]:
+        with self._changed:
+            taken = [error for at, error in self._failures if at <= ticket]
+            del self._failures[: len(taken)]
+            if not self._failures:
+                _failed_lanes.discard(self)
+        return taken
+
+    def _work(self) -> None:
+        while True:
+            with self._changed:
+                if not self._changed.wait_for(lambda: self._tasks, _IDLE_EXIT_S):
+                    self._worker = None
+                    return
+            self.busy_since = started = time.perf_counter()
+            failure = _attempt(self._tasks[0], self)
+            self.busy_since = None
+            self.busy_s += time.perf_counter() - started
+            with self._changed:
+                self._tasks.popleft()  # Lets go of its tensors before anybody sees it done.
+                self.completed += 1
+                if failure:
+                    self._failures.append((int(self.completed), failure))
+                    _failed_lanes.add(self)
+                del failure
+                self._changed.notify_all()
+
+
+_failed_lanes: set[Lane] = set()
+
+
+def _attempt(task: _Task, lane: Lane) -> BaseException | None:
+    try:
+        task.run()
+    except BaseException as error:  # The lane must go on: peers may wait for its later jobs.
+        error.add_note(f"Raised on {lane} by {task.label}.")
+        return error
+    return None
+
+
+def merge(clock: Clock, other: Clock) -> None:
+    """Advance `clock` to cover `other` too."""
+    for lane, ticket in other.items():
+        if ticket > clock.get(lane, 0):
+            clock[lane] = ticket
+
+
+def is_complete(clock: Clock) -> bool:
+    """Whether all the work has run."""
+    return all(lane.completed >= ticket for lane, ticket in clock.items())
+
+
+def wait(clock: Clock, timeout_s: float) -> None:
+    """Block until the work has run. Raises WaitTimeoutError if one job takes `timeout_s`."""
+    for lane, ticket in clock.items():
+        if lane.completed < ticket:
+            lane._wait(ticket, timeout_s)
+
+
+def raise_failure(clock: Clock) -> None:
+    """Raise the first error of that work that nobody has seen. The others become notes on it."""
+    failed = [lane for lane in clock if lane in _failed_lanes]
+    if errors := [error for lane in failed for error in lane._take_failures(clock[lane])]:
+        if len(errors) > 1:
+            errors[0].add_note(f"{len(errors) - 1} more failed, the last with {errors[-1]!r}.")
+        raise errors[0]
+
+
+def synchronize(clock: Clock) -> None:
+    """Wait on the host for the work, and raise its first error."""
+    runtime.start()
+    if runtime.thread.capture:
+        raise UsageError(
+            "cannot wait for the device while capturing a graph, as captured work does not run: "
+            "move this call out of the capture"
+        )
+    wait(clock, runtime.timeout_s)
+    if runtime.checker:
+        runtime.checker.host_saw(clock)
+    raise_failure(clock)
+
+
+def query(clock: Clock) -> bool:
+    """Whether the work has run. A true answer orders later work after it, as a wait does."""
+    runtime.start()
+    if not is_complete(clock):
+        time.sleep(0)  # A caller that polls must not keep the GIL from the lanes.
+        return False
+    if runtime.checker:
+        runtime.checker.host_saw(clock)
+    return True
+
+
+@atexit.register
+def _report_unseen_failures() -> None:
+    for lane in [] if runtime.forked else list(_failed_lanes):
+        for _, error in lane._failures[:1]:
+            logger.warning("%s failed, and was never synchronised: %r", lane, error)

@@ -1,0 +1,215 @@
+"""The built-in operators. Each checks its arguments in the caller, then launches one job."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from ccl.errors import ArgumentError
+from ccl.npu import jobs, plans
+from ccl.npu.arguments import is_number
+from ccl.npu.overflow import saturate
+from ccl.npu.runtime import runtime
+from ccl.npu.storage import Array, address_of
+
+if TYPE_CHECKING:
+    from ccl.npu.tensors import Tensor
+
+Operand: TypeAlias = "Tensor | complex | np.generic"
+
+
+def elementwise(op_type: str, *operands: Operand, out: Tensor | None = None) -> Tensor:
+    """Apply one of `plans.UFUNCS`. Raises TypeError for an operand that is no tensor or number."""
+    tensors = [operand for operand in operands if _is_tensor(operand)]
+    for operand in operands:
+        if not _is_tensor(operand) and not is_number(operand):
+            raise TypeError(f"{op_type}: expected a tensor or a number, not {type(operand)}")
+    ufunc = plans.UFUNCS[op_type]
+    try:
+        *dtypes, result_dtype = ufunc.resolve_dtypes((*map(_promotion_type, operands), None))
+        with np.errstate(over="ignore"):
+            inputs = [
+                operand._array if _is_tensor(operand) else np.array(operand, dtype)
+                for operand, dtype in zip(operands, dtypes, strict=True)
+            ]
+        shape = np.broadcast(*inputs).shape
+    except (TypeError, ValueError, OverflowError) as error:
+        raise ArgumentError(f"{op_type} of {' and '.join(map(repr, operands))}: {error}") from None
+    if out is None:
+        out = tensors[0].new_empty(shape, result_dtype)
+    elif shape != out.shape or not np.can_cast(result_dtype, out.dtype, "same_kind"):
+        # Not a TypeError, after which Python would quietly rebind the name to a new tensor.
+        raise ArgumentError(
+            f"{op_type} gives {result_dtype} {shape}, which {out!r} cannot hold; "
+            "use the form that makes a new tensor"
+        )
+    output, device = out._array, runtime.device(out._device)
+    plan = plans.plan_for(op_type, output.size, (*dtypes, result_dtype))
+
+    def issue() -> jobs.Run:
+        workspace = None
+        if plan.workspace_bytes:
+            workspace = device.workspace.get(device.current_lane(), plan.workspace_bytes)
+        saturating = runtime.saturating
+
+        def run() -> None:
+            with np.errstate(all="ignore"):
+                for *sources, target in plan.tiles([_apart(a, output) for a in inputs], output):
+                    ufunc(*sources, out=target)
+                    if saturating:
+                        saturate(target, device.index, workspace)
+
+        return run
+
+    jobs.launch(op_type, device.index, tensors, [out], issue)
+    return out
+
+
+def matmul(left: Tensor, right: Tensor) -> Tensor:
+    """The matrix product, by numpy's rules for vectors and batches."""
+    if not (_is_tensor(left) and _is_tensor(right)):
+        raise ArgumentError(f"matmul of {type(left)} and {type(right)}: expected two tensors")
+    a, b = left._array, right._array
+    try:
+        if not (a.ndim and b.ndim) or a.shape[-1] != b.shape[-min(2, b.ndim)]:
+            raise ValueError("the inner sizes must be equal")
+        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        dtype = np.result_type(a, b)
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(f"matmul of {left!r} and {right!r}: {error}") from None
+    out = left.new_empty(batch + a.shape[-2:-1] + (b.shape[-1:] if b.ndim > 1 else ()), dtype)
+    return _compute("MatMul", [left, right], out, lambda c: np.matmul(a, b, c, casting="unsafe"))
+
+
+def reduce(
+    op_type: str,
+    function: Callable[..., Any],
+    source: Tensor,
+    axis: int | tuple[int, ...] | None,
+    keepdims: bool,
+) -> Tensor:
+    """Apply a numpy reduction."""
+    array = source._array
+    try:
+        axes = normalize_axis_tuple(range(array.ndim) if axis is None else axis, array.ndim)
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(f"{op_type} of {source!r}: axis={axis!r}: {error}") from None
+    sizes = [
+        1 if at in axes else n for at, n in enumerate(array.shape) if keepdims or at not in axes
+    ]
+    out = source.new_empty(sizes, function(np.zeros(1, array.dtype)).dtype)
+    return _compute(
+        op_type, [source], out, lambda to: np.copyto(to, function(array, axes, keepdims=keepdims))
+    )
+
+
+def gather(source: Tensor, index: tuple[Any, ...]) -> Tensor:
+    """The elements that an index with arrays in it selects."""
+    array = source._array
+    out = source.new_empty(_selected_shape(array, index))
+    output = out._array
+    jobs.launch("Gather", out._device, [source], [out], lambda: lambda: _put(output, array[index]))
+    return out
+
+
+def copy_into(target: Tensor, source: Any, index: tuple[Any, ...] | None = None) -> None:
+    """Assign a tensor or host values to `target`, or to the elements that `index` selects."""
+    output = target._array
+    reads = [source] if _is_tensor(source) else []
+    values = source._array if reads else host_values(source, output.dtype, copy=True)
+    shape = output.shape if index is None else _selected_shape(output, index)
+    try:
+        np.broadcast_to(values, shape)
+    except ValueError:
+        raise ArgumentError(
+            f"cannot copy shape {values.shape} into shape {shape} of {target!r}"
+        ) from None
+    narrows = values.dtype != output.dtype
+
+    def run() -> None:
+        _put(output, values, ... if index is None else index)
+
+    if narrows and index is None:
+        _compute("Cast", reads, target, lambda _: run())
+    else:
+        jobs.launch("Copy", target._device, reads, [target], lambda: run)
+
+
+def initialize(target: Tensor, values: Array) -> None:
+    """Give a new tensor its first values, which do not count as a write.
+
+    On the default stream this is over when it returns, so any stream may use the tensor at once.
+    """
+    lane = runtime.device(target._device).current_lane()
+    if lane.is_default:
+        jobs.prepare_default_lane(lane, "making a tensor")
+        _put(target._array, values)
+    else:
+        copy_into(target, values)
+        target._storage._usage.version = 0
+
+
+def host_values(values: Any, dtype: np.dtype[Any] | None, *, copy: bool | None = None) -> Array:
+    """Numbers from the host as an array."""
+    try:
+        with np.errstate(over="ignore"):
+            if np.asarray(values).dtype.kind in "OSU":
+                raise TypeError("expected numbers")
+            return np.array(values, dtype, copy=copy)
+    except (TypeError, ValueError, OverflowError) as error:
+        kind = type(values).__name__
+        raise ArgumentError(f"cannot put this {kind} on a device: {error}") from None
+
+
+def _compute(
+    op_type: str, reads: Sequence[Tensor], out: Tensor, kernel: Callable[[Array], object]
+) -> Tensor:
+    """Launch arithmetic that is not tiled."""
+    output, device = out._array, out._device
+
+    def issue() -> jobs.Run:
+        saturating = runtime.saturating
+
+        def run() -> None:
+            with np.errstate(all="ignore"):
+                kernel(output)
+            if saturating:
+                saturate(output, device)
+
+        return run
+
+    jobs.launch(op_type, device, reads, [out], issue)
+    return out
+
+
+def _is_tensor(value: object) -> TypeGuard[Tensor]:
+    return hasattr(value, "_storage") and hasattr(value, "_array")
+
+
+def _promotion_type(operand: Any) -> Any:
+    """A Python number counts by its kind alone, so that it does not widen a tensor."""
+    if hasattr(operand, "dtype"):
+        return operand.dtype
+    if isinstance(operand, bool):
+        return np.dtype(bool)
+    return next(kind for kind in (int, float, complex) if isinstance(operand, kind))
+
+
+def _selected_shape(array: Array, index: tuple[Any, ...]) -> tuple[int, ...]:
+    return np.broadcast_to(False, array.shape)[index].shape
+
+
+def _put(output: Array, values: Array, index: Any = ...) -> None:
+    with np.errstate(all="ignore"):
+        output[index] = values
+
+
+def _apart(source: Array, output: Array) -> Array:
+    """`source`, or a copy if writing one tile of `output` could change a later tile of it."""
+    if source is output or not np.may_share_memory(source, output):
+        return source
+    same_layout = (source.shape, source.strides) == (output.shape, output.strides)
+    return source if same_layout and address_of(source) == address_of(output) else source.copy()

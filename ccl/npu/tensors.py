@@ -1,0 +1,397 @@
+"""`Tensor`: a dtype, sizes, strides and an offset, over a `Storage`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+from numpy.typing import DTypeLike
+
+from ccl.errors import ArgumentError
+from ccl.npu import jobs, operators
+from ccl.npu.arguments import ShapeLike, parse_dtype, parse_index, parse_shape
+from ccl.npu.identity import IdKind, id_generator
+from ccl.npu.operators import Operand
+from ccl.npu.runtime import DeviceLike, runtime
+from ccl.npu.storage import Array, Storage, address_of, allocate, bytes_at
+from ccl.npu.streams import Stream, lane_of
+
+_DLPACK_CPU = 1
+_new_id = id_generator(IdKind.TENSOR_INDEX).new_id
+
+_Binary = Callable[["Tensor", Operand], "Tensor"]
+
+
+class ViewInfo(NamedTuple):
+    """The tensor that a view was taken from, as it was then, and the shape that was asked for."""
+
+    source_id: int
+    source_name: str | None
+    shape: tuple[int, ...]
+
+
+def _arithmetic(op_type: str) -> tuple[_Binary, _Binary, _Binary]:
+    """The plain, reflected and in-place special methods of an operator."""
+
+    def special(apply: _Binary) -> _Binary:
+        def method(self: Tensor, other: Operand) -> Any:
+            try:
+                return apply(self, other)
+            except TypeError:
+                return NotImplemented
+
+        return method
+
+    return (
+        special(lambda self, other: operators.elementwise(op_type, self, other)),
+        special(lambda self, other: operators.elementwise(op_type, other, self)),
+        special(lambda self, other: operators.elementwise(op_type, self, other, out=self)),
+    )
+
+
+class Tensor:
+    """An array on a device. Operations go on the current stream, and follow numpy's rules.
+
+    `Tensor(shape, dtype, name)` is uninitialised, like `empty`.
+    """
+
+    __slots__ = ("__weakref__", "_array", "_device", "_grad", "_id", "_source", "_storage", "name")
+    __array_ufunc__ = None  # Makes numpy's scalars defer to the reflected methods.
+
+    def __init__(
+        self,
+        shape: ShapeLike = 0,
+        dtype: DTypeLike | None = None,
+        name: str | None = None,
+        *,
+        device: DeviceLike = None,
+    ) -> None:
+        sizes, dtype = parse_shape(shape), parse_dtype(dtype)
+        storage = allocate(runtime.device(device), math.prod(sizes) * dtype.itemsize)
+        self._attach(storage, storage._view(sizes, dtype), name)
+
+    @classmethod
+    def from_storage(
+        cls,
+        storage: Storage,
+        shape: ShapeLike,
+        dtype: DTypeLike,
+        strides: Sequence[int] | None = None,
+        offset: int = 0,
+    ) -> Tensor:
+        """A tensor on existing storage. `strides` and `offset` count elements."""
+        sizes, dtype = parse_shape(shape), parse_dtype(dtype)
+        steps = None if strides is None else tuple(step * dtype.itemsize for step in strides)
+        pointer = storage._pointer
+        window = np.frombuffer(pointer._buffer, np.uint8, storage.nbytes, pointer._start)
+        try:
+            array = np.ndarray(sizes, dtype, window, offset * dtype.itemsize, steps)
+        except (TypeError, ValueError):
+            raise ArgumentError(
+                f"{dtype} of shape {sizes}, strides {strides} and offset {offset} does not fit "
+                f"the {storage.nbytes} bytes of storage {storage.id}"
+            ) from None
+        tensor = cls.__new__(cls)
+        tensor._attach(storage, array, None)
+        return tensor
+
+    def _attach(self, storage: Storage, array: Array, name: str | None) -> None:
+        self._id = _new_id()
+        self.name = name
+        self._storage = storage
+        self._array = array  # Reading it waits for nothing.
+        self._device = storage._pointer.device
+        self._source: ViewInfo | None = None
+        self._grad: Tensor | None = None
+        storage._adopt(self)
+
+    def _alias(self, array: Array) -> Tensor:
+        view = Tensor.__new__(Tensor)
+        view._attach(self._storage, array, None)
+        view._source = ViewInfo(self._id, self.name, array.shape)
+        return view
+
+    def _describe(self) -> str:
+        label = f"tensor {self._id} {self.name!r}" if self.name else f"tensor {self._id}"
+        if source := self._source:
+            name = f" {source.source_name!r}" if source.source_name else ""
+            return f"{label} (a view of tensor {source.source_id}{name})"
+        return label
+
+    def _offset_bytes(self) -> int:
+        return address_of(self._array) - self._storage._pointer.address if self._array.size else 0
+
+    def _extent(self) -> int:
+        """How many bytes of the storage it needs."""
+        end = byte_bounds(self._array)[1]
+        return end - self._storage._pointer.address if self._array.size else 0
+
+    def __repr__(self) -> str:
+        return f"<{self._describe()}: {self.dtype} {self.shape} on device {self._device}>"
+
+    # Identity and layout.
+
+    @property
+    def id(self) -> int:
+        """Of this object, not of its memory: every view, copy and clone has a new, larger one."""
+        return self._id
+
+    @property
+    def view_info(self) -> ViewInfo | None:
+        return self._source
+
+    @property
+    def device(self) -> int:
+        return self._device
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._array.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._array.shape
+
+    @property
+    def ndim(self) -> int:
+        return self._array.ndim
+
+    @property
+    def nbytes(self) -> int:
+        return self._array.nbytes
+
+    @property
+    def version(self) -> int:
+        """Rises with each write that is issued, through any view of the storage."""
+        return self._storage._usage.version
+
+    @property
+    def grad(self) -> Tensor | None:
+        """A place for the gradient. Nothing computes it: there is no autograd."""
+        return self._grad
+
+    @grad.setter
+    def grad(self, grad: Tensor | None) -> None:
+        if grad is not None and not (
+            isinstance(grad, Tensor)
+            and (grad.shape, grad.dtype, grad.device) == (self.shape, self.dtype, self.device)
+        ):
+            raise ArgumentError(f"grad={grad!r}: expected None, or a tensor like {self!r}")
+        self._grad = grad
+
+    @property
+    def data(self) -> Tensor:
+        """A view of the whole. Assigning to it moves this tensor onto the other's storage."""
+        return self._alias(self._array)
+
+    @data.setter
+    def data(self, other: Tensor) -> None:
+        if not isinstance(other, Tensor):
+            raise ArgumentError(f"data={other!r}: expected a ccl.npu.Tensor")
+        self._storage._tensors[:] = [ref for ref in self._storage._tensors if ref() is not self]
+        self._storage, self._array, self._device = other._storage, other._array, other._device
+        self._storage._adopt(self)
+
+    def numel(self) -> int:
+        return self._array.size
+
+    def stride(self) -> tuple[int, ...]:
+        """In elements."""
+        return tuple(step // self._array.itemsize for step in self._array.strides)
+
+    def storage(self) -> Storage:
+        return self._storage
+
+    def storage_offset(self) -> int:
+        """In elements."""
+        return self._offset_bytes() // self._array.itemsize
+
+    def data_ptr(self) -> int:
+        return self._storage._pointer.address + self._offset_bytes()
+
+    def is_contiguous(self) -> bool:
+        return self._array.flags.c_contiguous
+
+    def record_stream(self, stream: Stream) -> None:
+        """Once this memory is freed, keep it from reuse until `stream` has caught up."""
+        self._storage._pointer._record(lane_of(stream))
+
+    # Views and copies.
+
+    def view(self, *shape: Any) -> Tensor:
+        """The same memory in another shape, in which one size may be -1."""
+        sizes = parse_shape(shape[0] if len(shape) == 1 else shape, smallest=-1)
+        try:
+            return self._alias(self._array.reshape(sizes, copy=False))
+        except ValueError as error:
+            raise ArgumentError(
+                f"cannot view {self!r} as {sizes} ({error}); the element count must stay the "
+                "same, and reshape copies where the strides allow no view"
+            ) from None
+
+    def reshape(self, *shape: Any) -> Tensor:
+        """A view if the strides allow one, else a copy."""
+        try:
+            return self.view(*shape)
+        except ArgumentError:
+            if self.is_contiguous():
+                raise
+        return self.clone().view(*shape)
+
+    @property
+    def T(self) -> Tensor:
+        return self._alias(self._array.T)
+
+    def __copy__(self) -> Tensor:
+        copy = self._alias(self._array)
+        copy.name = self.name
+        return copy
+
+    def new_empty(self, shape: ShapeLike, dtype: DTypeLike | None = None) -> Tensor:
+        """An uninitialised tensor on the same device, by default of the same dtype."""
+        return Tensor(shape, self.dtype if dtype is None else dtype, device=self._device)
+
+    def clone(self) -> Tensor:
+        return self.astype(self.dtype)
+
+    def contiguous(self) -> Tensor:
+        return self if self.is_contiguous() else self.clone()
+
+    def astype(self, dtype: DTypeLike) -> Tensor:
+        """A contiguous copy with that dtype."""
+        return self.new_empty(self.shape, dtype).copy_(self)
+
+    def to(self, device: DeviceLike) -> Tensor:
+        """This tensor if it is on `device`, else a copy there, made through the host."""
+        index = runtime.device(device).index
+        return self if index == self._device else from_host(self.numpy(), index, self.name)
+
+    def copy_(self, source: Any) -> Tensor:
+        """Take the values of a tensor, array or number, broadcast and cast as needed."""
+        operators.copy_into(self, source)
+        return self
+
+    def fill_(self, value: complex) -> Tensor:
+        return self.copy_(value)
+
+    def zero_(self) -> Tensor:
+        return self.copy_(0)
+
+    def __getitem__(self, index: Any) -> Tensor:
+        parts, is_view = parse_index(index)
+        return self._alias(self._array[parts]) if is_view else operators.gather(self, parts)
+
+    def __setitem__(self, index: Any, source: Any) -> None:
+        parts, is_view = parse_index(index)
+        if is_view:
+            operators.copy_into(self._alias(self._array[parts]), source)
+        else:
+            operators.copy_into(self, source, parts)
+
+    def __len__(self) -> int:
+        return len(self._array)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[row] for row in range(len(self)))
+
+    # To the host. All of these wait for the current stream, and for queued writes to the storage.
+
+    def numpy(self) -> Array:
+        """A copy on the host."""
+        jobs.wait_for_host_access("a copy to the host", self)
+        return self._array.copy()
+
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
+    def item(self) -> Any:
+        if self._array.size != 1:
+            raise ArgumentError(f"{self!r} is not one number; index or reduce it, or use numpy()")
+        return self.numpy().item()
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ArgumentError(f"{self!r} would be copied; np.from_dlpack gives a view")
+        return np.asarray(self.numpy(), dtype)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return from_host, (self.numpy(), self._device, self.name)
+
+    def __dlpack__(self, *, stream: object = None, **options: Any) -> Any:
+        jobs.wait_for_host_access("a DLPack export", self)
+        array, pointer = self._array, self._storage._pointer
+        if array.size:  # The consumer's view must keep the block allocated, not just mapped.
+            memory = bytes_at(pointer.address, self._storage.nbytes, pointer)
+            array = np.ndarray(self.shape, self.dtype, memory, self._offset_bytes(), array.strides)
+        return array.__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_CPU, 0
+
+    # Arithmetic.
+
+    __add__, __radd__, __iadd__ = _arithmetic("Add")
+    __sub__, __rsub__, __isub__ = _arithmetic("Sub")
+    __mul__, __rmul__, __imul__ = _arithmetic("Mul")
+    __truediv__, __rtruediv__, __itruediv__ = _arithmetic("Div")
+    __pow__, __rpow__, __ipow__ = _arithmetic("Pow")
+    __gt__, __lt__ = _arithmetic("Greater")[:2]
+    __ge__, __le__ = _arithmetic("GreaterEqual")[:2]
+
+    def __matmul__(self, other: Tensor) -> Tensor:
+        return operators.matmul(self, other) if isinstance(other, Tensor) else NotImplemented
+
+    def __neg__(self) -> Tensor:
+        return operators.elementwise("Neg", self)
+
+    def __abs__(self) -> Tensor:
+        return operators.elementwise("Abs", self)
+
+    def add_(self, other: Operand) -> Tensor:
+        return operators.elementwise("Add", self, other, out=self)
+
+    def sub_(self, other: Operand) -> Tensor:
+        return operators.elementwise("Sub", self, other, out=self)
+
+    def mul_(self, other: Operand) -> Tensor:
+        return operators.elementwise("Mul", self, other, out=self)
+
+    def div_(self, other: Operand) -> Tensor:
+        return operators.elementwise("Div", self, other, out=self)
+
+    def relu(self) -> Tensor:
+        return operators.elementwise("Maximum", self, 0)
+
+    def exp(self) -> Tensor:
+        return operators.elementwise("Exp", self)
+
+    def sqrt(self) -> Tensor:
+        return operators.elementwise("Sqrt", self)
+
+    def tanh(self) -> Tensor:
+        return operators.elementwise("Tanh", self)
+
+    def sum(self, axis: int | tuple[int, ...] | None = None, keepdims: bool = False) -> Tensor:
+        return operators.reduce("ReduceSum", np.sum, self, axis, keepdims)
+
+    def mean(self, axis: int | tuple[int, ...] | None = None, keepdims: bool = False) -> Tensor:
+        return operators.reduce("ReduceMean", np.mean, self, axis, keepdims)
+
+
+def from_host(values: Array, device: DeviceLike, name: str | None) -> Tensor:
+    """A new tensor with a copy of `values`."""
+    tensor = Tensor(values.shape, values.dtype, name, device=device)
+    operators.initialize(tensor, values)
+    return tensor

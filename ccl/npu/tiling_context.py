@@ -1,0 +1,202 @@
+"""What a tiling function reads and writes, and the builder that makes one without a device."""
+
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ccl.errors import ArgumentError
+from ccl.npu.arguments import parse_dtype, parse_shape
+from ccl.npu.soc import SOCS, Soc, find_soc
+
+FORMATS = ("ND", "NCHW", "NHWC", "NC1HWC0", "FRACTAL_NZ", "FRACTAL_Z")
+
+
+class TilingError(ArgumentError):
+    """A tiling function failed, or its result is refused."""
+
+
+class TensorDescription(NamedTuple):
+    """An input or output, as the program sees it (origin) and as the device holds it (storage)."""
+
+    dtype: np.dtype[Any]
+    origin_format: str
+    storage_format: str
+    origin_shape: tuple[int, ...]
+    storage_shape: tuple[int, ...]
+
+    @property
+    def n_elements(self) -> int:
+        return math.prod(self.storage_shape)
+
+
+class TilingData:
+    """Up to `capacity` bytes for the kernel. `bytes(data)` reads them."""
+
+    def __init__(self, capacity: int = 4096) -> None:
+        self.capacity = capacity
+        self._content = b""
+
+    def append(self, data: bytes) -> None:
+        if (total := len(self._content) + len(data)) > self.capacity:
+            raise TilingError(f"{total} bytes of tiling data exceed the capacity, {self.capacity}")
+        self._content += data
+
+    def __bytes__(self) -> bytes:
+        return self._content
+
+
+class Workspace:
+    """Up to `capacity` sizes of scratch memory, in bytes. `list(workspace)` reads them."""
+
+    def __init__(self, capacity: int = 16) -> None:
+        self.capacity = capacity
+        self._sizes: list[int] = []
+
+    def append(self, nbytes: int) -> None:
+        if len(self._sizes) >= self.capacity:
+            raise TilingError(f"more workspace sizes than the capacity, {self.capacity}")
+        if operator.index(nbytes) < 0:
+            raise TilingError(f"a workspace of {nbytes} bytes: expected 0 or more")
+        self._sizes.append(operator.index(nbytes))
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._sizes)
+
+
+class TilingContext:
+    """A function sets `block_dim` and `tiling_key`, and appends to `tiling_data` and `workspace`."""
+
+    __slots__ = (
+        "attributes", "block_dim", "inputs", "instance_counts", "outputs", "platform",
+        "tiling_data", "tiling_key", "workspace",
+    )  # fmt: skip
+
+    def __init__(self, builder: "ContextBuilder") -> None:
+        n_inputs, n_outputs = builder._counts()
+        self.instance_counts = builder._instances or (1,) * n_inputs
+        self.inputs = _complete("input", builder._inputs, sum(self.instance_counts))
+        self.outputs = _complete("output", builder._outputs, n_outputs)
+        self.attributes = dict(builder._attributes)
+        self.platform: Soc = find_soc(builder._soc_name, "add_platform_info: soc_name")
+        self.tiling_data = builder._tiling_data or TilingData()
+        self.workspace = builder._workspace or Workspace()
+        self.block_dim = 0
+        self.tiling_key = 0
+
+
+class ContextHolder:
+    """Owns a context that has been built."""
+
+    def __init__(self, context: TilingContext) -> None:
+        self._context = context
+
+    def get_context(self) -> TilingContext:
+        return self._context
+
+
+class ContextBuilder:
+    """Describes one call of an operator. The methods chain, and the build checks the whole."""
+
+    def __init__(self) -> None:
+        self._io_counts: tuple[int, ...] | None = None
+        self._instances: tuple[int, ...] | None = None
+        self._inputs: dict[int, TensorDescription] = {}
+        self._outputs: dict[int, TensorDescription] = {}
+        self._attributes: dict[str, object] = {}
+        self._tiling_data: TilingData | None = None
+        self._workspace: Workspace | None = None
+        self._soc_name = SOCS[0].name
+
+    def node_io_num(self, inputs: int, outputs: int) -> Self:
+        """How many inputs and outputs the operator declares."""
+        self._io_counts = _parse_counts("node_io_num", (inputs, outputs))
+        return self
+
+    def ir_instance_num(self, counts: Sequence[int]) -> Self:
+        """How many tensors each declared input has in this call; by default one."""
+        self._instances = _parse_counts("ir_instance_num", counts)
+        return self
+
+    def add_input_td(
+        self, index: int, dtype: DTypeLike, origin_format: str, storage_format: str, shape: Any
+    ) -> Self:
+        """Describe an input. `shape` is a pair (origin, storage), or one shape for both."""
+        self._inputs[index] = _describe(dtype, origin_format, storage_format, shape)
+        return self
+
+    def add_output_td(
+        self, index: int, dtype: DTypeLike, origin_format: str, storage_format: str, shape: Any
+    ) -> Self:
+        """Describe an output, in the same way."""
+        self._outputs[index] = _describe(dtype, origin_format, storage_format, shape)
+        return self
+
+    def add_attr(self, name: str, value: object) -> Self:
+        self._attributes[name] = value
+        return self
+
+    def tiling_data(self, buffer: TilingData) -> Self:
+        """Where the function's data goes."""
+        if not isinstance(buffer, TilingData):
+            raise ArgumentError(f"tiling_data({buffer!r}): expected a TilingData(capacity)")
+        self._tiling_data = buffer
+        return self
+
+    def workspace(self, sizes: Workspace) -> Self:
+        """Where the function's workspace sizes go."""
+        if not isinstance(sizes, Workspace):
+            raise ArgumentError(f"workspace({sizes!r}): expected a Workspace(capacity)")
+        self._workspace = sizes
+        return self
+
+    def add_platform_info(self, soc_name: str) -> Self:
+        """The chip whose figures the function sees."""
+        self._soc_name = soc_name
+        return self
+
+    def build_tiling_context(self) -> ContextHolder:
+        """Raises ArgumentError for a bad index, a missing description or an unknown chip."""
+        return ContextHolder(TilingContext(self))
+
+    def _counts(self) -> tuple[int, ...]:
+        if self._io_counts is None:
+            raise ArgumentError("call node_io_num(inputs, outputs) before building the context")
+        if self._instances is not None and len(self._instances) != self._io_counts[0]:
+            raise ArgumentError(
+                f"ir_instance_num({list(self._instances)}): expected a count for each of the "
+                f"{self._io_counts[0]} inputs"
+            )
+        return self._io_counts
+
+
+def _parse_counts(what: str, counts: Sequence[int]) -> tuple[int, ...]:
+    if not all(type(count) is int and count >= 0 for count in counts):
+        raise ArgumentError(f"{what}: {counts!r}: expected whole numbers, 0 or more")
+    return tuple(counts)
+
+
+def _describe(dtype: DTypeLike, origin: str, storage: str, shape: Any) -> TensorDescription:
+    for name in (origin, storage):
+        if str(name).upper() not in FORMATS:
+            raise ArgumentError(f"format={name!r}: expected one of {', '.join(FORMATS)}")
+    is_pair = isinstance(shape, Sequence) and len(shape) == 2 and isinstance(shape[0], Sequence)
+    origin_shape, storage_shape = map(parse_shape, shape if is_pair else (shape, shape))
+    return TensorDescription(
+        parse_dtype(dtype), origin.upper(), storage.upper(), origin_shape, storage_shape
+    )
+
+
+def _complete(
+    side: str, given: dict[int, TensorDescription], count: int
+) -> tuple[TensorDescription, ...]:
+    for index in given:
+        if index not in range(count):
+            raise ArgumentError(f"add_{side}_td: index={index!r}, but there are {count} {side}s")
+    for index in range(count):
+        if index not in given:
+            raise ArgumentError(f"{side} {index} has no description: call add_{side}_td for it")
+    return tuple(given[index] for index in range(count))
