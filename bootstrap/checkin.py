@@ -99,7 +99,7 @@ class _Visit:
                     self._say_goodbye(connection, error, _GOODBYE_S)
                     raise
             match outcome:
-                case [Kind.TABLE, entries]:
+                case [Kind.TABLE, list(entries)]:
                     return [protocol.unpack(entry) for entry in entries]
                 case [Kind.VERDICT, packed]:
                     raise unpack_error(packed)

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from ccl.bootstrap.address import LOOPBACK, Address, parse_address
+from ccl.bootstrap.address import LOOPBACK, WILDCARDS, Address, parse_address
 from ccl.bootstrap.hosting import own_root
 from ccl.bootstrap.ids import computed_id, id_from_comm_id, one_host_id
 from ccl.bootstrap.unique_id import UniqueId, derive_id
@@ -129,7 +129,7 @@ def _master_id(*, one_host: bool = False) -> UniqueId:
     if not 0 < port < 65536:
         raise ArgumentError(f"MASTER_PORT={port}: expected 1 to 65535")
     job_key = f"port {port} {_job_key('TORCHELASTIC_RUN_ID')}"
-    if one_host or master.is_loopback:
+    if one_host or master.is_loopback or master.host in WILDCARDS:
         # Only on one node do all ranks agree on the count of restarts.
         restarts = read("TORCHELASTIC_RESTART_COUNT") if one_host else None
         return one_host_id(f"{job_key} restart {restarts}")

@@ -17,9 +17,10 @@ _IFA_F_UNUSABLE = 0x08 | 0x40  # Duplicate address detection has failed, or has 
 _LAST_RESORTS = ("docker", "lo", "virbr")
 
 
-def interface_ip() -> str:
+def interface_ip(*, ipv4_only: bool = False) -> str:
     """The address at which other machines are most likely to reach this one."""
-    return choose_ip(running_interfaces(), settings.read("CCL_SOCKET_IFNAME"))
+    usable = {n: ip for n, ip in running_interfaces().items() if not (ipv4_only and ":" in ip)}
+    return choose_ip(usable, settings.read("CCL_SOCKET_IFNAME"))
 
 
 def choose_ip(ip_by_name: Mapping[str, str], wanted: str | None) -> str:

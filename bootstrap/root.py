@@ -57,7 +57,9 @@ class Root:
     ) -> None:
         sockets.require_descriptors()
         wanted = address if isinstance(address, Address) else choose_address(address)
-        host = interface_ip() if wanted.host in WILDCARDS else fit_in_id(wanted).host
+        host = fit_in_id(wanted).host
+        if host in WILDCARDS:
+            host = interface_ip(ipv4_only=":" not in host)
         with listen(wanted) as listener:
             bound = wanted if wanted.is_unix else Address(*listener.getsockname()[:2])
             self.address = Address(host, bound.port)

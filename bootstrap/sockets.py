@@ -76,7 +76,7 @@ def has_input(source: "zmq.Socket[bytes]") -> bool:
 
 def curve_secret(root_key: bytes) -> bytes:
     """The root's CURVE key. Its public half is secret too: to know it is to be let in."""
-    return bytes(z85.encode(derive_key(root_key, "curve", 32)))  # type: ignore[no-untyped-call]
+    return bytes(z85.encode(derive_key(root_key, "curve", 32)))
 
 
 def require_descriptors() -> None:
@@ -116,8 +116,9 @@ def _ends(fd: int) -> list[Address]:
     """The addresses of a stream socket's own end, and of the other if it is connected."""
     ends = []
     with contextlib.suppress(OSError):
-        # Python leaves the mode of the descriptor alone if it is told that it is non-blocking.
-        view = socket.socket(socket.AF_INET, socket.SOCK_STREAM | socket.SOCK_NONBLOCK, 0, fd)
+        # Told that it is non-blocking, Python leaves the descriptor's mode alone. The family only
+        # sizes the buffer for addresses, and Unix ones are the longest.
+        view = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK, 0, fd)
         try:
             if view.getsockopt(socket.SOL_SOCKET, socket.SO_TYPE) == socket.SOCK_STREAM:
                 for get_name in (view.getsockname, view.getpeername):

@@ -1,0 +1,135 @@
+import contextlib
+import itertools
+import os
+
+import pytest
+
+from ccl import ArgumentError, get_unique_id
+from ccl.bootstrap import environment
+from ccl.bootstrap.environment import JOB_PORTS, discover, first_host
+from ccl.bootstrap.unique_id import fields_of
+from support.rendezvous import ProcessRank, meet
+
+TORCHRUN = "RANK=1 WORLD_SIZE=4 MASTER_ADDR=node0 MASTER_PORT=29500"
+OPEN_MPI = "OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_SIZE=4"
+MPICH = "PMI_RANK=3 PMI_SIZE=4 MPI_LOCALNRANKS=4"
+SRUN = "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=4 SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_STEP_NODELIST=n1"
+
+
+@pytest.fixture(autouse=True)
+def no_launcher(monkeypatch):
+    prefixes = ("RANK", "WORLD_", "LOCAL_", "MASTER_", "TORCHEL", "OMPI_", "PMI", "MPI_", "SLURM_")
+    for name in [name for name in os.environ if name.startswith(prefixes)]:
+        monkeypatch.delenv(name)
+
+
+def first_call(*settings):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(environment, "_calls", itertools.count())
+        for setting in " ".join(settings).split():
+            patch.setenv(*setting.split("="))
+        return discover()
+
+
+def root_of(*settings):
+    return fields_of(first_call(*settings).unique_id)[:2]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "",
+        "RANK= WORLD_SIZE=",
+        "MASTER_ADDR=node0 MASTER_PORT=1",
+        "SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_JOB_ID=7",
+        f"{SRUN} SLURM_STEP_ID=4294967290",
+    ],
+)
+def test_no_launcher(settings):
+    assert first_call(settings) is None
+
+
+def test_the_innermost_family_wins():
+    families = [TORCHRUN, OPEN_MPI, MPICH, SRUN]
+    assert [first_call(*families[i:])[:2] for i in range(4)] == [(1, 4), (2, 4), (3, 4), (0, 4)]
+    job = get_unique_id()
+    assert root_of(f"CCL_JOB_ID={job}", *families) == fields_of(job)[:2]
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ("RANK=0", "WORLD_SIZE missing beside RANK"),
+        (f"WORLD_SIZE=2 {SRUN}", "RANK missing"),
+        ("PMI_SIZE=2", "PMI_RANK missing"),
+        ("CCL_JOB_ID=x", "RANK and WORLD_SIZE missing"),
+        (f"CCL_JOB_ID=x {TORCHRUN}", "CCL_JOB_ID is not"),
+        ("SLURM_STEP_ID=0 SLURM_PROCID=1", "SLURM_STEP_NUM_TASKS missing"),
+        ("RANK=0 WORLD_SIZE=2", "set CCL_COMM_ID"),
+        ("RANK=0 WORLD_SIZE=2 MASTER_ADDR=node0", "MASTER_PORT missing"),
+        (f"{OPEN_MPI} OMPI_COMM_WORLD_LOCAL_SIZE=2", "set CCL_COMM_ID"),
+        (f"{MPICH} MPI_LOCALNRANKS=2", "set CCL_COMM_ID"),
+        (f"{TORCHRUN} RANK=4", "RANK=4: expected 0 to 3"),
+        (f"{TORCHRUN} RANK=one", "RANK='one'"),
+        (f"{TORCHRUN} WORLD_SIZE=9999999", "WORLD_SIZE=9999999"),
+        (f"{TORCHRUN} MASTER_PORT=70000", "MASTER_PORT=70000"),
+    ],
+)
+def test_half_set_or_bad_variables(settings, words):
+    with pytest.raises(ArgumentError, match=words):
+        first_call(settings)
+
+
+def test_jobs_on_one_host_get_sockets_of_their_own():
+    local = f"{TORCHRUN} LOCAL_WORLD_SIZE=4"
+    jobs = [local, f"{local} MASTER_PORT=29501", f"{local} TORCHELASTIC_RESTART_COUNT=1"]
+    jobs += [f"{OPEN_MPI} PMIX_NAMESPACE=a", f"{OPEN_MPI} PMIX_NAMESPACE=b", MPICH]
+    jobs += [SRUN, f"{SRUN} SLURM_STEP_ID=1", f"{SRUN} SLURM_JOB_ID=8"]
+    jobs += [f"{TORCHRUN} MASTER_ADDR=0.0.0.0 MASTER_PORT=1"]
+    hosts = {root_of(job)[0] for job in jobs}
+    assert len(hosts) == len(jobs)
+    assert all(host.startswith("@") for host in hosts)
+
+
+def test_jobs_on_several_nodes_meet_at_the_first():
+    assert root_of(TORCHRUN) == ("node0", 25500)
+    restarted = "RANK=3 TORCHELASTIC_RESTART_COUNT=2"
+    assert first_call(TORCHRUN, restarted).unique_id == first_call(TORCHRUN).unique_id
+    spread = f"{SRUN} SLURM_STEP_NODELIST=gpu[07-08]"
+    host, port = root_of(spread)
+    assert host == "gpu07"
+    assert port in JOB_PORTS
+    assert root_of(spread, "PMI_RANK=0 PMI_SIZE=4") == (host, port)
+    for family in (TORCHRUN, OPEN_MPI, MPICH, SRUN):
+        assert root_of(family, "CCL_COMM_ID=chosen:9") == ("chosen", 9)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "first"),
+    [("a", "a"), ("a,b[1-2]", "a"), ("g[07-09,12],x", "g07"), ("r[1,3]n[08-10]-ib", "r1n08-ib")],
+)
+def test_slurm_node_lists(nodes, first):
+    assert first_host(nodes) == first
+
+
+def test_a_launched_world_of_one_needs_nothing_else():
+    meet(first_call("RANK=0 WORLD_SIZE=1").unique_id, 1)
+
+
+def test_ranks_that_run_one_program_after_another(tmp_path):
+    job = {"WORLD_SIZE": "2", "MASTER_ADDR": "localhost", "MASTER_PORT": "29500"}
+    job["TORCHELASTIC_RUN_ID"] = str(tmp_path)
+    table = [[0, "127.0.0.1"], [1, "127.0.0.1"]]
+    with contextlib.ExitStack() as held:
+
+        def start(rank, **options):
+            return held.enter_context(ProcessRank(job | {"RANK": str(rank)}, **options))
+
+        # The first rank 0 waits in a second init, so its root outlasts the first program.
+        old_zero, old_one = start(0, rounds=2), start(1)
+        assert old_zero.report() == old_one.report() == table
+        new_one = start(1, announce=True)
+        assert new_one.report() == "waiting"
+        old_zero.kill()
+        old_zero.wait()
+        assert start(0).report() == new_one.report() == table
