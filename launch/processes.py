@@ -20,15 +20,19 @@ _KILL_WAIT_S = 5.0  # A process in uninterruptible sleep outlasts even SIGKILL.
 
 
 class Channel:
-    """A pipe or pseudo-terminal from a rank. `receive` gets its bytes, and b"" at the end."""
+    """A pipe or pseudo-terminal from a rank. Each sink gets its bytes, and b"" at the end."""
 
     def __init__(
-        self, receive: Callable[[bytes], object], ends: tuple[int, int] | None = None
+        self, sinks: Sequence[Callable[[bytes], object]], ends: tuple[int, int] | None = None
     ) -> None:
         self.our_end, self.their_end = ends or os.pipe()
         os.set_blocking(self.our_end, False)
-        self._receive = receive
+        self._sinks = sinks
         self._loop: Loop | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self._loop is not None
 
     def attach(self, loop: Loop) -> None:
         """Begin reading, now that the rank has its copy of the other end."""
@@ -47,7 +51,7 @@ class Channel:
             self._loop.forget(self.our_end)
             self._loop = None
             os.close(self.our_end)
-            self._receive(b"")
+            self._pass_on(b"")
 
     def _read(self) -> bool:
         try:
@@ -57,10 +61,14 @@ class Channel:
         except OSError:  # How a pseudo-terminal ends.
             data = b""
         if data:
-            self._receive(data)
+            self._pass_on(data)
         else:
             self.close()
         return bool(data)
+
+    def _pass_on(self, data: bytes) -> None:
+        for sink in self._sinks:
+            sink(data)
 
 
 class Process:
@@ -101,6 +109,8 @@ class ProcessSet:
             self._loop.run_until(
                 lambda: not self.send(signal.SIGKILL) and not self.running(), _KILL_WAIT_S
             )
+            if self._adopts:
+                self.reap_orphans()
             for process in self.processes:
                 for channel in process.channels:
                     channel.drain()
@@ -151,6 +161,14 @@ class ProcessSet:
     def running(self) -> bool:
         """Whether any rank has yet to exit."""
         return any(process.status is None for process in self.processes)
+
+    def reap_orphans(self) -> None:
+        """Collect adopted processes that have exited, which would pile up as zombies."""
+        with contextlib.suppress(ChildProcessError):
+            while dead := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                if any(p.pid == dead.si_pid and p.status is None for p in self.processes):
+                    return
+                os.waitpid(dead.si_pid, 0)
 
     def send(self, number: int) -> bool:
         """Signal every rank and descendant. False if there is none."""

@@ -17,6 +17,7 @@ from ccl.bootstrap.root import Root
 from ccl.config import Config, checked_int, checked_seconds
 from ccl.errors import ArgumentError, RankLostError, UsageError, WaitTimeoutError, name_ranks
 from ccl.launch import shipping
+from ccl.launch.absence import Absence
 from ccl.launch.loop import Loop
 from ccl.launch.processes import Channel, Process, ProcessSet, cannot_start, describe_exit
 from ccl.launch.variables import Placement, rank_environments, reserve_port
@@ -81,16 +82,17 @@ def spawn(
 
     loop = Loop()
     with contextlib.ExitStack() as cleanup:
-        root = cleanup.enter_context(contextlib.closing(Root()))
+        root = cleanup.enter_context(Root())
         job_id, unique_id = root.new_id(), root.new_id()
         port = cleanup.enter_context(reserve_port()).getsockname()[1]
-        placement = Placement(job_id=str(job_id), size=nranks, local_size=nranks, master_port=port)
+        placement = Placement(job_id=job_id, size=nranks, local_size=nranks, master_port=port)
         call_fd = cleanup.enter_context(
             _memory_file(pickle.dumps((nranks, unique_id, config, sys.argv)), call)
         )
         processes = cleanup.enter_context(ProcessSet(loop))
         cleanup.callback(processes.stop, signal.SIGTERM, _GRACE_S)
-        ranks = [_Rank(rank, shipped) for rank in range(nranks)]
+        absence = Absence(nranks, job_id, unique_id)
+        ranks = [_Rank(rank, shipped, absence) for rank in range(nranks)]
         for rank, inherited, change in zip(
             ranks, rank_environments(placement), changes, strict=True
         ):
@@ -98,6 +100,7 @@ def spawn(
             rank.start(processes, variables, call_fd)
 
         def failed() -> bool:
+            absence.tell_root()
             return not return_exceptions and any(rank.failure for rank in ranks)
 
         if not loop.run_until(lambda: failed() or not processes.running(), timeout_s):
@@ -112,10 +115,11 @@ class _Rank:
 
     process: Process
 
-    def __init__(self, rank: int, shipped: Sequence[Any]) -> None:
+    def __init__(self, rank: int, shipped: Sequence[Any], absence: Absence) -> None:
         self.rank = rank
         self.report: Report | None = None
         self._shipped = shipped
+        self._absence = absence
         self._received = bytearray()
 
     @property
@@ -124,8 +128,8 @@ class _Rank:
 
     def start(self, processes: ProcessSet, env: Mapping[str, str], call_fd: int) -> None:
         try:
-            channels = [Channel(_Relay(sys.stdout)), Channel(_Relay(sys.stderr))]
-            channels.append(Channel(self._receive))
+            channels = [Channel([_Relay(stream)]) for stream in (sys.stdout, sys.stderr)]
+            channels.append(Channel([self._receive]))
             numbers = map(str, (self.rank, call_fd, channels[-1].their_end))
             self.process = processes.start(
                 [sys.executable, "-P", "-c", _PROGRAM, *numbers, *map(str, sys.path)],
@@ -158,13 +162,11 @@ class _Rank:
             self._received = bytearray()
 
     def _exited(self, process: Process) -> None:
+        ending = f"rank {self.rank} (pid {process.pid}) {describe_exit(process.status or 0)}"
+        self._absence.note(self.rank, ending)
         if self.report is None or (process.status and not self.failure):
             stage = "after" if self.report else "before"
-            error = RankLostError(
-                f"spawn: {stage} its function returned, rank {self.rank} (pid {process.pid}) "
-                f"{describe_exit(process.status or 0)}",
-                [self.rank],
-            )
+            error = RankLostError(f"spawn: {stage} its function returned, {ending}", [self.rank])
             self.report = Report(pickle.dumps(error), "", when=time.monotonic())
 
 

@@ -3,15 +3,18 @@
 import dataclasses
 import os
 import socket
+from collections.abc import Sequence
 
 from ccl import machine
+from ccl.bootstrap.unique_id import UniqueId
+from ccl.errors import TransportError
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Placement:
     """Where this host's ranks stand in one attempt at a job."""
 
-    job_id: str = dataclasses.field(repr=False)
+    job_id: UniqueId
     size: int
     local_size: int
     master_port: int
@@ -21,12 +24,15 @@ class Placement:
     nnodes: int = 1
 
 
-def rank_environments(placement: Placement) -> list[dict[str, str]]:
+def rank_environments(
+    placement: Placement, cores: Sequence[set[int]] | None = None
+) -> list[dict[str, str]]:
     """Our own environment as each local rank should see it."""
     threads = max(1, machine.usable_cores() // placement.local_size)
+    threads = min([threads, *map(len, cores or ())])
     shared = {"OMP_NUM_THREADS": str(threads), **os.environ}  # OpenBLAS and MKL follow it too.
     shared |= {
-        "CCL_JOB_ID": placement.job_id,
+        "CCL_JOB_ID": str(placement.job_id),
         "WORLD_SIZE": str(placement.size),
         "LOCAL_WORLD_SIZE": str(placement.local_size),
         "GROUP_RANK": str(placement.node_rank),
@@ -51,7 +57,10 @@ def reserve_port(port: int = 0) -> socket.socket:
     try:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind(("", port))
-    except OSError:
+    except OSError as error:
         holder.close()
-        raise
+        raise TransportError(
+            f"cannot use port {port} ({error.strerror}); choose another --master-port, "
+            "or leave it out to get a free one"
+        ) from None
     return holder

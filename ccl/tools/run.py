@@ -1,0 +1,288 @@
+"""`ccl run`: torchrun's command line, read into a JobSpec."""
+
+import argparse
+import os
+import re
+import shutil
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from ccl import machine, settings
+from ccl.bootstrap.address import LOOPBACK, parse_address
+from ccl.config import checked_int
+from ccl.errors import ArgumentError
+from ccl.launch.job import run_job
+from ccl.launch.spec import STDERR, STDOUT, JobSpec, OutputSpec, Rendezvous
+from ccl.tools.main import Parser
+
+MAX_LOCAL_RANKS = 4096
+
+_STATIC_PORT, _C10D_PORT = 29500, 29400
+_USE_TORCHRUN = "start the job with torchrun, under which ccl.init() works too"
+
+# Name: short form, placeholder (None for a switch), default, help.
+_FLAGS: dict[str, tuple[str | None, str | None, str | None, str]] = {
+    "nproc-per-node": ("-n", "N", "1", "ranks on this node: a number, auto, cpu or npu"),
+    "module": ("-m", None, None, "run SCRIPT as `python -m` does"),
+    "no-python": (None, None, None, "run SCRIPT as a program of its own"),
+    "bind": (None, "cores|none", "cores", "give each rank its own cores, if there are enough"),
+    "max-restarts": (None, "N", "0", "how often to start all ranks again after a failure"),
+    "keep-going": (None, None, None, "when a rank fails, leave the others running"),
+    "shutdown-timeout": (None, "SECONDS", None, "how long ranks get before SIGKILL (10)"),
+    "signals-to-handle": (None, "LIST", "TERM,INT,HUP,QUIT", "signals that end the job"),
+    "nnodes": (None, "N", "1", "how many nodes run this command"),
+    "node-rank": (None, "N", None, "this node's number, from 0"),
+    "master-addr": (None, "HOST", None, "where node 0 is"),
+    "master-port": (None, "PORT", None, f"its port ({_STATIC_PORT}; on one node, any free one)"),
+    "rdzv-backend": (None, "static|c10d", "static", "c10d hands out the node ranks"),
+    "rdzv-endpoint": (None, "HOST:PORT", None, "where the nodes meet, in place of --master-addr"),
+    "rdzv-id": (None, "ID", "none", "the job's name, equal on all nodes"),
+    "rdzv-conf": (None, "KEY=VALUE,...", "", "join_timeout=SECONDS, is_host=0|1"),
+    "local-addr": (None, "HOST", None, "MASTER_ADDR for the ranks, if this is node 0"),
+    "standalone": (None, None, None, "one node, whatever the --rdzv flags say"),
+    "log-dir": (None, "FOLDER", None, "where to keep the ranks' output"),
+    "redirects": ("-r", "STREAMS", None, "to files only: 1 stdout, 2 stderr, 3 both; or 0:1,1:3"),
+    "tee": ("-t", "STREAMS", None, "to files and the console"),
+    "local-ranks-filter": (None, "LIST", None, "the local ranks to show on the console"),
+    "role": (None, "NAME", "default", "ROLE_NAME for the ranks"),
+    # These ask for nothing that we do not do anyway.
+    "monitor-interval": (None, "SECONDS", None, argparse.SUPPRESS),
+    "start-method": (None, "METHOD", None, argparse.SUPPRESS),
+    "run-path": (None, None, None, argparse.SUPPRESS),
+}
+# Name: whether it takes a value, what to do instead.
+_REFUSED = {
+    "numa-binding": (
+        True,
+        "leave it out: --bind cores, the default, keeps a rank's cores together",
+    ),
+    "logs-specs": (True, "use --log-dir, --redirects and --tee"),
+    "duplicate-stdout-filters": (True, "use --log-dir, and grep the files"),
+    "duplicate-stderr-filters": (True, "use --log-dir, and grep the files"),
+    "event-log-handler": (True, f"leave it out, or {_USE_TORCHRUN}"),
+    "virtual-local-rank": (False, "choose the device by LOCAL_RANK or comm.local_rank"),
+}
+
+
+def main(argv: Sequence[str]) -> int:
+    return run_job(read_spec(argv))
+
+
+def read_spec(argv: Sequence[str]) -> JobSpec:
+    """Check everything that can be checked before a process starts."""
+    flags, script = _split(argv)
+    args = _parser().parse_args(flags)
+    for name, (_, instead) in _REFUSED.items():
+        if getattr(args, name.replace("-", "_")) not in (None, False, "null"):
+            raise ArgumentError(f"--{name} is not supported; {instead}")
+    local_size = _local_size(args.nproc_per_node)
+    rendezvous = _rendezvous(args)
+    master_addr = args.local_addr or (None if rendezvous or args.standalone else args.master_addr)
+    grace = args.shutdown_timeout or settings.read("TORCH_ELASTIC_SHUTDOWN_TIMEOUT") or "10"
+    return JobSpec(
+        local_size=local_size,
+        rendezvous=rendezvous,
+        master_addr=master_addr and parse_address(master_addr, "--master-addr").host,
+        master_port=0 if args.standalone else _port(args.master_port or "0"),
+        run_id=args.rdzv_id.strip(),
+        role=args.role,
+        max_restarts=_number(args.max_restarts, "--max-restarts", 0, sys.maxsize - 1),
+        keep_going=args.keep_going,
+        bind=_choice(args.bind, "--bind", "cores", "none") == "cores",
+        signals=[_signal(name) for name in _items(args.signals_to_handle)],
+        grace_s=0 if grace == "0" else settings.parse_seconds(grace, "--shutdown-timeout"),
+        output=_output(args, local_size),
+        command=_command(args, script),
+    )
+
+
+def _parser() -> Parser:
+    parser = Parser(
+        prog="ccl run",
+        usage="ccl run [FLAG ...] SCRIPT [ARGUMENT ...]",
+        description="Start a script on several ranks. The flags are torchrun's: each may be "
+        "spelled with underscores, and takes its default from PET_<NAME>.",
+    )
+    refused = {
+        name: (None, "VALUE" if takes_value else None, None, argparse.SUPPRESS)
+        for name, (takes_value, _) in _REFUSED.items()
+    }
+    for name, (short, placeholder, default, purpose) in (_FLAGS | refused).items():
+        variable = f"PET_{name.upper().replace('-', '_')}"
+        preset = settings.read(variable)
+        options: dict[str, Any] = {"metavar": placeholder, "default": preset or default}
+        if placeholder is None:
+            switch = settings.parse_bool(preset or "0", variable)
+            options = {"action": "store_true", "default": switch}
+        parser.add_argument(*filter(None, [short, f"--{name}"]), help=purpose, **options)
+    return parser
+
+
+def _split(argv: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Our flags, spelled with hyphens; and the script with its arguments, untouched.
+
+    argparse would look at the script's arguments too, and trip over an `--n` or a `--`.
+    """
+    switches = [name for name, flag in _FLAGS.items() if flag[1] is None]
+    switches += ["help", *(name for name, (takes_value, _) in _REFUSED.items() if not takes_value)]
+    flags, rest = [], list(argv)
+    while rest and rest[0].startswith("-") and (word := rest.pop(0)) != "--":
+        name, equals, value = word.partition("=")
+        flags.append((name := name.replace("_", "-")) + equals + value)
+        if name.startswith("--"):
+            complete = equals or any(switch.startswith(name[2:]) for switch in switches)
+        else:
+            complete = len(word) > 2 or name in ("-m", "-h")
+        if rest and not complete:
+            flags.append(rest.pop(0))
+    return flags, rest
+
+
+def _command(args: argparse.Namespace, script: list[str]) -> list[str]:
+    if not script:
+        raise ArgumentError("no script given; try `ccl run -n 4 train.py`")
+    if args.no_python and args.module:
+        raise ArgumentError("--no-python and --module exclude each other; leave one out")
+    name = script[0]
+    if args.no_python and not args.run_path:
+        if shutil.which(name):
+            return script
+        if os.path.isfile(name):
+            raise ArgumentError(f"cannot run {name}: it must be executable, and named as ./{name}")
+        raise ArgumentError(f"no program {name!r}, here or on PATH")
+    python = settings.read("PYTHON_EXEC") or sys.executable
+    if not shutil.which(python):
+        raise ArgumentError(f"PYTHON_EXEC={python!r} is no program; mend it or unset it")
+    if args.module:
+        if python == sys.executable:
+            _check_module(name)
+        return [python, "-u", "-m", *script]
+    if not os.path.exists(name):
+        hint = "for a program, add --no-python" if shutil.which(name) else "for a module, add -m"
+        if name.startswith("python"):
+            hint = f"leave out `{name}`, and begin with the script"
+        raise ArgumentError(f"no script {name!r} in {os.getcwd()}; {hint}")
+    return [python, "-u", *script]
+
+
+def _check_module(name: str) -> None:
+    """Look for the outermost package as `python -m` would, without running any of it."""
+    top = name.partition(".")[0]
+    path = sys.path[:]
+    sys.path.insert(0, os.getcwd())
+    try:
+        found = top and any(finder.find_spec(top, None) for finder in sys.meta_path)
+    finally:
+        sys.path[:] = path
+    if not found or name.endswith(".py"):
+        hint = "for a script, leave out -m" if os.path.exists(name) else "check the name"
+        raise ArgumentError(f"no module {name!r}, in {os.getcwd()} or installed; {hint}")
+
+
+def _local_size(text: str) -> int:
+    match text.strip().lower():
+        case "auto" | "cpu":
+            return machine.usable_cores()
+        case "npu":
+            from ccl import npu  # Slow: it imports numpy.
+
+            text = str(npu.device_count())
+        case word if not word.lstrip("+-").isdigit():
+            raise ArgumentError(f"--nproc-per-node={text!r}: expected a number, auto, cpu or npu")
+    return _number(text, "--nproc-per-node", 1, MAX_LOCAL_RANKS)
+
+
+def _rendezvous(args: argparse.Namespace) -> Rendezvous | None:
+    counts = {_number(n, "--nnodes", 1, settings.MAX_RANKS) for n in args.nnodes.split(":", 1)}
+    if len(counts) > 1:
+        raise ArgumentError(
+            f"--nnodes={args.nnodes}: the number of nodes is fixed; give one, or {_USE_TORCHRUN}"
+        )
+    (nnodes,) = counts
+    if args.standalone:
+        if nnodes > 1:
+            raise ArgumentError(f"--standalone means one node, not {nnodes}; leave it out")
+        return None
+    static = _choice(args.rdzv_backend, "--rdzv-backend", "static", "c10d") == "static"
+    node_rank = _number(args.node_rank or "0", "--node-rank", 0, nnodes - 1) if static else None
+    conf = {}
+    for key, _, value in (item.partition("=") for item in _items(args.rdzv_conf)):
+        conf[_choice(key, "--rdzv-conf key", "join_timeout", "timeout", "is_host")] = value
+    if nnodes == 1:
+        return None
+    flag = "--rdzv-endpoint" if args.rdzv_endpoint else "--master-addr"
+    host, port = parse_address(args.rdzv_endpoint or args.master_addr or LOOPBACK, flag)
+    if not port:
+        port = _port(args.master_port) if args.master_port and flag == "--master-addr" else 0
+    timeout = conf.get("join_timeout") or conf.get("timeout") or settings.read("CCL_INIT_TIMEOUT")
+    is_host = settings.parse_bool(conf["is_host"], "is_host") if "is_host" in conf else None
+    return Rendezvous(
+        nnodes=nnodes,
+        host=host,
+        port=port or (_STATIC_PORT if static else _C10D_PORT),
+        node_rank=node_rank,
+        is_host=node_rank == 0 if static else is_host,
+        timeout_s=settings.parse_seconds(timeout, "join_timeout") if timeout else None,
+    )
+
+
+def _output(args: argparse.Namespace, local_size: int) -> OutputSpec:
+    asked = args.redirects or args.tee
+    redirected = _streams(args.redirects or "0", "--redirects", local_size)
+    teed = _streams(args.tee or ("3" if args.log_dir and not asked else "0"), "--tee", local_size)
+    watched = {
+        _number(item, "--local-ranks-filter", 0, local_size - 1)
+        for item in _items(args.local_ranks_filter or "")
+    } or set(range(local_size))
+    discard = args.log_dir == os.devnull
+    return OutputSpec(
+        log_dir=None if discard else args.log_dir,
+        logged=[0 if discard else redirected[r] | teed[r] for r in range(local_size)],
+        shown=[
+            (STDOUT | STDERR) & (teed[r] | ~redirected[r]) if r in watched else 0
+            for r in range(local_size)
+        ],
+        label=os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE", "[${rank}] "),
+    )
+
+
+def _streams(text: str, flag: str, local_size: int) -> list[int]:
+    if re.fullmatch(r"\s*[0-3]\s*", text):
+        return [int(text)] * local_size
+    streams = [0] * local_size
+    for item in _items(text):
+        match = re.fullmatch(r"(\d+)\s*:\s*([0-3])", item)
+        if not match:
+            raise ArgumentError(
+                f"{flag}={text!r}: expected 0, 1 (stdout), 2 (stderr) or 3 (both); "
+                "or one of those per local rank, as in 0:1,1:3"
+            )
+        streams[_number(match[1], f"{flag}: local rank", 0, local_size - 1)] = int(match[2])
+    return streams
+
+
+def _signal(name: str) -> signal.Signals:
+    number = signal.Signals.__members__.get("SIG" + name.upper().removeprefix("SIG"))
+    if number is None or number in (signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD):
+        raise ArgumentError(f"--signals-to-handle: cannot handle {name!r}; try SIGTERM,SIGUSR1")
+    return number
+
+
+def _items(text: str) -> list[str]:
+    return [item.strip() for item in text.split(",") if item.strip()]
+
+
+def _choice(text: str, flag: str, *choices: str) -> str:
+    if (word := text.strip().lower()) not in choices:
+        raise ArgumentError(f"{flag}={text!r} is not supported; use {' or '.join(choices)}")
+    return word
+
+
+def _number(text: str, flag: str, lowest: int, highest: int) -> int:
+    return checked_int(settings.parse_int(text, flag), flag, lowest, highest)
+
+
+def _port(text: str) -> int:
+    return _number(text, "--master-port", 0, 65535)

@@ -1,0 +1,104 @@
+import os
+import shlex
+import sys
+
+import pytest
+
+from ccl import machine
+from ccl.launch.spec import Rendezvous
+from ccl.tools.main import main
+from ccl.tools.run import read_spec
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder_with_a_script(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train.py").touch()
+
+
+def read(line):
+    return read_spec(shlex.split(line))
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "-n 4",
+        "--nproc_per_node=4 --nnodes=1:1",
+        "--nproc 4 --nnode 1",
+        "--standalone --nproc-per-node ' 4 ' --rdzv-backend etcd --monitor_interval 5",
+        "--rdzv_backend=C10d --rdzv_endpoint=localhost:0 -n4 --run_path --",
+    ],
+)
+def test_spellings_of_one_job(flags):
+    spec = read(f"{flags} train.py -n 8 --my_flag")
+    assert (spec.local_size, spec.rendezvous) == (4, None)
+    assert spec.command == [sys.executable, "-u", "train.py", "-n", "8", "--my_flag"]
+
+
+def test_variables_give_defaults(monkeypatch):
+    monkeypatch.setenv("PET_NPROC_PER_NODE", "\ufeffAuto\r\n")
+    monkeypatch.setenv("PET_MAX_RESTARTS", "3")
+    monkeypatch.setenv("PET_MODULE", "1")
+    spec = read("--max-restarts 1 train")
+    assert (spec.local_size, spec.max_restarts) == (machine.usable_cores(), 1)
+    assert spec.command[-2:] == ["-m", "train"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "host", "port", "node_rank", "is_host"),
+    [
+        ("--master-addr a --node-rank 1", "a", 29500, 1, False),
+        ("--master_addr ::1 --master_port 7", "::1", 7, 0, True),
+        ("--rdzv-endpoint a:8 --master-port 7", "a", 8, 0, True),
+        ("--rdzv-backend c10d --rdzv-endpoint a --node-rank 1", "a", 29400, None, None),
+        (
+            "--rdzv-backend c10d --rdzv-endpoint [::1]:9 --rdzv-conf is_host=0",
+            "::1",
+            9,
+            None,
+            False,
+        ),
+    ],
+)
+def test_where_nodes_meet(flags, host, port, node_rank, is_host):
+    assert read(f"--nnodes 2 {flags} train.py").rendezvous == Rendezvous(
+        nnodes=2, host=host, port=port, node_rank=node_rank, is_host=is_host, timeout_s=None
+    )
+
+
+def test_a_log_folder_alone_keeps_everything():
+    assert read("--log-dir logs train.py").output.logged == [3]
+    assert read(f"--log-dir {os.devnull} -r 3 train.py").output.logged == [0]
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("", "no script given"),
+        ("trian.py", "no script 'trian.py'"),
+        ("python train.py", "leave out `python`"),
+        ("-m train.py", "leave out -m"),
+        ("-m no_such.thing", "no module"),
+        ("--no-python train.py", "executable"),
+        ("--no-python -m train", "exclude each other"),
+        ("-n 0 train.py", "1..4096"),
+        ("-n gpu train.py", "auto, cpu or npu"),
+        ("--nnodes 1:4 train.py", "torchrun"),
+        ("--nnodes 2 --node-rank 2 train.py", "--node-rank=2"),
+        ("--nnodes 2 --standalone train.py", "one node"),
+        ("--rdzv-backend etcd train.py", "static or c10d"),
+        ("--rdzv-conf read_timeout=1 train.py", "join_timeout"),
+        ("--numa-binding node train.py", "--bind"),
+        ("--virtual-local-rank train.py", "LOCAL_RANK"),
+        ("--master-port 70000 train.py", "65535"),
+        ("--tee 4 train.py", "3 (both)"),
+        ("--local-ranks-filter 1 train.py", "0..0"),
+        ("--signals-to-handle KILL train.py", "'KILL'"),
+        ("--frobnicate 3 train.py", "--frobnicate"),
+    ],
+)
+def test_bad_input_gets_one_line(line, words, capsys):
+    assert main(["run", *shlex.split(line)]) == 2
+    (message,) = capsys.readouterr().err.splitlines()
+    assert words in message
