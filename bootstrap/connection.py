@@ -16,7 +16,7 @@ from ccl.errors import TransportError
 
 _RETRY_MS = 10
 _RANKS_PER_RETRY_MS = 8  # Many ranks that wait for a late root each knock less often.
-_UNACKNOWLEDGED_MS = 15_000  # Keepalive does not notice a silent host while data is under way.
+_UNACKNOWLEDGED_MS = 12_000  # Keepalive does not notice a silent host while data is under way.
 _LAST_WORDS_MS = 10
 _MAX_VERDICT_BYTES = 1 << 20
 

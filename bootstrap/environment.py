@@ -40,7 +40,7 @@ class _Family(NamedTuple):
     job_id: Callable[[int], UniqueId]
 
 
-def discover(timeout_s: object = None, abort: object = None) -> Placement | None:
+def discover() -> Placement | None:
     """None without a launcher. The nth call on every rank gives the same, fresh id."""
     family = _find_family()
     if family is None:

@@ -19,9 +19,9 @@ SPARE_DESCRIPTORS = 16
 
 _KEEPALIVE = {
     zmq.TCP_KEEPALIVE: 1,
-    zmq.TCP_KEEPALIVE_IDLE: 5,
+    zmq.TCP_KEEPALIVE_IDLE: 4,
     zmq.TCP_KEEPALIVE_INTVL: 2,
-    zmq.TCP_KEEPALIVE_CNT: 5,
+    zmq.TCP_KEEPALIVE_CNT: 4,
 }
 
 _open: set["WatchedSocket"] = set()
