@@ -1,11 +1,13 @@
 """The cost model: how long a schedule takes, from its own steps and a few figures for the links.
 
 Round i of every rank is taken to happen at the same time. It costs the flight of its messages, plus
-the work of the busiest rank, or of the cores or the network port that ranks share if that is more.
+the busiest sender's and receiver's work, or that of the shared cores or network port if it is more.
 A sample of ranks stands for all, so that every rank can afford to work out the same answer.
 """
 
 import itertools
+import math
+import operator
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -41,8 +43,10 @@ class Figures(NamedTuple):
 
 _STEP_US = 0.03  # The engine's own time for one step on one chunk.
 _END_SHARE = 1 / 3  # How much of a link's latency is work for the processor, at each end.
+_OVERLAP_LOSS = 0.1  # How much of the work beside a bottleneck fails to hide behind it.
 
-_MAX_UNSAMPLED_RANKS = 8
+# Where every rank is modelled: the most ranks, and the most steps in rank 0's schedule.
+_UNSAMPLED = (8, math.inf), (64, 24)
 _MAX_STEPS_FOR_THREE_HOSTS = 2_000
 _MAX_STEPS_FOR_THREE_RANKS = 500_000
 
@@ -79,13 +83,17 @@ class Profile(NamedTuple):
 class _Load(NamedTuple):
     """What one round asks of one rank."""
 
-    fixed_us: float = 0.0
-    us_per_byte: float = 0.0
-    flight_us: float = 0.0
-    """Of the slowest message that it receives; 0 if there is none."""
-    sends: bool = False
+    sending: Cost = Cost(0.0, 0.0)
+    receiving: Cost = Cost(0.0, 0.0)
+    """With the copies and reductions."""
+    flight_out_us: float = 0.0
+    """Of the slowest message that it sends; 0 if there is none. The next is for those it gets."""
+    flight_in_us: float = 0.0
     chunks_to_network: int = 0
     chunks_from_network: int = 0
+
+
+_IDLE = _Load()
 
 
 class _Sample(NamedTuple):
@@ -110,17 +118,16 @@ def profile(
         counts = chunk_counts(algorithm.collective, topology.size, first.n_chunks, sample.rank)
         most_chunks = max(most_chunks, sum(counts) + len(schedule.scratch))
 
-    rounds = Counter(itertools.zip_longest(*timelines, fillvalue=_Load()))
-    n_unseen = rounds.pop((_Load(),) * len(samples), 0)
-    costs = [(_round_cost(loads, samples, topology, figures), n) for loads, n in rounds.items()]
+    rounds = Counter(itertools.zip_longest(*timelines, fillvalue=_IDLE))
+    n_unseen = rounds.pop((_IDLE,) * len(samples), 0)
     # In a round that leaves every sample idle, some other rank works much as they did.
     scale = 1 + n_unseen / rounds.total() if rounds and len(samples) < topology.size else 1
-    first_tile = later_tile = Cost(
-        scale * sum(cost.fixed_us * n for cost, n in costs),
-        scale * sum(cost.us_per_byte * n for cost, n in costs),
+    first_tile = later_tile = _total(
+        (_round_cost(loads, samples, topology, figures), n * scale) for loads, n in rounds.items()
     )
     if not any(map(_awaits_an_answer, timelines)):
-        later_tile = _round_cost(list(map(_in_all, timelines)), samples, topology, figures)
+        totals = [_in_all([load for load in timeline if load != _IDLE]) for timeline in timelines]
+        later_tile = _round_cost(totals, samples, topology, figures, pipelined=True)
     n_chunks = topology.size if algorithm.collective in CHUNK_PER_RANK else first.n_chunks
     return Profile(first_tile, later_tile, n_chunks, most_chunks)
 
@@ -128,7 +135,7 @@ def profile(
 def _samples(topology: Topology, n_steps: int, every_rank: bool) -> list[_Sample]:
     """The ends and the middle, of the hosts and of each; fewer where schedules are long."""
     hosts = topology.hosts
-    if every_rank or topology.size <= _MAX_UNSAMPLED_RANKS:
+    if every_rank or any(topology.size <= size and n_steps <= most for size, most in _UNSAMPLED):
         return [_Sample(rank, topology.host_of(rank), 1, 1) for rank in range(topology.size)]
 
     def pick(count: int, three: bool) -> Iterable[tuple[int, int]]:
@@ -190,68 +197,108 @@ def _load(
     figures: Figures,
 ) -> _Load:
     """Each entry of `outward` and `inward` is a peer: whether it is local, and how many chunks."""
-    fixed_us = n_copied * _STEP_US
-    transfers = [0.0]
-    for is_local, n_chunks in (*outward, *inward):
-        end = inside if is_local else figures.tcp
-        fixed_us += end.latency_us * _END_SHARE + n_chunks * _STEP_US
-        transfers.append(_us_per_byte(n_chunks, end.bandwidth_gb_s))
-    moving = max(transfers) if figures.mesh else sum(transfers)
-    latencies = [(inside if is_local else figures.network).latency_us for is_local, _ in inward]
+
+    def work(peers: Sequence[tuple[bool, int]], n_copied: int) -> Cost:
+        ends = [(inside if is_local else figures.tcp, n) for is_local, n in peers]
+        transfers = [_us_per_byte(n, link.bandwidth_gb_s) for link, n in ends]
+        return Cost(
+            sum(link.latency_us * _END_SHARE + n * _STEP_US for link, n in ends)
+            + n_copied * _STEP_US,
+            (max(transfers, default=0.0) if figures.mesh else sum(transfers))
+            + _us_per_byte(n_copied, figures.copy_gb_s),
+        )
+
+    def flight_us(is_local: bool) -> float:
+        link, end = (inside, inside) if is_local else (figures.network, figures.tcp)
+        return link.latency_us - 2 * _END_SHARE * min(link.latency_us, end.latency_us)
+
     return _Load(
-        fixed_us,
-        moving + _us_per_byte(n_copied, figures.copy_gb_s),
-        max(latencies, default=0.0) * (1 - _END_SHARE),
-        bool(outward),
+        work(outward, 0),
+        work(inward, n_copied),
+        max((flight_us(is_local) for is_local, _ in outward), default=0.0),
+        max((flight_us(is_local) for is_local, _ in inward), default=0.0),
         sum(n for is_local, n in outward if not is_local),
         sum(n for is_local, n in inward if not is_local),
     )
 
 
 def _round_cost(
-    loads: Sequence[_Load], samples: Sequence[_Sample], topology: Topology, figures: Figures
+    loads: Sequence[_Load],
+    samples: Sequence[_Sample],
+    topology: Topology,
+    figures: Figures,
+    *,
+    pipelined: bool = False,
 ) -> Cost:
-    fixed_us = us_per_byte = flight_us = 0.0
-    n_receivers = 0
+    """In a full pipeline no flight is waited for, and receivers work while their senders do."""
+    weights = [sample.n_ranks * sample.n_hosts for sample in samples]
+
+    def limits(part: int) -> tuple[float, float]:
+        """For one part of the cost: the longest chain of work, and the average core's."""
+        sending = [load.sending[part] for load in loads]
+        receiving = [load.receiving[part] for load in loads]
+        own = list(map(operator.add, sending, receiving))
+        mean = sum(map(operator.mul, own, weights)) / sum(weights)
+        if figures.mesh and part:
+            return max(*sending, *receiving), 0.0
+        busiest = max(own) if pipelined else max(sending) + max(receiving)
+        return busiest, mean * max(topology.ranks_per_core, 1)
+
+    # The mean, not the most: a chunk that goes round a ring meets the slow links only in turn.
+    # Both ends count, as the sample may hold only one end of a message.
+    flight_us = max(
+        _mean_above_zero([load.flight_out_us for load in loads], weights),
+        _mean_above_zero([load.flight_in_us for load in loads], weights),
+    )
+    fixed_us = max(limits(0)) + (0.0 if pipelined else flight_us)
+    if topology.ranks_per_core > 1 and flight_us:
+        fixed_us += figures.switch_us * topology.ranks_per_core
+
+    wire = _us_per_byte(_busiest_port(loads, samples, figures), figures.network.bandwidth_gb_s)
+    *hidden, bottleneck = sorted((wire, *limits(1)))
+    return Cost(fixed_us, bottleneck + _OVERLAP_LOSS * sum(hidden))
+
+
+def _mean_above_zero(values: Sequence[float], weights: Sequence[int]) -> float:
+    weight = sum(itertools.compress(weights, values))
+    return sum(value * w for value, w in zip(values, weights, strict=True)) / (weight or 1)
+
+
+def _busiest_port(loads: Sequence[_Load], samples: Sequence[_Sample], figures: Figures) -> int:
+    """The most chunks that pass one network port in one direction."""
     ports: dict[tuple[int, bool], int] = {}
     for load, sample in zip(loads, samples, strict=True):
-        weight = sample.n_ranks * sample.n_hosts
-        fixed_us += weight * load.fixed_us
-        us_per_byte += weight * load.us_per_byte
-        flight_us += weight * load.flight_us
-        n_receivers += weight * (load.flight_us > 0)
         if load.chunks_to_network or load.chunks_from_network:
             port, sharers = (sample.rank, 1) if figures.mesh else (sample.host, sample.n_ranks)
             for out, n in (True, load.chunks_to_network), (False, load.chunks_from_network):
                 ports[port, out] = ports.get((port, out), 0) + sharers * n
-
-    # The mean, not the most: a chunk that goes round a ring meets the slow links only in turn.
-    waiting_us = flight_us / n_receivers if n_receivers else 0.0
-    if topology.ranks_per_core > 1 and (n_receivers or any(load.sends for load in loads)):
-        waiting_us += figures.switch_us * topology.ranks_per_core
-    n_cores = sum(s.n_ranks * s.n_hosts for s in samples) / topology.ranks_per_core
-    wire = _us_per_byte(max(ports.values(), default=0), figures.network.bandwidth_gb_s)
-    return Cost(
-        waiting_us + max(fixed_us / n_cores, *(load.fixed_us for load in loads)),
-        max(wire, us_per_byte / n_cores, *(load.us_per_byte for load in loads)),
-    )
+    return max(ports.values(), default=0)
 
 
 def _awaits_an_answer(timeline: Sequence[_Load]) -> bool:
     """Whether the rank receives once it has begun to send, and so cannot run ahead of its peers."""
-    return any(load.flight_us for load in itertools.dropwhile(lambda x: not x.sends, timeline))
+    sending = itertools.dropwhile(lambda load: not load.flight_out_us, timeline)
+    return any(load.flight_in_us for load in sending)
 
 
 def _in_all(timeline: Sequence[_Load]) -> _Load:
-    """A rank's work for one tile in a full pipeline, where no flight is waited for."""
+    """A rank's work in all rounds together."""
     return _Load(
-        sum(load.fixed_us for load in timeline),
-        sum(load.us_per_byte for load in timeline),
-        0.0,
-        any(load.sends for load in timeline),
+        _total((load.sending, 1) for load in timeline),
+        _total((load.receiving, 1) for load in timeline),
+        sum(load.flight_out_us for load in timeline),
+        sum(load.flight_in_us for load in timeline),
         sum(load.chunks_to_network for load in timeline),
         sum(load.chunks_from_network for load in timeline),
     )
+
+
+def _total(terms: Iterable[tuple[Cost, float]]) -> Cost:
+    fixed_us = us_per_byte = 0.0
+    for cost, times in terms:
+        fixed_us += cost.fixed_us * times
+        us_per_byte += cost.us_per_byte * times
+    return Cost(fixed_us, us_per_byte)
 
 
 def _us_per_byte(n_chunks: int, gb_s: float) -> float:

@@ -80,7 +80,7 @@ def star_all_reduce(rank: int, topology: Topology) -> Schedule:
 
 @algorithm("barrier", "direct", suits=few_ranks)
 def barrier(rank: int, topology: Topology) -> Schedule:
-    return as_barrier(all_reduce.schedule(rank, topology))
+    return as_barrier(all_reduce.schedule(rank, topology)).without_idle_rounds()
 
 
 @algorithm("barrier", "star", suits=few_ranks)

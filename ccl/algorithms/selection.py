@@ -1,12 +1,15 @@
 """Choosing how to run a call. All ranks choose alike: from its arguments and the topology alone."""
 
+import contextlib
 import functools
 import os
+import zlib
 from typing import TYPE_CHECKING, NamedTuple
 
 from ccl.algorithms import catalog, cost
-from ccl.algorithms.collectives import ROOTED, collective_named
+from ccl.algorithms.collectives import ROOTED
 from ccl.algorithms.definition import Algorithm, normal_name
+from ccl.algorithms.model import Demands, Model
 from ccl.algorithms.plugins import blaming
 from ccl.algorithms.schedule import Schedule
 from ccl.algorithms.topology import Topology
@@ -17,14 +20,10 @@ from ccl.errors import ArgumentError
 if TYPE_CHECKING:
     from ccl.algorithms.tuning_file import Tuning
 
-MAX_TILED_BYTES = 24 << 20
-"""The most that one tile of all of a rank's chunks may come to."""
-_TILE_ALIGNMENT = 64
-_HOST_TILES = (256 << 10,)  # Small enough to stay in the cache between rounds.
-_NETWORK_TILES = (256 << 10, 1 << 20, 4 << 20)
 _MAX_UNSTRIPED_BYTES = 128 << 10
 _BYTES_PER_CHANNEL = 1 << 20
 _MOST_AUTOMATIC_CHANNELS = 4
+_FINGERPRINTED = Topology("aa"), Topology("aaa"), Topology("aabb")
 
 
 class Choice(NamedTuple):
@@ -36,48 +35,14 @@ class Choice(NamedTuple):
     channels: int
 
 
-class Estimate(NamedTuple):
-    """The model's time for a call, with the tile that gives it."""
-
-    time_us: float
-    tile_bytes: int
-
-
-class _Demands(NamedTuple):
-    rank_order: bool
-    compute_once: bool
-    ragged: bool
-
-    def met_by(self, algorithm: Algorithm) -> bool:
-        return (
-            algorithm.rank_order >= self.rank_order
-            and algorithm.compute_once >= self.compute_once
-            and algorithm.ragged >= self.ragged
-        )
-
-
 def check_settings(algorithm: str | None, tuner: str | None) -> dict[str, str]:
     """Refuse unknown names and damaged files, and give what all ranks must agree on."""
     forced = catalog.parse_setting(algorithm)
-    agreed = {"algorithm": ";".join(f"{c}:{a.name}" for c, a in forced.items()) or "auto"}
+    agreed = {"algorithm": ";".join(map(_identity, forced.values())) or "auto"}
     factory, tuning = _resolve_tuner(tuner)
     if tuning:
         return agreed | {"tuner": f"a file with digest {tuning.digest()}"}
     return agreed | {"tuner": normal_name(tuner) if tuner and factory else "none"}
-
-
-def estimate(profile: cost.Profile, topology: Topology, nbytes: int) -> Estimate:
-    """The best of the tiles that suit the links and the bound on memory."""
-    units = max(MAX_TILED_BYTES // max(profile.most_chunks, 1) // _TILE_ALIGNMENT, 1)
-    tiles = _NETWORK_TILES if len(topology.hosts) > 1 else _HOST_TILES
-    allowed = (min(tile, units * _TILE_ALIGNMENT) for tile in tiles)
-    return min(Estimate(profile.time_us(nbytes, tile), tile) for tile in allowed)
-
-
-def cheapest(costs_us: dict[str, float]) -> str:
-    """The first of the cheapest, taking times that differ only by rounding as equal."""
-    least = min(costs_us.values())
-    return next(name for name, time_us in costs_us.items() if time_us <= least * (1 + 1e-9))
 
 
 class Selector:
@@ -105,8 +70,6 @@ class Selector:
         self._min_channels = min_channels or 1
         self._max_channels = max_channels or MAX_CHANNELS
         self._forced = catalog.parse_setting(algorithm)
-        self._profiles: dict[Algorithm, cost.Profile] = {}
-        self._candidates: dict[tuple[str, _Demands], dict[str, Algorithm]] = {}
         # Bounded, as there is a schedule for each root.
         self._schedule = functools.lru_cache(64)(functools.partial(_build, topology, rank))
         for forced in self._forced.values():
@@ -118,7 +81,7 @@ class Selector:
             if not inherited:
                 raise self._tuning.misfit(f"tuning file {tuner}", topology)
             self._tuning = self._tuning._replace(rules={})
-        self._figures = self._tuning.figures if self._tuning else cost.Figures()
+        self._model = Model(topology, self._tuning.figures if self._tuning else cost.Figures())
         self._tuner: Tuner | None = None
         if factory:
             with blaming(f"tuner {tuner!r}"):
@@ -140,15 +103,13 @@ class Selector:
 
         The keywords ask for an algorithm that makes the claim of the same name.
         """
-        demands = _Demands(rank_order, compute_once, ragged and collective == "all_to_all")
+        demands = Demands(rank_order, compute_once, ragged and collective == "all_to_all")
         algorithm = self._forced_for(collective, demands) or self._best(collective, nbytes, demands)
         schedule = self._schedule(algorithm, root if collective in ROOTED else 0)
-        profile = self._profile(algorithm)
-        if demands.ragged:  # The size is unknown: be ready for a large one.
-            chunk_bytes = _BYTES_PER_CHANNEL
-        else:
-            chunk_bytes = nbytes // profile.n_chunks
-        _, tile_bytes = estimate(profile, self._topology, chunk_bytes * profile.n_chunks)
+        # A ragged all_to_all's size is unknown, so be ready for a large one.
+        expected = _BYTES_PER_CHANNEL * self._topology.size if demands.ragged else nbytes
+        tile_bytes = self._model.estimate(algorithm, expected).tile_bytes
+        chunk_bytes = expected // self._model.profile(algorithm).n_chunks
         channels = self._channels(algorithm, nbytes, chunk_bytes)
         return Choice(algorithm.name, schedule, tile_bytes, channels)
 
@@ -159,7 +120,7 @@ class Selector:
             with blaming(f"tuner {self.tuner_name!r}"):
                 tuner.close()
 
-    def _forced_for(self, collective: str, demands: _Demands) -> Algorithm | None:
+    def _forced_for(self, collective: str, demands: Demands) -> Algorithm | None:
         forced = self._forced.get(collective)
         if forced is None or not self._works_here(forced):
             return None
@@ -171,23 +132,19 @@ class Selector:
             )
         return forced if demands.met_by(forced) else None
 
-    def _best(self, collective: str, nbytes: int, demands: _Demands) -> Algorithm:
+    def _best(self, collective: str, nbytes: int, demands: Demands) -> Algorithm:
         name = self._tuning.best(collective, nbytes) if self._tuning else None
         if name and (advised := self._if_able(collective, name, demands)):
             return advised
-        candidates = self._candidates_for(collective, demands)
-        costs_us = {
-            name: estimate(self._profile(algorithm), self._topology, nbytes).time_us
-            for name, algorithm in candidates.items()
-        }
+        cheapest, costs_us = self._model.table(collective, nbytes, demands)
         if self._tuner:
             with blaming(f"tuner {self.tuner_name!r}"):
                 name = self._tuner.choose(collective, nbytes, dict(costs_us))
             if name is not None and (advised := self._if_able(collective, str(name), demands)):
                 return advised
-        return candidates[cheapest(costs_us)]
+        return cheapest
 
-    def _if_able(self, collective: str, name: str, demands: _Demands) -> Algorithm | None:
+    def _if_able(self, collective: str, name: str, demands: Demands) -> Algorithm | None:
         algorithm = catalog.find(collective, name, f"tuner {self.tuner_name!r}")
         return algorithm if demands.met_by(algorithm) and self._works_here(algorithm) else None
 
@@ -196,22 +153,6 @@ class Selector:
             return True
         with blaming(str(algorithm)):
             return algorithm.needs(self._topology)
-
-    def _candidates_for(self, collective: str, demands: _Demands) -> dict[str, Algorithm]:
-        if (key := (collective, demands)) not in self._candidates:
-            collective = collective_named(collective, "choose")
-            able = [a for a in catalog.BUILT_IN if a.collective == collective and demands.met_by(a)]
-            suited = [a for a in able if a.suits(self._topology)] or able
-            self._candidates[key] = {algorithm.name: algorithm for algorithm in suited}
-        return self._candidates[key]
-
-    def _profile(self, algorithm: Algorithm) -> cost.Profile:
-        if (profile := self._profiles.get(algorithm)) is None:
-            # Only of our own do we know that a sample finds the rank with the most scratch.
-            every_rank = not catalog.is_built_in(algorithm)
-            profile = cost.profile(algorithm, self._topology, self._figures, every_rank=every_rank)
-            self._profiles[algorithm] = profile
-        return profile
 
     def _channels(self, algorithm: Algorithm, nbytes: int, chunk_bytes: int) -> int:
         topology = self._topology
@@ -228,6 +169,18 @@ class Selector:
             # More connections lift the limit on one flow, not that of a busy processor.
             wanted = min(chunk_bytes // _BYTES_PER_CHANNEL, _MOST_AUTOMATIC_CHANNELS)
         return min(max(wanted or 1, self._min_channels), self._max_channels)
+
+
+def _identity(algorithm: Algorithm) -> str:
+    """A plugin may be another program on another rank, so its name comes with a fingerprint."""
+    name = f"{algorithm.collective}:{algorithm.name}"
+    if catalog.is_built_in(algorithm):
+        return name
+    schedules: list[Schedule] = []
+    for topology in _FINGERPRINTED:
+        with contextlib.suppress(Exception):  # It need only work on the real topology.
+            schedules += [algorithm.schedule(rank, topology) for rank in range(topology.size)]
+    return f"{name}#{zlib.crc32(repr(schedules).encode()):08x}"
 
 
 def _build(topology: Topology, rank: int, algorithm: Algorithm, root: int) -> Schedule:

@@ -80,7 +80,10 @@ def leader_all_reduce(rank: int, topology: Topology) -> Schedule:
 
 @algorithm("barrier", "two_level", suits=_has_two_levels)
 def barrier(rank: int, topology: Topology) -> Schedule:
-    return as_barrier(leader_all_reduce.schedule(rank, topology))
+    rounds = list(as_barrier(leader_all_reduce.schedule(rank, topology)).rounds)
+    if 1 < len(topology.hosts) <= _MAX_DIRECT_HOSTS:
+        del rounds[-2]  # The leaders' copy out of scratch, which has left every rank idle.
+    return Schedule(rounds)
 
 
 @algorithm("broadcast", "two_level", suits=_has_few_hosts)
@@ -127,7 +130,7 @@ def _stars(rank: int, topology: Topology, root: int) -> list[Hop]:
 
 
 def _agents_and_clients(rank: int, topology: Topology) -> tuple[list[int], dict[int, list[int]]]:
-    """Who handles this rank's chunk on each host; and whose chunks each rank of its host handles."""
+    """Who handles this rank's chunk on each host; and whose chunks each local rank handles."""
     local = topology.hosts[topology.host_of(rank)]
     clients: dict[int, list[int]] = {agent: [] for agent in local}
     for ranks in topology.hosts:

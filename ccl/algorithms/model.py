@@ -1,0 +1,91 @@
+"""The cost model applied to one topology: times, tiles and the cheapest algorithm for a size."""
+
+from typing import NamedTuple
+
+from ccl.algorithms import catalog, cost
+from ccl.algorithms.definition import Algorithm
+from ccl.algorithms.topology import Topology
+
+MAX_TILED_BYTES = 24 << 20
+"""The most that one tile of all of a rank's chunks may come to."""
+_TILE_ALIGNMENT = 64
+_HOST_TILES = (256 << 10,)  # Small enough to stay in the cache between rounds.
+_NETWORK_TILES = (256 << 10, 1 << 20, 4 << 20)
+
+
+class Demands(NamedTuple):
+    """The claims that a call needs its algorithm to make."""
+
+    rank_order: bool = False
+    compute_once: bool = False
+    ragged: bool = False
+
+    def met_by(self, algorithm: Algorithm) -> bool:
+        return (
+            algorithm.rank_order >= self.rank_order
+            and algorithm.compute_once >= self.compute_once
+            and algorithm.ragged >= self.ragged
+        )
+
+
+class Estimate(NamedTuple):
+    """The model's time for a call, with the tile that gives it."""
+
+    time_us: float
+    tile_bytes: int
+
+
+class Table(NamedTuple):
+    """The automatic choice for a call, and the times of all that were considered."""
+
+    cheapest: Algorithm
+    costs_us: dict[str, float]
+
+
+class Model:
+    """Remembers its answers by class of size, of which there are four to a doubling."""
+
+    def __init__(self, topology: Topology, figures: cost.Figures) -> None:
+        self._topology = topology
+        self._figures = figures
+        self._profiles: dict[Algorithm, cost.Profile] = {}
+        self._estimates: dict[tuple[Algorithm, int], Estimate] = {}
+        self._tables: dict[tuple[str, int, Demands], Table] = {}
+
+    def table(self, collective: str, nbytes: int, demands: Demands) -> Table:
+        """Compare the built-in algorithms that meet the demands."""
+        if (key := (collective, _size_class(nbytes), demands)) not in self._tables:
+            able = [a for a in catalog.BUILT_IN if a.collective == collective and demands.met_by(a)]
+            suited = [a for a in able if a.suits(self._topology)] or able
+            costs_us = {a.name: self.estimate(a, nbytes).time_us for a in suited}
+            bound_us = min(costs_us.values()) * (1 + 1e-9)  # Rounding must not break a tie.
+            cheapest = next(a for a in suited if costs_us[a.name] <= bound_us)
+            self._tables[key] = Table(cheapest, costs_us)
+        return self._tables[key]
+
+    def estimate(self, algorithm: Algorithm, nbytes: int) -> Estimate:
+        if (key := (algorithm, _size_class(nbytes))) not in self._estimates:
+            self._estimates[key] = self.estimate_exactly(*key)
+        return self._estimates[key]
+
+    def estimate_exactly(self, algorithm: Algorithm, nbytes: int) -> Estimate:
+        """For this very size, with the best tile that suits the links and the bound on memory."""
+        profile = self.profile(algorithm)
+        largest = max(MAX_TILED_BYTES // profile.most_chunks // _TILE_ALIGNMENT, 1)
+        tiles = _NETWORK_TILES if len(self._topology.hosts) > 1 else _HOST_TILES
+        allowed = (min(tile, largest * _TILE_ALIGNMENT) for tile in tiles)
+        return min(Estimate(profile.time_us(nbytes, tile), tile) for tile in allowed)
+
+    def profile(self, algorithm: Algorithm) -> cost.Profile:
+        if (profile := self._profiles.get(algorithm)) is None:
+            # Only of our own do we know that a sample finds the rank with the most scratch.
+            every_rank = not catalog.is_built_in(algorithm)
+            profile = cost.profile(algorithm, self._topology, self._figures, every_rank=every_rank)
+            self._profiles[algorithm] = profile
+        return profile
+
+
+def _size_class(nbytes: int) -> int:
+    """Rounded up to three significant bits."""
+    spare_bits = max(nbytes.bit_length() - 3, 0)
+    return -(-nbytes >> spare_bits) << spare_bits

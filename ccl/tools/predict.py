@@ -1,0 +1,166 @@
+"""`ccl predict`: the cost model's times for any cluster. Nothing is run or measured."""
+
+import argparse
+import gc
+import json
+import math
+from collections.abc import Iterator, Sequence
+
+from ccl import settings
+from ccl.algorithms import Topology, catalog
+from ccl.algorithms.collectives import collective_named
+from ccl.algorithms.cost import Figures, Link
+from ccl.algorithms.model import Demands, Model
+from ccl.algorithms.tuning_file import read_tuning
+from ccl.config import checked_int
+from ccl.errors import ArgumentError
+from ccl.tools.main import Parser
+
+_JSON_VERSION = 1
+_MAX_BYTES = 1 << 50
+_LINK_KINDS = {"shm": "inside a host", "tcp": "TCP inside a host", "network": "between hosts"}
+
+# Eight devices in a full mesh. HCCS is quoted at 56 GB/s a link, taken here as 28 each way. The
+# latencies and the 200 Gbit/s network port on each device are assumptions.
+_HCCS = Link(2.0, 28.0)
+_PRESETS = {
+    "default": Figures(),
+    "ascend-910b": Figures(_HCCS, _HCCS, Link(10.0, 25.0), copy_gb_s=800.0, mesh=True),
+}
+
+
+def main(argv: Sequence[str]) -> int:
+    arguments = _parser().parse_args(argv)
+    if arguments.hosts is None and arguments.ranks_per_host is None:
+        raise ArgumentError("give a cluster, such as --hosts 1024 --ranks-per-host 8")
+    collective = collective_named(arguments.collective, "collective")
+    sizes = [0] if collective == "barrier" else _sizes(arguments.sizes)
+    figures = _figures(arguments)
+    topology = shape_from(arguments, arguments.ranks_per_core, arguments.network_only)
+    model = Model(topology, figures)
+    demands = Demands(rank_order=arguments.deterministic)
+
+    gc.disable()  # A long schedule is millions of objects with no cycles among them.
+    try:
+        tables = [model.table(collective, nbytes, demands) for nbytes in sizes]
+    finally:
+        gc.enable()
+    algorithms = [catalog.find(collective, name, "predict") for name in tables[0].costs_us]
+    rows = [
+        (nbytes, {a.name: model.estimate_exactly(a, nbytes).time_us for a in algorithms})
+        for nbytes in sizes
+    ]
+    if arguments.json:
+        results = [
+            {"bytes": nbytes, "choice": table.cheapest.name, "time_us": times_us}
+            for (nbytes, times_us), table in zip(rows, tables, strict=True)
+        ]
+        document = {"version": _JSON_VERSION, "source": "model", "collective": collective}
+        shape = {"ranks": topology.size, "hosts": len(topology.hosts)}
+        print(json.dumps(document | shape | {"results": results}))
+        return 0
+    print("\n".join(_heading(collective, topology, figures)))
+    cells = [["bytes", *tables[0].costs_us, "choice"]]
+    for (nbytes, times_us), table in zip(rows, tables, strict=True):
+        cells.append([str(nbytes), *map(_duration, times_us.values()), table.cheapest.name])
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(map(str.rjust, row, widths)))
+    return 0
+
+
+def add_shape_options(parser: Parser) -> None:
+    parser.add_argument("--hosts", type=int, help="how many hosts the cluster has (default 1)")
+    parser.add_argument(
+        "--ranks-per-host",
+        metavar="N[,N...]",
+        help="ranks on every host (default 1), or on each host in turn",
+    )
+
+
+def shape_from(
+    arguments: argparse.Namespace, ranks_per_core: float = 1.0, network_only: bool = False
+) -> Topology:
+    """The cluster that the options of `add_shape_options` describe."""
+    flag, most = "--ranks-per-host", settings.MAX_RANKS
+    texts = ("1" if arguments.ranks_per_host is None else arguments.ranks_per_host).split(",")
+    counts = [checked_int(settings.parse_int(text, flag), flag, 1, most) for text in texts]
+    if arguments.hosts is not None:
+        n_hosts = checked_int(arguments.hosts, "--hosts", 1, most)
+        if len(counts) not in (1, n_hosts):
+            raise ArgumentError(f"{flag} has {len(counts)} counts, expected 1 or {n_hosts}")
+        counts *= n_hosts // len(counts)
+    if sum(counts) > most:
+        raise ArgumentError(f"that makes {sum(counts)} ranks, and a communicator has up to {most}")
+    host_ids = [host for host, count in enumerate(counts) for _ in range(count)]
+    return Topology(host_ids, ranks_per_core, network_only)
+
+
+def _parser() -> Parser:
+    parser = Parser(prog="ccl predict", description="Model the time of each algorithm and size.")
+    parser.add_argument("collective", nargs="?", default="all_reduce", help="default all_reduce")
+    add_shape_options(parser)
+    parser.add_argument(
+        "--sizes", default="8,1K,32K,1M,32M,1G", help="of the whole buffer (default %(default)s)"
+    )
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--preset", type=str.lower, choices=_PRESETS, help="figures to start from")
+    source.add_argument("--tuning", metavar="FILE", help="start from this tuning file's figures")
+    for kind, where in _LINK_KINDS.items():
+        parser.add_argument(f"--{kind}-latency", type=_positive, metavar="US", help=where)
+        parser.add_argument(f"--{kind}-bandwidth", type=_positive, metavar="GB/S", help=where)
+    parser.add_argument(
+        "--ranks-per-core", type=_positive, default=1.0, metavar="N", help="if ranks share cores"
+    )
+    parser.add_argument("--network-only", action="store_true", help="use no shared memory")
+    parser.add_argument("--deterministic", action="store_true", help="reduce in rank order")
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    return parser
+
+
+def _positive(text: str) -> float:
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    if not 1e-9 <= number <= 1e9:
+        raise argparse.ArgumentTypeError(f"got {text!r}, expected a number from 1e-9 to 1e9")
+    return number
+
+
+def _sizes(text: str) -> list[int]:
+    sizes = [settings.parse_size(part, "--sizes") for part in text.split(",")]
+    return [checked_int(nbytes, "--sizes", 0, _MAX_BYTES) for nbytes in sizes]
+
+
+def _figures(arguments: argparse.Namespace) -> Figures:
+    if arguments.tuning is None:
+        figures = _PRESETS[arguments.preset or "default"]
+    else:
+        figures = read_tuning(arguments.tuning).figures
+    shm, tcp, network = (
+        Link(
+            getattr(arguments, f"{kind}_latency") or getattr(figures, kind).latency_us,
+            getattr(arguments, f"{kind}_bandwidth") or getattr(figures, kind).bandwidth_gb_s,
+        )
+        for kind in _LINK_KINDS
+    )
+    return figures._replace(shm=shm, tcp=tcp, network=network)
+
+
+def _heading(collective: str, topology: Topology, figures: Figures) -> Iterator[str]:
+    yield f"# A model, not a measurement: {collective}"
+    yield f"# ranks: {topology.size}, hosts: {len(topology.hosts)}"
+    for kind, where in _LINK_KINDS.items():
+        if not (figures.mesh and kind == "tcp"):
+            latency_us, gb_s = getattr(figures, kind)
+            yield f"# {where}: {latency_us:g} us, {gb_s:g} GB/s"
+    if figures.mesh:
+        yield "# each rank has a link to each other of its host, and its own network port"
+
+
+def _duration(time_us: float) -> str:
+    for unit, scale in ("s", 1e6), ("ms", 1e3):
+        if time_us >= scale:
+            return f"{time_us / scale:.2f} {unit}"
+    return f"{time_us:.2f} us"
