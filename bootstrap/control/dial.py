@@ -44,7 +44,7 @@ class Dial:
             except WrongKeyError as error:
                 raise DialError(str(error)) from None
             except (ConnectionRefusedError, ProtocolError):
-                raise DialError(sockets.ENDED_OR_CLOSED) from None
+                raise DialError(sockets.explain_refusal(self._contact)) from None
             except OSError as error:
                 self._check()  # What it raises may be an OSError too, and must pass as it is.
                 raise DialError(sockets.explain(error)) from None

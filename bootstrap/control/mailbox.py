@@ -125,7 +125,9 @@ class Mailbox:
             return
         try:
             if not self._is_closed:
-                closed.get(timeout=min(max(linger_s, 0) + _CLOSE_MARGIN_S, threading.TIMEOUT_MAX / 2))
+                closed.get(
+                    timeout=min(max(linger_s, 0) + _CLOSE_MARGIN_S, threading.TIMEOUT_MAX / 2)
+                )
         except Empty:
             return
         if self._endpoint.has_ended:

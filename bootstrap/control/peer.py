@@ -116,7 +116,7 @@ class Peer:
         except BlockingIOError:
             self._loop.call_later(_OWN_FAILURE_PAUSE_S, self._start_dial)
         except ConnectionRefusedError:
-            self._lose(sockets.ENDED_OR_CLOSED)
+            self._lose(sockets.explain_refusal(contact))
         except sockets.UnreachableError as error:
             self._give_up(str(error))
         except OSError as error:
@@ -146,7 +146,9 @@ class Peer:
     def _on_dial_failed(self, contact: Contact, error: OSError | ProtocolError) -> None:
         if isinstance(error, WrongKeyError):
             self._give_up(str(error))
-        elif self._has_ended or isinstance(error, ProtocolError | ConnectionRefusedError):
+        elif isinstance(error, ConnectionRefusedError):
+            self._lose(sockets.explain_refusal(contact))
+        elif self._has_ended or isinstance(error, ProtocolError):
             self._lose(sockets.ENDED_OR_CLOSED)  # A stranger can only answer on a port set free.
         elif error.errno in sockets.SILENT_HOST:
             self._lose(f"its host fell silent, or a firewall hides {contact.address}")

@@ -91,7 +91,9 @@ class Router:
     def pack_status(self) -> bytes:
         packed: list[bytes] = []
         for member in self.members.values():
-            run_guarded(lambda handler: packed.append(msgpack.packb(handler.status())), member.handler)
+            run_guarded(
+                lambda handler: packed.append(msgpack.packb(handler.status())), member.handler
+            )
         header: bytes = msgpack.Packer().pack_array_header(len(packed))
         return header + b"".join(packed)
 

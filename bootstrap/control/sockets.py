@@ -130,6 +130,12 @@ def explain(error: OSError) -> str:
     return f"{text}; raise the limit with `ulimit -n`" if error.errno == errno.EMFILE else text
 
 
+def explain_refusal(contact: Contact) -> str:
+    if contact.is_local:
+        return ENDED_OR_CLOSED
+    return f"{ENDED_OR_CLOSED}, or a firewall refuses {contact.address}"
+
+
 def _resolve(address: str | tuple[str, int]) -> tuple[int, str | tuple[object, ...]]:
     if isinstance(address, str):
         return socket.AF_UNIX, address
