@@ -8,6 +8,7 @@ from ccl import machine
 from ccl.launch.spec import Rendezvous
 from ccl.tools.main import main
 from ccl.tools.run import read_spec
+from support.launching import CCL_RUN, run, shell
 
 
 @pytest.fixture(autouse=True)
@@ -65,6 +66,11 @@ def test_where_nodes_meet(flags, host, port, node_rank, is_host):
     assert read(f"--nnodes 2 {flags} train.py").rendezvous == Rendezvous(
         nnodes=2, host=host, port=port, node_rank=node_rank, is_host=is_host, timeout_s=None
     )
+
+
+def test_a_rank_for_each_device():
+    result = run(*CCL_RUN, "-n", "NPU", *shell("echo $WORLD_SIZE"), env={"CCL_NPU_COUNT": "3"})
+    assert result.lines == ["[0] 3", "[1] 3", "[2] 3"]
 
 
 def test_a_log_folder_alone_keeps_everything():
