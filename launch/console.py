@@ -25,7 +25,8 @@ class Screen:
     def __init__(self, fd: int, in_a_hurry: Callable[[], object]) -> None:
         self.fd = fd
         self.is_terminal = os.isatty(fd)
-        self.reader_left = False
+        self.error: OSError | None = None
+        """Why output was last lost."""
         self._in_a_hurry = in_a_hurry
         self._stuck = False
         self._tenant: Lines | None = None  # Whose unfinished line is on the bottom line.
@@ -87,8 +88,8 @@ class Screen:
                 left = left[os.write(self.fd, left[: select.PIPE_BUF]) :]
             except BlockingIOError:
                 continue
-            except OSError as error:  # A terminal that hung up, or a full disk, ends no job.
-                self.reader_left = isinstance(error, BrokenPipeError)
+            except OSError as error:
+                self.error = error
                 return
 
 

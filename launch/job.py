@@ -154,7 +154,7 @@ class _Attempt:
 
         def over() -> bool:
             self._processes.reap_orphans()
-            if self._output.reader_left and not self._job.caught:
+            if self._output.reader_left() and not self._job.caught:
                 self._job.interrupt(signal.SIGPIPE)
             return bool(self._job.caught) or not self._processes.running()
 

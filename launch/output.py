@@ -25,15 +25,24 @@ class Output:
         self._role = spec.role
         self._screens = dict(zip((STDOUT, STDERR), open_screens(in_a_hurry), strict=True))
         self._terminals: dict[Channel, Callable[[], None]] = {}
+        self._loss_reported = False
         self.folder: Path | None = None
         if any(self._spec.logged) or self._spec.log_dir:
             self.folder = _make_folder(self._spec.log_dir, spec.run_id)
             self.say(f"logs are in {self.folder}")
 
-    @property
     def reader_left(self) -> bool:
-        """Whether we write to a pipe that nobody reads any more, as after `| head`."""
-        return any(screen.reader_left for screen in self._screens.values())
+        """Whether we write to a pipe that nobody reads any more, as after `| head`.
+
+        Other losses, to a full disk or a terminal that hung up, end no job and are reported once.
+        """
+        for screen in self._screens.values():
+            if isinstance(screen.error, BrokenPipeError):
+                return True
+            if screen.error and not self._loss_reported:
+                self._loss_reported = True
+                self.say(f"output is being lost ({screen.error.strerror}); the job goes on")
+        return False
 
     def say(self, text: str) -> None:
         self._screens[STDERR].say(f"ccl run: {text}")

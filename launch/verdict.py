@@ -14,7 +14,7 @@ from ccl.launch.processes import describe_exit
 _TAIL_BYTES = 1 << 15
 _FRESH_S = 15.0  # Older output says nothing about why a rank ended.
 _MOST_LINES = 60
-_PLAIN_LINES = 3
+_PLAIN_LINES = 4  # Enough for a SyntaxError, which comes without a traceback.
 _MOST_GROUPS = 8
 _MOST_FAILURES = 4096
 

@@ -157,6 +157,12 @@ def test_a_reader_that_leaves_or_stalls_does_not_keep_the_job():
         assert launcher.wait(30) == 128 + signal.SIGTERM
 
 
+def test_a_full_disk_is_reported_and_ends_nothing():
+    with open("/dev/full", "w") as full:
+        result = run(*CCL_RUN, *shell("echo lost; echo lost again"), stdout=full)
+    assert (result.status, result.err.count("output is being lost")) == (0, 1)
+
+
 def test_logs_and_filters(tmp_path):
     flags = ["--log-dir", tmp_path, "-r", "0:1", "--tee", "1:3,2:2", "--local-ranks-filter", "0,1"]
     result = run(*CCL_RUN, "-n", 3, *flags, *shell("echo out$RANK; echo err$RANK >&2"))
