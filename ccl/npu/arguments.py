@@ -13,7 +13,6 @@ from ccl.errors import ArgumentError
 ShapeLike = SupportsIndex | Sequence[SupportsIndex]
 
 FLOAT32 = np.dtype(np.float32)
-_MAX_DIMENSIONS = 64
 _dtypes: dict[object, np.dtype[Any]] = {None: FLOAT32}
 
 
@@ -21,9 +20,15 @@ def parse_shape(shape: Any, smallest: int = 0) -> tuple[int, ...]:
     """A size, or a sequence of sizes, as a tuple."""
     if type(shape) is int and shape >= smallest:
         return (shape,)
+    if type(shape) is tuple:  # A plain loop is the quickest check of the usual case.
+        for size in shape:
+            if type(size) is not int or size < smallest:
+                break
+        else:
+            return shape
     try:
         sizes = tuple(map(operator.index, shape if hasattr(shape, "__len__") else (shape,)))
-        if not sizes or (min(sizes) >= smallest and len(sizes) <= _MAX_DIMENSIONS):
+        if min(sizes, default=0) >= smallest:
             return sizes
     except TypeError:
         pass
@@ -62,7 +67,9 @@ def parse_index(index: Any) -> tuple[tuple[Any, ...], bool]:
     parts = []
     for part in index if isinstance(index, tuple) else (index,):
         is_plain = isinstance(part, int | np.integer | slice | EllipsisType | None)
-        # Index arrays are copied, because the job that uses them may run later.
-        parts.append(part if is_plain and not isinstance(part, bool) else np.array(part))
+        if isinstance(part, bool) or not is_plain:
+            part = np.array(part)  # A copy, because the job that uses it may run later.
+            part = part.astype(np.intp) if part.size == 0 and part.dtype.kind == "f" else part
+        parts.append(part)
     is_view = not any(isinstance(part, np.ndarray) for part in parts)
     return (*parts, ...) if all(part is not ... for part in parts) else tuple(parts), is_view

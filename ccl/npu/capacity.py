@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import resource
 import threading
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -75,7 +75,8 @@ class WorkspaceAllocator:
             if user not in self._segments or self._segments[user].mapping.nbytes < nbytes:
                 self._release(user)
                 self._segments[user] = self._allocator.take_uncached(nbytes)
-            return np.frombuffer(self._segments[user].mapping, np.uint8, nbytes)
+            mapping: Any = self._segments[user].mapping
+            return np.frombuffer(mapping, np.uint8, nbytes)
 
     def empty_cache(self) -> None:
         """Give everything back. Queued jobs keep their pages through their own views."""

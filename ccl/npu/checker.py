@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from ccl.errors import UsageError
 from ccl.npu.identity import call_site
@@ -53,7 +54,7 @@ class History:
 
 
 class _Freed(NamedTuple):
-    """An access that a freed range's own lane was not known to be behind."""
+    """An access to a range that has been freed since."""
 
     start: int
     end: int
@@ -90,9 +91,8 @@ class Checker:
         """Remember the uses of a job."""
         with self._lock:
             for use in uses:
-                array = use.array
-                key = (address_of(array), array.shape, array.strides, array.itemsize, use.writes)
-                _history(use.usage).on_lanes.setdefault(lane, {})[key] = _access(name, use, ticket)
+                access = _access(name, use, ticket)
+                _history(use.usage).on_lanes.setdefault(lane, {})[_key(access)] = access
 
     def note_flight(self, name: str, uses: Sequence[Use], flight: object) -> None:
         """Remember the uses of a collective outside any stream, until `end_flight`."""
@@ -121,18 +121,23 @@ class Checker:
             return
         with self._lock:
             entries = self._freed.pop(block.segment.id, [])
-            needed = [f for f in entries if f.access.ticket > self._reached(f.lane, lane)]
-            clashes = [f for f in needed if f.start < end and start < f.end]
+            entries = [f for f in entries if f.access.ticket > self._host.get(f.lane, 0)]
+            # What lies outside this block stays on record for whoever gets that part.
             self._freed.setdefault(block.segment.id, []).extend(
-                f for f in needed if not (f.start < end and start < f.end)
+                [f._replace(end=min(f.end, start)) for f in entries if f.start < start]
+                + [f._replace(start=max(f.start, end)) for f in entries if end < f.end]
             )
-        if clashes:
-            _, _, other, access = clashes[0]
-            raise RaceError(
-                f"memory reused while another stream still needs it: the allocation at "
-                f"{call_site()} on {lane} takes freed memory, where {access} on {other}. Call "
-                "record_stream on that tensor before dropping it, or wait for that stream first"
-            )
+            earlier = [f for f in entries if f.start < end and start < f.end]
+        for _, _, other, access in earlier:
+            if access.ticket > self._reached(other, lane):
+                raise RaceError(
+                    f"memory reused while another stream still needs it: the allocation at "
+                    f"{call_site()} on {lane} takes freed memory, where {access} on {other}. Call "
+                    "record_stream on that tensor before dropping it, or wait for that stream first"
+                )
+            # This lane is behind the old owner's work, but others that use the memory may not be.
+            if not lane.is_default:
+                _history(usage).on_lanes.setdefault(other, {})[_key(access)] = access
 
     def forget(self, segment: Segment) -> None:
         """The segment has gone back to the device, so nothing will reuse its blocks."""
@@ -140,10 +145,13 @@ class Checker:
 
     def _note_release(self, block: Block, usage: Usage) -> None:
         # Takes no lock, being run by a finalizer: nobody else can reach this history any more.
-        for access, other in self._unordered(usage.history, block.bin.lane):
-            if other and other not in (block.users or ()):
-                entry = _Freed(block.address, block.address + block.size, other, access)
-                self._freed.setdefault(block.segment.id, []).append(entry)
+        own, start, end = block.bin.lane, block.address, block.address + block.size
+        for lane, accesses in usage.history.on_lanes.items() if usage.history else ():
+            if lane not in (block.users or ()) and not (lane is own and own.is_default):
+                for access in accesses.values():
+                    low, high = byte_bounds(access.array)
+                    entry = _Freed(max(low, start), min(high, end), lane, access)
+                    self._freed.setdefault(block.segment.id, []).append(entry)
 
     def _reached(self, other: Lane, lane: Lane) -> int:
         return max(lane.clock.get(other, 0), self._host.get(other, 0))
@@ -174,6 +182,11 @@ def _history(usage: Usage) -> History:
 
 def _access(name: str, use: Use, ticket: int) -> Access:
     return Access(name, call_site(), ticket, use.array, use.writes, use.label)
+
+
+def _key(access: Access) -> object:
+    array = access.array
+    return address_of(array), array.shape, array.strides, array.itemsize, access.writes
 
 
 def _overlap(first: Array, second: Array) -> bool:

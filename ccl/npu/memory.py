@@ -51,7 +51,7 @@ def memory_summary(device: DeviceLike = None) -> str:
     """`memory_stats` as a table."""
     values = memory_stats(device)
     fields = ("current", "peak", "allocated", "freed")
-    rows = [(f"device {runtime.index_of(device)}", *fields)]
+    rows: list[tuple[str, ...]] = [(f"device {runtime.index_of(device)}", *fields)]
     for name in GAUGES:
         show = format_size if name.endswith("bytes") else str
         rows.append((name, *(show(values[f"{name}.all.{field}"]) for field in fields)))

@@ -199,7 +199,7 @@ def _promotion_type(operand: Any) -> Any:
 
 
 def _selected_shape(array: Array, index: tuple[Any, ...]) -> tuple[int, ...]:
-    return np.broadcast_to(False, array.shape)[index].shape
+    return tuple(np.broadcast_to(False, array.shape)[index].shape)
 
 
 def _put(output: Array, values: Array, index: Any = ...) -> None:

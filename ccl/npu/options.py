@@ -12,6 +12,7 @@ from ccl.errors import ArgumentError
 MAX_DEVICES = 1024
 CONFIG_VERSION = 1
 _MAX_CONFIG_BYTES = 1 << 20
+_POWERS_OF_TWO = tuple(1 << power for power in range(21))
 
 
 class Options(NamedTuple):
@@ -22,7 +23,7 @@ class Options(NamedTuple):
     lazy_set_device: bool = False
     overflow_mode: str = "auto"
     compile_mode: str = "jit"
-    compile_sizes: tuple[int, ...] = tuple(1 << power for power in range(21))
+    compile_sizes: tuple[int, ...] = _POWERS_OF_TWO
     deterministic: bool = False
     op_timeout: float = 547.0
 

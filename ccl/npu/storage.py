@@ -76,9 +76,7 @@ class Storage:
                 raise ArgumentError(f"cannot wrap {nbytes} bytes at address {data_ptr.address}")
             data_ptr.device = runtime.device(data_ptr.device).index
             data_ptr._buffer = bytes_at(data_ptr.address, nbytes, data_ptr._context)
-            self._resizable = False
-        else:
-            self._resizable = True
+        self._resizable = data_ptr._block is not None or data_ptr.address == 0
         self._id = _new_id()
         self._pointer = data_ptr
         self._nbytes = nbytes
@@ -135,23 +133,14 @@ class Storage:
             )
         moved = allocate(runtime.device(self.device), nbytes)
         kept = (min(nbytes, self._nbytes),)
-        copy_into(*(Tensor.from_storage(storage, kept, np.uint8) for storage in (moved, self)))
+        target, source = (Tensor.from_storage(storage, kept, np.uint8) for storage in (moved, self))
+        copy_into(target, source)
         offsets = [tensor._offset_bytes() for tensor in tensors]
         moved._usage.version = self._usage.version
         self._pointer, self._nbytes, self._usage = moved._pointer, nbytes, moved._usage
         for tensor, offset in zip(tensors, offsets, strict=True):
-            tensor._array = self._view(tensor.shape, tensor.dtype, offset, tensor._array.strides)
-
-    def _view(
-        self,
-        shape: tuple[int, ...],
-        dtype: np.dtype[Any],
-        offset_bytes: int = 0,
-        strides_bytes: tuple[int, ...] | None = None,
-    ) -> Array:
-        pointer = self._pointer
-        start = pointer._start + offset_bytes
-        return np.ndarray(shape, dtype, pointer._buffer, start, strides_bytes)
+            old, buffer, start = tensor._array, self._pointer._buffer, self._pointer._start
+            tensor._array = np.ndarray(old.shape, old.dtype, buffer, start + offset, old.strides)
 
     def _adopt(self, tensor: Tensor) -> None:
         tensors = self._tensors

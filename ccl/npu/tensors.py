@@ -71,7 +71,11 @@ class Tensor:
     ) -> None:
         sizes, dtype = parse_shape(shape), parse_dtype(dtype)
         storage = allocate(runtime.device(device), math.prod(sizes) * dtype.itemsize)
-        self._attach(storage, storage._view(sizes, dtype), name)
+        try:
+            array = np.ndarray(sizes, dtype, storage._pointer._buffer, storage._pointer._start)
+        except ValueError as error:
+            raise ArgumentError(f"shape={shape!r}: {error}") from None
+        self._attach(storage, array, name)
 
     @classmethod
     def from_storage(

@@ -68,7 +68,7 @@ class Workspace:
 
 
 class TilingContext:
-    """A function sets `block_dim` and `tiling_key`, and appends to `tiling_data` and `workspace`."""
+    """A function sets `block_dim` and `tiling_key`, and adds to `tiling_data` and `workspace`."""
 
     __slots__ = (
         "attributes", "block_dim", "inputs", "instance_counts", "outputs", "platform",
