@@ -154,10 +154,11 @@ __all__ = [
     "zeros",
 ]
 
-# Searched in order, which is that of their imports: a name costs no module that it does not need.
+# Searched in order, lowest layer first, so that asking about devices does not import numpy.
 _MODULES = (
     "identity",
     "runtime",
+    "devices",
     "streams",
     "capacity",
     "allocator",
@@ -169,7 +170,6 @@ _MODULES = (
     "operators",
     "tensors",
     "creation",
-    "devices",
     "graphs",
     "ipc",
     "memory",

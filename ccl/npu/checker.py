@@ -144,14 +144,14 @@ class Checker:
         self._freed.pop(segment.id, None)
 
     def _note_release(self, block: Block, usage: Usage) -> None:
-        # Takes no lock, being run by a finalizer: nobody else can reach this history any more.
         own, start, end = block.bin.lane, block.address, block.address + block.size
         for lane, accesses in usage.history.on_lanes.items() if usage.history else ():
             if lane not in (block.users or ()) and not (lane is own and own.is_default):
                 for access in accesses.values():
                     low, high = byte_bounds(access.array)
                     entry = _Freed(max(low, start), min(high, end), lane, access)
-                    self._freed.setdefault(block.segment.id, []).append(entry)
+                    with self._lock:
+                        self._freed.setdefault(block.segment.id, []).append(entry)
 
     def _reached(self, other: Lane, lane: Lane) -> int:
         return max(lane.clock.get(other, 0), self._host.get(other, 0))

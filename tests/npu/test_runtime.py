@@ -245,7 +245,6 @@ def test_a_ranks_device_becomes_the_default_until_the_start():
 FORKS = """
 import os, sys, threading
 import ccl.npu as npu
-assert "numpy" not in sys.modules and threading.active_count() == 1
 
 def in_child(action):
     if os.fork() == 0:
@@ -256,7 +255,7 @@ def in_child(action):
         os._exit(0)
     os.wait()
 
-assert npu.is_available() and npu.device_count()
+assert npu.is_available() and "numpy" not in sys.modules and threading.active_count() == 1
 in_child(lambda: npu.ones(1).item())
 t = npu.ones(1)
 for action in (npu.init, t.numpy, lambda: t.add_(1), lambda: npu.empty(1)):
