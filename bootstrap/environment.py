@@ -55,10 +55,16 @@ def discover() -> Placement | None:
         )
     if nranks == 1:
         return Placement(0, 1, own_root(Address(LOOPBACK)).new_id())
-    comm_id = read("CCL_COMM_ID")
+    # `ccl run` has a root already, and a fixed port would keep its jobs from running side by side.
+    comm_id = None if read("CCL_JOB_ID") else read("CCL_COMM_ID")
     job_id = id_from_comm_id(comm_id) if comm_id else family.job_id(nranks)
+    return Placement(rank, nranks, id_of_call(job_id, next(_calls)))
+
+
+def id_of_call(job_id: UniqueId, number: int) -> UniqueId:
+    """The id that each rank of the job computes in this call of `discover`, counting from 0."""
     # Reusable, since a rank may be a shell script that runs one program after another.
-    return Placement(rank, nranks, derive_id(job_id, f"init {next(_calls)}", reusable=True))
+    return derive_id(job_id, f"init {number}", reusable=True)
 
 
 def first_host(node_list: str) -> str:

@@ -4,7 +4,8 @@ import math
 import time
 
 from ccl.bootstrap.checkin import withdraw
-from ccl.bootstrap.unique_id import UniqueId, derive_id
+from ccl.bootstrap.environment import id_of_call
+from ccl.bootstrap.unique_id import UniqueId
 from ccl.errors import AbortedError
 
 _DELAY_S = 0.25  # Ranks that finish together should not pay for this.
@@ -16,7 +17,7 @@ class Absence:
 
     def __init__(self, nranks: int, job_id: UniqueId, *other_ids: UniqueId) -> None:
         self._nranks = nranks
-        self._ids = [*other_ids, *(derive_id(job_id, f"init {n}") for n in range(_INITS))]
+        self._ids = [*other_ids, *(id_of_call(job_id, n) for n in range(_INITS))]
         self._first: AbortedError | None = None
         self._due = math.inf
 

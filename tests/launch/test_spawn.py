@@ -57,6 +57,7 @@ def test_results_come_in_rank_order_from_closures_and_test_modules(capsys):
 
 def test_ranks_communicate_and_can_init_again(monkeypatch):
     monkeypatch.setenv("INHERITED", "yes")
+    monkeypatch.setenv("CCL_COMM_ID", "meant for another launcher")
 
     def work(comm):
         with ccl.init() as other:
