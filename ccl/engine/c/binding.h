@@ -1,0 +1,44 @@
+/* The engine's Python types, and what they share. Everything here needs the GIL.
+ * _engine.pyi documents what Python sees. */
+#ifndef CCL_BINDING_H
+#define CCL_BINDING_H
+
+#include "engine.h"
+
+#define PY_ARRAY_UNIQUE_SYMBOL ccl_engine_numpy_api
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#define NPY_TARGET_VERSION NPY_2_0_API_VERSION
+#ifndef IMPORTS_NUMPY
+#define NO_IMPORT_ARRAY
+#endif
+#include <numpy/arrayobject.h>
+#include <structmember.h>
+
+extern PyTypeObject EngineType, PlanType, RunType;
+
+typedef struct {
+    bool waiting;  /* Python code that runs now is a signal handler, or serves an event. */
+    bool grouping; /* Calls are being collected. */
+} ThreadState;
+
+extern _Thread_local ThreadState this_thread;
+extern unsigned fork_generation;
+extern PyObject *segment_spans;   /* ccl.segment.SPANS */
+extern PyObject *library_folders; /* Code in these is not the caller that errors should cite. */
+
+/* engine_type.c */
+Port *find_port(Engine *, int peer, int lane);
+
+/* run_type.c */
+Run *run_new(Plan *, PyObject *source, PyObject *target, PyObject *result, uint64_t tag,
+             double timeout_s);
+void submit(Run *);
+void reap(Engine *);
+
+/* call_cache.c */
+PyObject *engine_call(Engine *, PyObject *const *args, Py_ssize_t n_args);
+PyObject *engine_prepare(Engine *, PyObject *const *args, Py_ssize_t n_args);
+PyObject *engine_remember(Engine *, PyObject *const *args, Py_ssize_t n_args);
+void forget_calls(Engine *);
+
+#endif

@@ -1,0 +1,33 @@
+/* Copies between a strided array and the plain bytes of its elements, in index order. */
+#ifndef CCL_LAYOUT_H
+#define CCL_LAYOUT_H
+
+#include <stdbool.h>
+#include <stddef.h>
+
+enum { MAX_AXES = 64 };
+
+typedef struct {
+    size_t length;
+    ptrdiff_t stride_bytes;
+} Axis;
+
+/* Stretches of contiguous bytes, laid out along axes. All zeros means one plain stretch. */
+typedef struct {
+    size_t stretch_bytes;
+    size_t swap_bytes; /* If not 0, each unit of this size is stored in reverse. */
+    int n_axes;
+    Axis *axes;
+} Layout;
+
+static inline bool layout_is_plain(const Layout *layout) {
+    return !layout->stretch_bytes;
+}
+
+/* `offset_bytes` and `nbytes` count plain bytes, and are multiples of `swap_bytes`. */
+void layout_pack(const Layout *, const char *array, size_t offset_bytes, char *plain,
+                 size_t nbytes);
+void layout_unpack(const Layout *, char *array, size_t offset_bytes, const char *plain,
+                   size_t nbytes);
+
+#endif
