@@ -1,0 +1,161 @@
+"""Calls on device tensors: they go on the current stream, and the checker sees them."""
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ccl.comm.collectives import BROADCAST, REDUCE
+from ccl.comm.group import open_group
+from ccl.comm.intake import Array
+from ccl.comm.issue import Invocation, present, take_operands
+from ccl.comm.ragged import GATHER, SCATTER
+from ccl.comm.request import Operation
+from ccl.comm.streamed import StreamedCall, launch_among
+from ccl.comm.work import Work
+from ccl.config import checked_seconds
+from ccl.errors import ArgumentError, UsageError
+from ccl.npu import external
+from ccl.npu.tensors import Tensor
+
+if TYPE_CHECKING:
+    from ccl.comm.core import Core
+
+_ROOTED = frozenset({BROADCAST, REDUCE, GATHER, SCATTER})
+
+
+def dispatch(
+    core: "Core",
+    operation: Operation,
+    x: Any,
+    out: Any,
+    op: object,
+    peer: object,
+    detail: object,
+    timeout: object,
+    async_op: object,
+    subject: object = None,
+) -> Any:
+    """Takes the calls that are not in the engine's cache, which knows only numpy arrays."""
+    if type(x) is not Tensor and type(out) is not Tensor:
+        return core.issuer.issue((operation, x, out, op, peer, detail, timeout), async_op, subject)
+    # The usual case: a blocking call that may as well run now, as one on the tensors' memory.
+    if type(x) is Tensor and async_op is False and core.device >= 0 and not open_group():
+        written = x if out is None and operation.in_place else out
+        is_read_only = operation in _ROOTED and (peer == core.rank) == (operation is BROADCAST)
+        if type(written) is Tensor and external.inline_arrays(
+            core.device, x, None if is_read_only and operation is not SCATTER else written
+        ):
+            view = None if out is None else out._array
+            result = core.engine.call(
+                operation, x._array, view, op, peer, detail, timeout, False, (x._id, x.name)
+            )
+            return written if result is written._array else _present_rare(result, written)
+    return _issue(core, Invocation(operation, x, out, op, peer, detail, timeout), async_op)
+
+
+def _present_rare(result: Any, written: Tensor) -> Any:
+    if isinstance(result, tuple):
+        return _present_rare(result[0], written), result[1]
+    if isinstance(result, np.ndarray):
+        return written if result is written._array else written[: len(result)]
+    return result
+
+
+class DeviceCall:
+    """A checked call on tensors, with what it reads and writes."""
+
+    def __init__(self, core: "Core", call: Invocation) -> None:
+        self.core, self.name, self.reduces = core, call.operation.name, call.operation.reduces
+        self._call = call
+        self._allocated: list[Tensor] = []
+        self._x, self._out = take_operands(call)
+        given = [each for each in (call.x, call.out) if isinstance(each, Tensor)]
+        for tensor in given:
+            if tensor.device != core.device:
+                raise ArgumentError(
+                    f"{external.describe(tensor)} is on device {tensor.device}, and the "
+                    f"communicator on device {core.device}; make it with device=comm.device"
+                )
+        if call.timeout is not None:
+            checked_seconds(call.timeout, "timeout")
+        views = [operand and operand.view for operand in (self._x, self._out)]
+        self.request = core.issuer.build(call, *views, self._allocate)
+        parts = self.request.parts
+        self._subject = given[0].id, given[0].name
+        self.copies_input = not any(part.resolve for part in parts) and any(
+            part.source is not None and part.source is not views[0] for part in parts
+        )
+        is_root = call.peer == core.rank
+        gets_result = {BROADCAST: not is_root, REDUCE: is_root, GATHER: is_root}
+        target = call.x if call.out is None and call.operation.in_place else call.out
+        writes = isinstance(target, Tensor) and parts and gets_result.get(call.operation, True)
+        self.writes = [target] * bool(writes) + self._allocated
+        self.reads = [call.x] if isinstance(call.x, Tensor) and parts else []
+
+    def bind(self) -> Work:
+        """Fresh runs for the call. A graph needs them at each replay."""
+        work = self.core.issuer.bind(self.request, self._call, None, None)
+        for run in work._runs:
+            run.subject = self._subject
+        finish = self.request.finish
+        work._finish = lambda: self.present(finish(work._runs) if finish else self.request.result)
+        return work
+
+    def present(self, result: Any) -> Any:
+        x = self._x and self._x._replace(convert=lambda _: self._allocated[-1])
+        return present(result, x or self._out, self._out)
+
+    def _allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        self._allocated.append(external.empty_on(self.core.device, shape, dtype))
+        return self._allocated[-1]._array
+
+
+def _issue(core: "Core", call: Invocation, async_op: object) -> Any:
+    core.check_usable(call.operation.name)
+    if call.operation.takes_objects:
+        return core.issuer.issue(call, async_op)
+    with core.issuer.refusing(call.operation):
+        checked = DeviceCall(core, call)
+        if is_deferred := external.is_deferred(core.device):
+            _check_deferrable(checked)
+    group = open_group()
+    if not is_deferred and (group or async_op):
+        return core.issuer.start(_in_flight(checked), async_op)
+    streamed = StreamedCall(checked, is_deferred)
+    if group:
+        group.entries.append(streamed)
+        group.has_streamed_calls = True
+        return streamed.work
+    launch_among([streamed])
+    if async_op:
+        return streamed.work
+    if is_deferred and not checked.request.finish:
+        return checked.present(checked.request.result)
+    return streamed.work.wait()
+
+
+def _check_deferrable(checked: DeviceCall) -> None:
+    if checked.copies_input:
+        raise ArgumentError("x and out overlap, which a stream cannot allow; pass a clone of x")
+    if external.is_capturing() and (checked.request.finish or len(checked.request.parts) > 2):
+        raise UsageError(
+            f"{checked.name}: a graph cannot capture a call that learns its lengths or its sender "
+            "as it runs; pass the counts, out and the source"
+        )
+
+
+def _in_flight(checked: DeviceCall) -> Work:
+    """For a call that starts in the default stream's order, and then runs beside it."""
+    work = checked.bind()
+    flight = external.begin(
+        checked.name, checked.core.device, checked.reads, checked.writes, reduces=checked.reduces
+    )
+    work._finish = functools.partial(_land, flight, work._finish)
+    return work
+
+
+def _land(flight: external.Flight, finish: Any) -> Any:
+    flight.finish()
+    flight.observe()
+    return finish()

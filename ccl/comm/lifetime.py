@@ -1,0 +1,70 @@
+"""The communicators that are open in this process, which are closed at exit if need be."""
+
+import atexit
+import functools
+import os
+import sys
+import threading
+from typing import TYPE_CHECKING
+
+from ccl.comm.progress import THREAD_PREFIX, start_thread
+from ccl.engine import _engine as native
+from ccl.errors import Error
+from ccl.log import logger
+
+if TYPE_CHECKING:
+    from ccl.comm.core import Core
+
+_live: "dict[Core, None]" = {}
+os.register_at_fork(after_in_child=_live.clear)
+
+
+def live_cores() -> "list[Core]":
+    return list(_live)
+
+
+def add(core: "Core") -> None:
+    _live[core] = None
+    _hook_exit(os.getpid())
+
+
+def remove(core: "Core") -> None:
+    _live.pop(core, None)
+
+
+def close_dropped(core: "Core") -> None:
+    """For a communicator that was garbage-collected, which may happen in any thread."""
+    if core not in _live or core.is_closed:
+        return
+    if native.is_waiting() or threading.current_thread().name.startswith(THREAD_PREFIX):
+        start_thread("close", _close_and_log, core, "")
+    else:
+        _close_and_log(core, "")
+
+
+@functools.cache
+def _hook_exit(pid: int) -> None:
+    atexit.register(_close_all)
+    if util := sys.modules.get("multiprocessing.util"):  # Its children skip atexit.
+        util.Finalize(None, _close_all_in_child, exitpriority=0)
+
+
+def _close_all_in_child() -> None:
+    if sys.modules["multiprocessing.process"].parent_process():
+        _close_all()
+
+
+def _close_all() -> None:
+    uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    remark = f", on an uncaught {type(uncaught).__name__}" if uncaught else ""
+    for core in reversed(live_cores()):
+        if uncaught and core.engine.busy:
+            core.abort_for(f"it is exiting{remark}")
+        _close_and_log(core, remark)
+
+
+def _close_and_log(core: "Core", remark: str) -> None:
+    try:
+        core.close(remark)
+    except Error as error:
+        logger.warning("%s was never closed, and had failed: %r", core.label, error)

@@ -1,0 +1,119 @@
+"""Finds where ranks' calls differ, and says who passed what."""
+
+import collections
+import time
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from ccl.comm.call import describe
+from ccl.comm.reports import PastCall, Report, past_call
+from ccl.engine._engine import Run
+from ccl.errors import MismatchError, name_ranks
+
+if TYPE_CHECKING:
+    from ccl.comm.core import Core
+
+_SURVEY_S = 0.3  # For the ranks that merely add to the picture.
+_WITNESS_S = 5.0  # For the rank that is known to differ, on a machine that may be overloaded.
+_CONFIRM_S = 5.0
+_CONFIRM_INTERVAL_S = 0.01
+_MOST_LINES = 12
+
+
+def first_difference(core: "Core", reports: Iterable[Report | None]) -> int | None:
+    """The number of the first collective on which some report disagrees with this rank."""
+    ours = {run.number: run.hash for run in core.engine.runs(True) if not run.call.is_message}
+    numbers = [
+        call.number
+        for report in reports
+        if report
+        for call in report.calls().values()
+        if ours.get(call.number, call.hash) != call.hash
+    ]
+    return min(numbers, default=None)
+
+
+def explain_collective(core: "Core", number: int, witness: int) -> MismatchError:
+    """For a difference from `witness`, seen in the collective with that number."""
+    reports = core.reports.survey([witness], number, _SURVEY_S)
+    if not reports.get(witness):
+        reports |= core.reports.survey([witness], number, _WITNESS_S, everybody=False)
+    number = first_difference(core, reports.values()) or number
+    calls = {rank: report and report.calls().get(number) for rank, report in reports.items()}
+    for run in core.engine.runs(True):
+        if run.number == number and not run.call.is_message:
+            calls[core.rank] = past_call(run, number)
+    known = {rank: call for rank, call in sorted(calls.items()) if call}
+    lines, remedy = _compare(core, known)
+    if absent := [rank for rank, report in reports.items() if report and rank not in known]:
+        lines.append(f"{name_ranks(absent)}: not in this call yet")
+    if silent := [rank for rank, report in reports.items() if not report]:
+        lines.append(f"{name_ranks(silent)}: no answer")
+    heading = f"ranks disagree on call #{number} of {core.label}:"
+    return MismatchError(
+        "\n  ".join([heading, *lines]) + f"\n{remedy}", _odd_ranks(known) or [witness]
+    )
+
+
+def _compare(core: "Core", calls: dict[int, PastCall]) -> tuple[list[str], str]:
+    n_texts, n_hashes = (len({call[field] for call in calls.values()}) for field in (2, 1))
+    differ_in_method = n_texts == 1 and n_hashes > 1
+    groups = collections.defaultdict(list)
+    for rank, call in calls.items():
+        groups[f"{call.text}{f' by {call.method}' * differ_in_method} {call.site}"].append(rank)
+    lines = [f"{name_ranks(ranks)}: {text}" for text, ranks in groups.items()]
+    if len(lines) > _MOST_LINES:
+        lines[_MOST_LINES:] = [f"and {len(lines) - _MOST_LINES} more"]
+    if differ_in_method:
+        return lines, f"Tuner {core.config.tuner!r} must give the same answers on every rank."
+    if n_texts > 1 and n_hashes == 1:
+        return lines, "The rows that one rank sends another must be the rows that it expects."
+    return lines, "Every rank must make the same calls in the same order, with like arguments."
+
+
+def _odd_ranks(calls: dict[int, PastCall]) -> list[int]:
+    """The ranks outside the majority; all of them if there is none."""
+    counts = collections.Counter(call.hash for call in calls.values())
+    usual = [each for each, count in counts.items() if len(calls) < 2 * count < 2 * len(calls)]
+    return [rank for rank, call in calls.items() if call.hash not in usual]
+
+
+def explain_message(core: "Core", run: Run, sender: int, signature: int) -> MismatchError:
+    """For a receive that met a send of another dtype or length."""
+    if sender == core.rank:
+        sends = [past_call(r, r.tag) for r in core.engine.runs(True) if r.call.is_send]
+    else:
+        report = core.reports.survey([sender], 0, _WITNESS_S, everybody=False)[sender]
+        sends = [PastCall(*fields) for fields in report.sends] if report else []
+    theirs = next(
+        (f"{s.text}, tag {run.tag}, {s.site}" for s in sends if s[:2] == (run.tag, signature)),
+        "a send of another dtype or length",
+    )
+    return MismatchError(
+        f"a send and its receive disagree on {core.label}:\n  rank {sender}: {theirs}\n"
+        f"  rank {core.rank}: {describe(run)}\n"
+        "A receive needs the sender's dtype and number of elements.",
+        sorted({sender, core.rank}),
+    )
+
+
+def confirm_last_call(core: "Core") -> None:
+    """Before closing, see that the others made the last collective as this rank did.
+
+    A rank can finish a broadcast or the like on its neighbour's word alone, and no later call
+    would now tell it otherwise. It does not wait long for a rank that is merely late.
+    """
+    number = core.engine.n_collectives
+    runs = [r for r in core.engine.runs(True) if r.number == number and not r.call.is_message]
+    if not runs or runs[0].call.synchronises:
+        return
+    deadline = time.monotonic() + min(_CONFIRM_S, core.config.timeout)
+    unsure = core.peers.watched - {core.rank}
+    while unsure and (rest_s := deadline - time.monotonic()) > 0:
+        for rank, report in core.reports.survey(unsure, number, rest_s, everybody=False).items():
+            if first_difference(core, [report]):
+                core.abort.set(explain_collective(core, number, rank))
+            elif report and (report.n_collectives >= number or report.is_closing):
+                unsure.remove(rank)
+        if core.abort.wait(_CONFIRM_INTERVAL_S if unsure else 0):
+            return

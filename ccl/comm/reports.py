@@ -1,0 +1,171 @@
+"""What a rank tells the others of itself when a wait has gone slow, and how they ask.
+
+The control thread answers, so a rank reports while its program computes, sleeps or waits.
+"""
+
+import time
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ccl.comm import lifetime
+from ccl.comm.call import describe, site_of
+from ccl.engine import _engine as native
+
+if TYPE_CHECKING:
+    from ccl.comm.core import Core
+
+_N_REPORTED_CALLS = 8
+_MAX_TEXT_CHARS = 1000
+_MOST_RANKS_SURVEYED = 64  # Past this, a survey follows who waits for whom.
+
+Chain = Sequence[tuple[str, str]]
+"""Waits, each for the rank of the next: a key that is the wait's alone, and a line about it."""
+
+
+class PastCall(NamedTuple):
+    number: int
+    hash: int
+    text: str
+    site: str
+    method: str
+
+
+class Report(NamedTuple):
+    """One rank's account of one communicator. It travels as a list."""
+
+    n_collectives: int = 0
+    collectives: Sequence[Any] = ()
+    """Fields of PastCall, for the collectives up to the one that was asked about."""
+    sends: Sequence[Any] = ()
+    """Likewise for its latest sends to the asker, each with its tag for a number."""
+    last_call: str = ""
+    is_waiting: bool = False
+    waits_for: Sequence[int] = ()
+    chain: Chain = ()
+    is_closing: bool = False
+    remark: str = ""
+
+    def calls(self) -> dict[int, PastCall]:
+        return {fields[0]: PastCall(*fields) for fields in self.collectives}
+
+
+def past_call(run: native.Run, number: int) -> PastCall:
+    return PastCall(number, run.hash, _plain(str(run.call)), _plain(site_of(run)), run.call.method)
+
+
+def own_report(core: "Core", asker: int | None = None, number: int = 0) -> Report:
+    """For a rank that waits in the collective with that number, or with 0 in none."""
+    runs = core.engine.runs(True)
+    newest = min(number or core.engine.n_collectives, core.engine.n_collectives)
+    collectives = [
+        past_call(run, run.number)
+        for run in runs
+        if not run.call.is_message and newest - _N_REPORTED_CALLS < run.number <= newest
+    ]
+    sends = sorted((r for r in runs if r.call.is_send and r.peer == asker), key=lambda r: -r.number)
+    distinct_sends = {(run.tag, run.hash): run for run in reversed(sends)}.values()
+    last = max(runs, key=lambda run: run.order, default=None)
+    return Report(
+        n_collectives=core.engine.n_collectives,
+        collectives=collectives,
+        sends=[past_call(run, run.tag) for run in distinct_sends][-_N_REPORTED_CALLS * 8 :],
+        last_call=_plain(describe(last)) if last else "",
+        is_waiting=bool(last and last.state == native.RUN_PENDING),
+        waits_for=core.stalls.waits_for()[:_MOST_RANKS_SURVEYED],
+        chain=_chain(core, number),
+        is_closing=core.is_closed,
+    )
+
+
+def current_activity(core: "Core") -> str:
+    """Such as 'in barrier(), call #4, at train.py:9', to follow a verb."""
+    runs = core.engine.runs(True)
+    if pending := [run for run in runs if run.state == native.RUN_PENDING]:
+        return f"in {describe(pending[0])}"
+    if runs:
+        return f"after {describe(max(runs, key=lambda run: run.order))}"
+    return "before its first call" if core.settled.is_set() else "during init"
+
+
+def own_status(core: "Core") -> dict[str, Any]:
+    """For `ccl status`."""
+    report = own_report(core)
+    return {
+        "hash": f"{core.hash:016x}",
+        "name": core.config.name and _plain(core.config.name),
+        "rank": core.rank,
+        "size": core.size,
+        "state": core.state.value,
+        "error": core.abort.error and _plain(str(core.abort.error)),
+        "n_collectives": report.n_collectives,
+        "last_call": report.last_call,
+        "waiting_s": core.stalls.longest_s(),
+        "waits_for": report.waits_for,
+    }
+
+
+def _chain(core: "Core", number: int) -> Chain:
+    """What keeps the asker's call from finishing, as far as this rank knows."""
+    if 0 < number <= core.engine.n_collectives:
+        return core.stalls.chain_behind(number)  # We have made that call too, and also wait.
+    thread = core.engine.last_thread or core.creating_thread
+    for other in lifetime.live_cores():
+        if chain := other.stalls.chain_of(thread):
+            return [(key, _plain(line)) for key, line in chain]
+    return ()
+
+
+def _plain(text: str) -> str:
+    """Short enough, and with nothing that a message cannot encode, such as a file's odd bytes."""
+    return text[:_MAX_TEXT_CHARS].encode(errors="replace").decode()
+
+
+class Reports:
+    """The latest report from each rank that was asked."""
+
+    def __init__(self, core: "Core") -> None:
+        self._core = core
+        self._latest: dict[int, tuple[float, Report]] = {}
+        self._unanswered: set[int] = set()  # One question each, so a stopped rank gets no backlog.
+        core.peers.on("ask", lambda rank, message, _: self.tell(rank, message["number"]))
+        core.peers.on("report", self._on_report)
+
+    def of(self, rank: int, since: float = 0.0) -> Report | None:
+        """A rank's farewell, or else its latest report if that came after `since`."""
+        received_at, report = self._latest.get(rank, (-1.0, None))
+        return self._core.peers.left.get(rank) or (report if received_at >= since else None)
+
+    def ask(self, ranks: Iterable[int], number: int) -> None:
+        peers = self._core.peers
+        for rank in set(ranks) - self._unanswered - peers.left.keys() - {self._core.rank}:
+            self._unanswered.add(rank)
+            peers.send(rank, "ask", number=number)
+
+    def tell(self, rank: int, number: int) -> None:
+        self._core.peers.send(rank, "report", report=own_report(self._core, rank, number))
+
+    def survey(
+        self, suspects: Iterable[int], number: int, timeout_s: float, everybody: bool = True
+    ) -> dict[int, Report | None]:
+        """Fresh reports from the suspects and, if `everybody`, from the other ranks too."""
+        core, began = self._core, time.monotonic()
+        ranks = set(suspects)
+        if everybody and core.size <= _MOST_RANKS_SURVEYED:
+            ranks.update(range(core.size))
+
+        def complete() -> bool:
+            reports = {rank: self.of(rank, began) for rank in ranks - {core.rank}}
+            if everybody:
+                ranks.update(*(report.waits_for for report in reports.values() if report))
+            silent = [rank for rank in ranks - {core.rank} if not reports.get(rank)]
+            self.ask(silent, number)
+            return not silent
+
+        core.peers.wait_until(complete, timeout_s)
+        return {rank: self.of(rank, began) for rank in sorted(ranks - {core.rank})}
+
+    def _on_report(self, rank: int, message: dict[str, Any], _: list[int]) -> None:
+        with self._core.peers.news:
+            self._unanswered.discard(rank)
+            self._latest[rank] = time.monotonic(), Report(*message["report"])
+            self._core.peers.news.notify_all()

@@ -1,0 +1,99 @@
+"""Calls that are jobs on a device's stream.
+
+A collective takes its place in the communicator's order when its job is queued, and is held there
+until the stream reaches it. Sends and receives have no such place, and start with the job.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from ccl.comm.work import Work
+from ccl.engine import _engine as native
+from ccl.npu import external, streams
+
+if TYPE_CHECKING:
+    from ccl.comm.device import DeviceCall
+
+
+class StreamedCall:
+    """A call, and the stream that was current when it was made."""
+
+    def __init__(self, call: "DeviceCall", is_deferred: bool) -> None:
+        self.call = call
+        self.is_captured = external.is_capturing()
+        self.stream = streams.current_stream(call.core.device) if is_deferred else None
+        if self.is_captured:
+            self.work = Work(call.core, (), call.present(call.request.result))
+        else:
+            self.work = call.bind()
+
+    def issue(self) -> Work:
+        """Take the call's place in the order."""
+        work = self.call.bind() if self.is_captured else self.work
+        collectives = [run for run in work._runs if not run.call.is_message]
+        for run in collectives:
+            run.hold(True)
+        native.submit(collectives)
+        return work
+
+    def _discard(self, keep_places: bool) -> None:
+        self.work._discard(keep_places)
+
+
+def launch_among(entries: Sequence[Work | StreamedCall]) -> list[Work]:
+    """Submit a group's entries in order, and return the ones that are on no stream.
+
+    The calls for one stream become one job, so that its sends and receives can meet.
+    """
+    by_stream: dict[streams.Stream | None, list[StreamedCall]] = {}
+    issued: dict[StreamedCall, Work] = {}
+    for entry in entries:
+        if isinstance(entry, Work):
+            native.submit(entry._runs)
+            continue
+        by_stream.setdefault(entry.stream, []).append(entry)
+        if len(entries) > 1 and not entry.is_captured:
+            issued[entry] = entry.issue()
+    for stream, calls in by_stream.items():
+        with streams.stream(stream) if stream else contextlib.nullcontext():
+            _launch(calls, issued)
+    return [entry for entry in entries if isinstance(entry, Work)]
+
+
+def _launch(calls: list[StreamedCall], issued: dict[StreamedCall, Work]) -> None:
+    def issue() -> Callable[[], None]:
+        works = [issued.get(call) or call.issue() for call in calls]
+        runs = [run for work in works for run in work._runs]
+
+        def run_all() -> None:
+            for run in runs:
+                run.hold(False)
+            native.complete(runs)
+            for run in runs:
+                if run.state == native.RUN_FAILED:
+                    works[[run in work._runs for work in works].index(True)]._outcome()
+
+        return run_all
+
+    checked = [call.call for call in calls]
+    event = external.launch(
+        ", ".join(dict.fromkeys(call.name for call in checked)),
+        checked[0].core.device,
+        list(itertools.chain.from_iterable(call.reads for call in checked)),
+        list(itertools.chain.from_iterable(call.writes for call in checked)),
+        issue,
+        reduces=any(call.reduces for call in checked),
+    )
+    for call in calls:
+        if event and (finish := call.work._finish):
+            call.work._finish = _after(event, finish)
+
+
+def _after(event: streams.Event, finish: Callable[[], object]) -> Callable[[], object]:
+    def finish_after_event() -> object:
+        event.synchronize()
+        return finish()
+
+    return finish_after_event
