@@ -57,7 +57,7 @@ def pack_error(error: Error) -> list[object]:
 def unpack_error(packed: object) -> Error:
     """The inverse of `pack_error`."""
     match packed:
-        case [str(name), str(message), [*ranks]] if all(type(rank) is int for rank in ranks):
+        case [str(name), str(message), list(ranks)] if all(type(rank) is int for rank in ranks):
             return _BY_NAME.get(name, Error)(message, ranks)
     return TransportError("a peer reported a failure in a form that this version cannot read")
 

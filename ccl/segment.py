@@ -14,6 +14,8 @@ from ccl._os import Mapping, memory_file
 SPANS: list[tuple[int, int, int]] = []
 """The first address, end address and id of each live segment, sorted. The engine searches it."""
 
+_Listener = weakref.WeakMethod[Callable[[int], None]]
+
 _ids = itertools.count(1)  # Never reused, so a peer cannot take a new segment for an old one.
 _live: "weakref.WeakValueDictionary[int, Segment]" = weakref.WeakValueDictionary()
 
@@ -33,7 +35,7 @@ class Segment:
         except OSError:
             os.close(self.fd)
             raise
-        self._on_free: list[Callable[[int], None]] = []
+        self._on_free: list[_Listener] = []
         span = (self.mapping.address, self.mapping.address + nbytes, self.id)
         bisect.insort(SPANS, span)
         _live[self.id] = self
@@ -42,8 +44,11 @@ class Segment:
         self._finalizer.atexit = False
 
     def on_free(self, listener: Callable[[int], None]) -> None:
-        """Have `listener` called with the id when the segment is freed. It must not block."""
-        self._on_free.append(listener)
+        """Have a method called with the id when the segment is freed, if its object still lives."""
+        self._on_free[:] = [
+            *(each for each in self._on_free if each()),
+            weakref.WeakMethod(listener),
+        ]
 
     def free(self) -> None:
         """Stop lending the segment and tell its borrowers. Dropping the object does the same."""
@@ -57,9 +62,10 @@ def find_segment(segment_id: int) -> Segment | None:
 
 
 def _free(
-    fd: int, _mapping: Mapping, span: tuple[int, int, int], listeners: list[Callable[[int], None]]
+    fd: int, _mapping: Mapping, span: tuple[int, int, int], listeners: list[_Listener]
 ) -> None:
     SPANS.remove(span)
     os.close(fd)
-    for listener in listeners:
-        listener(span[2])
+    for reference in listeners:
+        if listener := reference():
+            listener(span[2])

@@ -1,0 +1,110 @@
+/* A link: an ordered stream of messages to one peer and back. No operation blocks.
+ * One thread uses a link at a time. */
+#ifndef CCL_LINK_H
+#define CCL_LINK_H
+
+#include <poll.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define LINK_CAPSULE "ccl.transports.Link"
+
+enum {
+    /* A message up to this size is sent whole or not at all. */
+    SMALL_MESSAGE_BYTES = 8 << 10,
+    /* Links cut messages only at multiples of this, so that no element is ever split. */
+    GRAIN_BYTES = 32,
+};
+
+typedef enum {
+    LINK_DONE,
+    LINK_AGAIN,
+    LINK_NEEDS_MAPPING, /* Like AGAIN, said once: Python must map `wanted_segment`. */
+    LINK_BROKEN,        /* For good. */
+} LinkStatus;
+
+/* Links look at `nbytes` alone. */
+typedef struct {
+    uint64_t signature;
+    uint64_t word;
+    uint32_t nbytes;
+    uint32_t kind;
+} Header;
+
+/* How a payload should cross shared memory. A link that cannot comply stages it instead. */
+typedef enum {
+    WAY_STAGED,   /* Copied into the queue. */
+    WAY_STREAMED, /* The same, with stores that bypass the cache. */
+    WAY_PULLED,   /* Lent: the peer has the kernel copy it out of our address space. */
+    WAY_MAPPED,   /* Lent: the peer maps our segment and reads it in place. */
+    N_WAYS,
+} Way;
+
+/* An outgoing message. Pass the same one until `send` is done; the payload is then free. */
+typedef struct {
+    Header header;
+    const char *payload;
+    Way way;
+    uint64_t segment_id; /* These two are for WAY_MAPPED. */
+    const char *segment_start;
+    bool begun; /* These two are the link's, and start at zero. */
+    size_t sent_bytes;
+} Message;
+
+enum { WANT_READ = 1, WANT_WRITE = 2 };
+
+typedef struct Link Link;
+
+typedef struct {
+    LinkStatus (*send)(Link *, Message *);
+    /* Until this is done, the peer may not notice what was sent or consumed. */
+    LinkStatus (*flush)(Link *);
+    /* Begin the next incoming message, unless one is under way. Done: `header` is its header. */
+    LinkStatus (*peek)(Link *);
+    /* Show some of its unread bytes where they lie. They are aligned as the sender's were. */
+    LinkStatus (*view)(Link *, const char **bytes, size_t *nbytes);
+    /* Finish with viewed bytes. Only if this is done may what was read be trusted.
+     * The message ends with its last byte; an empty one ends with a call for zero bytes. */
+    LinkStatus (*consume)(Link *, size_t nbytes);
+    /* Copy and consume some unread bytes. `target` has room for all of them. */
+    LinkStatus (*read)(Link *, char *target, size_t *nbytes);
+    /* Ask to be woken, or stop asking. The caller fences and tries again before it sleeps. */
+    void (*set_asleep)(Link *, bool asleep);
+    /* What to poll for; a link that rings the doorbell instead leaves `fd` negative. */
+    void (*describe_wait)(Link *, int wants, struct pollfd *);
+    /* Take back anything lent. The link is not used afterwards. */
+    void (*shut)(Link *);
+    void (*destroy)(Link *);
+} LinkOps;
+
+struct Link {
+    const LinkOps *ops;
+    bool receiving; /* A message is under way; the next two describe it. */
+    Header header;
+    size_t unread_bytes;
+    uint64_t wanted_segment;
+    int error_number; /* Why it broke; 0 if the peer closed it. */
+};
+
+static inline size_t min_size(size_t a, size_t b) {
+    return a < b ? a : b;
+}
+
+static inline void link_begin_message(Link *link, const Header *header) {
+    link->header = *header;
+    link->unread_bytes = link->header.nbytes;
+    link->receiving = true;
+}
+
+static inline void link_count_read(Link *link, size_t nbytes) {
+    link->unread_bytes -= nbytes;
+    link->receiving = link->unread_bytes > 0;
+}
+
+static inline LinkStatus link_break(Link *link, int error_number) {
+    link->error_number = error_number;
+    return LINK_BROKEN;
+}
+
+#endif

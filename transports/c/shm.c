@@ -1,0 +1,394 @@
+#include "shm.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <sys/uio.h>
+
+#include "shm_queue.h"
+#include "streaming_copy.h"
+
+enum {
+    /* A staged message is cut into about eight fragments, so that the reader starts early. */
+    MIN_FRAGMENT_BYTES = SMALL_MESSAGE_BYTES,
+    MAX_FRAGMENT_BYTES = 64 << 10,
+    BOUNCE_BYTES = 128 << 10,
+    N_SEGMENTS = 64,
+};
+
+typedef struct {
+    uint64_t id;
+    const char *start;
+    size_t nbytes;
+} Segment;
+
+typedef struct {
+    Link link;
+    Queue *out, *in;
+    int doorbell;
+    pid_t peer_pid;
+
+    /* Writing. Positions in the arena count bytes from the beginning of time. */
+    unsigned n_written, n_seen_released;
+    uint64_t arena_head, arena_tail;
+    uint64_t arena_head_after[N_SLOTS];
+    bool lending;
+    bool declined[N_WAYS];
+
+    /* Reading. */
+    unsigned n_read;
+    const char *fragment;  /* The bytes that `view` shows next, */
+    size_t fragment_bytes; /* and how many; 0 between fragments. */
+    bool borrowing;        /* The slot being read is a loan of the whole message. */
+    char *bounce;
+    Segment segments[N_SEGMENTS];
+    Segment answer;
+    atomic_bool answered;
+} ShmLink;
+
+size_t shm_file_bytes(void) {
+    return 2 * sizeof(Queue);
+}
+
+static bool peer_has_shut(const ShmLink *self) {
+    /* Acquire: whatever the peer wrote or released before it shut is visible after this. */
+    return atomic_load_explicit(&self->in->shut, memory_order_acquire);
+}
+
+/* ---- Writing ---- */
+
+static void look_for_releases(ShmLink *self) {
+    /* Acquire: the reader has finished with these slots, and their bytes, before we reuse them. */
+    unsigned n_released = atomic_load_explicit(&self->out->n_released, memory_order_acquire);
+    if (n_released != self->n_seen_released)
+        self->arena_tail = self->arena_head_after[(n_released - 1) % N_SLOTS];
+    self->n_seen_released = n_released;
+}
+
+static bool seems_to_have_room(const ShmLink *self, uint64_t arena_end) {
+    return self->n_written - self->n_seen_released < N_SLOTS &&
+           arena_end - self->arena_tail <= ARENA_BYTES;
+}
+
+/* The next slot, if it is free and so is the arena up to `arena_end`. */
+static Slot *claim_slot(ShmLink *self, uint64_t arena_end) {
+    if (!seems_to_have_room(self, arena_end)) {
+        look_for_releases(self);
+        if (!seems_to_have_room(self, arena_end))
+            return NULL;
+    }
+    self->arena_head = self->arena_head_after[self->n_written % N_SLOTS] = arena_end;
+    return &self->out->slots[self->n_written % N_SLOTS];
+}
+
+static void publish(ShmLink *self, Slot *slot, FragmentKind kind, Message *message) {
+    slot->kind = kind;
+    slot->header = message->header;
+    message->begun = true;
+    /* Release: the reader trusts the slot and its payload once it sees the stamp. */
+    atomic_store_explicit(&slot->stamp, ++self->n_written, memory_order_release);
+}
+
+static LinkStatus wait_for_reader(ShmLink *self) {
+    return peer_has_shut(self) ? link_break(&self->link, 0) : LINK_AGAIN;
+}
+
+static LinkStatus send_inline(ShmLink *self, Message *message) {
+    Slot *slot = claim_slot(self, self->arena_head);
+    if (!slot)
+        return wait_for_reader(self);
+    if (message->header.nbytes)
+        memcpy(slot->bytes, message->payload, message->header.nbytes);
+    publish(self, slot, FRAGMENT_INLINE, message);
+    return LINK_DONE;
+}
+
+static LinkStatus send_staged(ShmLink *self, Message *message) {
+    size_t total = message->header.nbytes;
+    size_t most = min_size(total / 8 & -(size_t)4096, MAX_FRAGMENT_BYTES);
+    if (most < MIN_FRAGMENT_BYTES)
+        most = MIN_FRAGMENT_BYTES;
+    while (message->sent_bytes < total) {
+        size_t nbytes = min_size(total - message->sent_bytes, most);
+        size_t room = (nbytes + APART_BYTES - 1) & -(size_t)APART_BYTES;
+        uint64_t start = self->arena_head;
+        if (start % ARENA_BYTES + room > ARENA_BYTES) /* A fragment never wraps round. */
+            start += ARENA_BYTES - start % ARENA_BYTES;
+        Slot *slot = claim_slot(self, start + room);
+        if (!slot)
+            return wait_for_reader(self);
+        char *stage = self->out->arena + start % ARENA_BYTES;
+        if (message->way == WAY_STREAMED)
+            streaming_copy(stage, message->payload + message->sent_bytes, nbytes);
+        else
+            memcpy(stage, message->payload + message->sent_bytes, nbytes);
+        slot->nbytes = nbytes;
+        slot->offset = start % ARENA_BYTES;
+        publish(self, slot, FRAGMENT_STAGED, message);
+        message->sent_bytes += nbytes;
+    }
+    return LINK_DONE;
+}
+
+static LinkStatus lend(ShmLink *self, Message *message) {
+    Slot *slot = claim_slot(self, self->arena_head);
+    if (!slot)
+        return wait_for_reader(self);
+    bool mapped = message->way == WAY_MAPPED;
+    slot->nbytes = message->header.nbytes;
+    slot->offset = (uintptr_t)message->payload - (mapped ? (uintptr_t)message->segment_start : 0);
+    slot->segment_id = message->segment_id;
+    publish(self, slot, mapped ? FRAGMENT_MAPPED : FRAGMENT_PULLED, message);
+    self->lending = true;
+    return LINK_AGAIN;
+}
+
+static LinkStatus await_loan(ShmLink *self, Message *message) {
+    bool shut = peer_has_shut(self); /* First: a peer may release the loan and then shut. */
+    look_for_releases(self);
+    if (self->n_seen_released != self->n_written)
+        return shut ? link_break(&self->link, 0) : LINK_AGAIN;
+    self->lending = false;
+    /* Relaxed: it was written before the release that we have just seen. */
+    size_t declined = atomic_load_explicit(&self->out->declined_bytes, memory_order_relaxed);
+    message->sent_bytes = message->header.nbytes - min_size(declined, message->header.nbytes);
+    if (declined)
+        self->declined[message->way] = true;
+    return send_staged(self, message);
+}
+
+static LinkStatus shm_send(Link *link, Message *message) {
+    ShmLink *self = (ShmLink *)link;
+    if (message->header.nbytes <= INLINE_BYTES)
+        return send_inline(self, message);
+    if (self->lending)
+        return await_loan(self, message);
+    bool lent = message->way >= WAY_PULLED && !self->declined[message->way] &&
+                message->header.nbytes > SMALL_MESSAGE_BYTES;
+    return lent ? lend(self, message) : send_staged(self, message);
+}
+
+static LinkStatus shm_flush(Link *link) {
+    ShmLink *self = (ShmLink *)link;
+    atomic_bool *asleep = &self->in->writer_asleep;
+    /* Pairs with the sleeper's fence: either it sees our slots and releases, or we see its flag.
+     * The fences do all the ordering, so the flag itself is relaxed. */
+    atomic_thread_fence(memory_order_seq_cst);
+    if (atomic_load_explicit(asleep, memory_order_relaxed) &&
+        atomic_exchange_explicit(asleep, false, memory_order_relaxed))
+        eventfd_write(self->doorbell, 1);
+    return LINK_DONE;
+}
+
+/* ---- Reading ---- */
+
+static const Slot *current_slot(const ShmLink *self) {
+    return &self->in->slots[self->n_read % N_SLOTS];
+}
+
+static bool slot_has_arrived(const ShmLink *self) {
+    /* Acquire: pairs with `publish`. */
+    return atomic_load_explicit(&current_slot(self)->stamp, memory_order_acquire) ==
+           self->n_read + 1;
+}
+
+static LinkStatus await_slot(ShmLink *self) {
+    if (slot_has_arrived(self))
+        return LINK_DONE;
+    if (!peer_has_shut(self))
+        return LINK_AGAIN;
+    return slot_has_arrived(self) ? LINK_DONE : link_break(&self->link, 0);
+}
+
+static void release_slot(ShmLink *self) {
+    if (self->borrowing) /* Relaxed: the release below orders it. */
+        atomic_store_explicit(&self->in->declined_bytes, self->link.unread_bytes,
+                              memory_order_relaxed);
+    self->borrowing = false;
+    /* Release: our reads of the fragment come before the writer's reuse of it. */
+    atomic_store_explicit(&self->in->n_released, ++self->n_read, memory_order_release);
+}
+
+/* Give back a loan that we cannot read. The writer stages what is left of the message. */
+static LinkStatus decline_loan(ShmLink *self) {
+    release_slot(self);
+    shm_flush(&self->link);
+    return LINK_AGAIN;
+}
+
+static LinkStatus open_mapped(ShmLink *self, const Slot *slot) {
+    Segment *segment = &self->segments[slot->segment_id % N_SEGMENTS];
+    if (segment->id != slot->segment_id) {
+        if (!self->link.wanted_segment) {
+            self->link.wanted_segment = slot->segment_id;
+            return LINK_NEEDS_MAPPING;
+        }
+        /* Acquire: pairs with `shm_provide_segment`. */
+        if (!atomic_exchange_explicit(&self->answered, false, memory_order_acquire))
+            return LINK_AGAIN;
+        *segment = (Segment){self->link.wanted_segment, self->answer.start, self->answer.nbytes};
+        self->link.wanted_segment = 0;
+    }
+    if (!segment->start)
+        return decline_loan(self);
+    uint64_t offset = slot->offset;
+    if (offset > segment->nbytes || self->link.unread_bytes > segment->nbytes - offset)
+        return link_break(&self->link, EPROTO);
+    self->fragment = segment->start + offset;
+    self->fragment_bytes = self->link.unread_bytes;
+    return LINK_DONE;
+}
+
+/* Copy the next bytes of a pulled loan to `target`, where they become the current fragment. */
+static LinkStatus pull(ShmLink *self, const Slot *slot, char *target, size_t nbytes) {
+    uintptr_t address = slot->offset + self->link.header.nbytes - self->link.unread_bytes;
+    struct iovec here = {target, nbytes}, there = {(void *)address, nbytes};
+    if (!target || !self->peer_pid ||
+        process_vm_readv(self->peer_pid, &here, 1, &there, 1, 0) != (ssize_t)nbytes)
+        return decline_loan(self);
+    self->fragment = target;
+    self->fragment_bytes = nbytes;
+    return LINK_DONE;
+}
+
+/* Make `fragment` show unread bytes. Pulled ones go to `target`, if there is one. */
+static LinkStatus open_fragment(ShmLink *self, char *target) {
+    if (self->fragment_bytes)
+        return LINK_DONE;
+    LinkStatus status = await_slot(self);
+    if (status != LINK_DONE)
+        return status;
+    const Slot *slot = current_slot(self);
+    size_t unread = self->link.unread_bytes;
+    uint64_t nbytes = slot->nbytes, offset = slot->offset;
+    switch (slot->kind) {
+    case FRAGMENT_INLINE:
+        if (unread > INLINE_BYTES)
+            break;
+        self->fragment = slot->bytes;
+        self->fragment_bytes = unread;
+        return LINK_DONE;
+    case FRAGMENT_STAGED:
+        if (!nbytes || nbytes > unread || offset > ARENA_BYTES || nbytes > ARENA_BYTES - offset)
+            break;
+        self->fragment = self->in->arena + offset;
+        self->fragment_bytes = nbytes;
+        return LINK_DONE;
+    case FRAGMENT_MAPPED:
+        self->borrowing = true;
+        return open_mapped(self, slot);
+    case FRAGMENT_PULLED:
+        self->borrowing = true;
+        if (target)
+            return pull(self, slot, target, unread);
+        if (!self->bounce)
+            self->bounce = aligned_alloc(CACHE_LINE_BYTES, BOUNCE_BYTES);
+        return pull(self, slot, self->bounce, min_size(unread, BOUNCE_BYTES));
+    }
+    return link_break(&self->link, EPROTO);
+}
+
+static LinkStatus shm_peek(Link *link) {
+    ShmLink *self = (ShmLink *)link;
+    if (link->receiving)
+        return LINK_DONE;
+    LinkStatus status = await_slot(self);
+    if (status == LINK_DONE)
+        link_begin_message(link, &current_slot(self)->header);
+    return status;
+}
+
+static LinkStatus shm_view(Link *link, const char **bytes, size_t *nbytes) {
+    ShmLink *self = (ShmLink *)link;
+    LinkStatus status = open_fragment(self, NULL);
+    *bytes = self->fragment;
+    *nbytes = self->fragment_bytes;
+    return status;
+}
+
+static LinkStatus shm_consume(Link *link, size_t nbytes) {
+    ShmLink *self = (ShmLink *)link;
+    if (self->borrowing) {
+        /* Our reads come before this look at the flag; the owner shuts before it writes again. */
+        atomic_thread_fence(memory_order_acquire);
+        if (peer_has_shut(self))
+            return link_break(link, 0);
+    }
+    link_count_read(link, nbytes);
+    if (nbytes) {
+        self->fragment += nbytes;
+        self->fragment_bytes -= nbytes;
+    }
+    if (self->borrowing ? !link->receiving : !self->fragment_bytes)
+        release_slot(self);
+    return LINK_DONE;
+}
+
+static LinkStatus shm_read(Link *link, char *target, size_t *nbytes) {
+    ShmLink *self = (ShmLink *)link;
+    LinkStatus status = open_fragment(self, target);
+    if (status != LINK_DONE)
+        return status;
+    *nbytes = self->fragment_bytes;
+    if (self->fragment != target)
+        memcpy(target, self->fragment, *nbytes);
+    return shm_consume(link, *nbytes);
+}
+
+void shm_provide_segment(Link *link, const char *start, size_t nbytes) {
+    ShmLink *self = (ShmLink *)link;
+    self->answer = (Segment){.start = start, .nbytes = nbytes};
+    /* Release: the answer is whole before the reader takes it. */
+    atomic_store_explicit(&self->answered, true, memory_order_release);
+}
+
+/* ---- Life cycle ---- */
+
+static void shm_set_asleep(Link *link, bool asleep) {
+    /* Relaxed: the caller's fence pairs with the one in `shm_flush`. */
+    atomic_store_explicit(&((ShmLink *)link)->out->writer_asleep, asleep, memory_order_relaxed);
+}
+
+static void shm_describe_wait(Link *link, int wants, struct pollfd *wait) {
+    (void)link, (void)wants;
+    wait->fd = -1;
+}
+
+static void shm_shut(Link *link) {
+    /* Release: the peer still gets all that we sent. The fence in the flush then puts the flag
+     * before any later write to memory that was lent. */
+    atomic_store_explicit(&((ShmLink *)link)->out->shut, true, memory_order_release);
+    shm_flush(link);
+}
+
+static void shm_destroy(Link *link) {
+    free(((ShmLink *)link)->bounce);
+    free(link);
+}
+
+static const LinkOps shm_ops = {
+    .send = shm_send,
+    .flush = shm_flush,
+    .peek = shm_peek,
+    .view = shm_view,
+    .consume = shm_consume,
+    .read = shm_read,
+    .set_asleep = shm_set_asleep,
+    .describe_wait = shm_describe_wait,
+    .shut = shm_shut,
+    .destroy = shm_destroy,
+};
+
+Link *shm_link_new(char *memory, Side side, int doorbell, pid_t peer_pid) {
+    ShmLink *self = calloc(1, sizeof *self);
+    if (!self)
+        return NULL;
+    Queue *queues = (Queue *)memory;
+    self->link.ops = &shm_ops;
+    self->out = &queues[side == SIDE_SECOND];
+    self->in = &queues[side == SIDE_FIRST];
+    self->doorbell = doorbell;
+    self->peer_pid = peer_pid;
+    return &self->link;
+}

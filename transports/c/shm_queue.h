@@ -1,0 +1,53 @@
+/* The layout of one direction of a shared-memory link: one writer, one reader, no lock.
+ *
+ * A message crosses as one or more fragments, each announced by a slot. */
+#ifndef CCL_SHM_QUEUE_H
+#define CCL_SHM_QUEUE_H
+
+#include <stdalign.h>
+#include <stdatomic.h>
+
+#include "link.h"
+
+enum {
+    CACHE_LINE_BYTES = 64,
+    /* Fields with different writers lie this far apart, since lines are prefetched in pairs. */
+    APART_BYTES = 128,
+    N_SLOTS = 256,
+    INLINE_BYTES = 32,
+    ARENA_BYTES = 1 << 20,
+};
+
+typedef enum { FRAGMENT_INLINE, FRAGMENT_STAGED, FRAGMENT_PULLED, FRAGMENT_MAPPED } FragmentKind;
+
+/* One cache line, so that a small message costs one transfer between cores. */
+typedef struct {
+    alignas(CACHE_LINE_BYTES) atomic_uint stamp; /* How many slots were written, with this one. */
+    uint32_t kind;
+    Header header;
+    union {
+        char bytes[INLINE_BYTES];
+        struct {
+            uint64_t nbytes;
+            uint64_t offset; /* In the arena, the sender's address space, or the segment. */
+            uint64_t segment_id;
+        };
+    };
+} Slot;
+
+_Static_assert(sizeof(Slot) == CACHE_LINE_BYTES, "a slot is one cache line");
+
+typedef struct {
+    /* Written by the reader. */
+    alignas(APART_BYTES) atomic_uint n_released;
+    atomic_uint declined_bytes; /* How much of the latest loan it could not read. */
+
+    /* Written by the writer, and seldom. */
+    alignas(APART_BYTES) atomic_bool shut;
+    atomic_bool writer_asleep; /* Cleared by whoever rings its doorbell. */
+
+    alignas(APART_BYTES) Slot slots[N_SLOTS];
+    alignas(4096) char arena[ARENA_BYTES];
+} Queue;
+
+#endif

@@ -1,0 +1,48 @@
+"""Links over plain TCP: the authenticated connection of the meeting becomes the link."""
+
+import contextlib
+import fcntl
+import select
+import socket
+import struct
+import termios
+import time
+
+from ccl.bootstrap.control import close_in_forked_child
+from ccl.transports import _links
+from ccl.transports.interface import Link, Meeting, Transport
+
+
+class TcpLink(Link):
+    # No keepalive or user timeout here: a stopped peer fills its window, and must count as slow.
+    # The control connection is what notices a silent host.
+
+    def __init__(self, sock: socket.socket) -> None:
+        self._socket = sock
+        close_in_forked_child(sock)
+
+    def native(self) -> _links.NativeLink:
+        return _links.over_socket(self._socket)
+
+    def close(self, linger_s: float) -> None:
+        with self._socket, contextlib.suppress(OSError):
+            self._drain(time.monotonic() + linger_s)
+
+    def _drain(self, deadline: float) -> None:
+        """Wait until the peer's kernel has all that we wrote.
+
+        Bytes that reach a closed socket reset the connection, which drops what is still unsent.
+        """
+        poller = select.poll()
+        poller.register(self._socket, select.POLLIN)
+        while self._unacknowledged_bytes() and time.monotonic() < deadline:
+            if poller.poll(1) and not self._socket.recv(1 << 16, socket.MSG_DONTWAIT):
+                return
+
+    def _unacknowledged_bytes(self) -> int:
+        return int(struct.unpack("i", fcntl.ioctl(self._socket, termios.TIOCOUTQ, bytes(4)))[0])
+
+
+class TcpTransport(Transport):
+    def open(self, meeting: Meeting) -> Link:
+        return TcpLink(meeting.socket.dup())
