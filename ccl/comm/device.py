@@ -1,6 +1,7 @@
 """Calls on device tensors: they go on the current stream, and the checker sees them."""
 
 import functools
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from ccl.comm.request import Operation
 from ccl.comm.streamed import StreamedCall, launch_among
 from ccl.comm.work import Work
 from ccl.config import checked_seconds
+from ccl.engine import _engine as native
 from ccl.errors import ArgumentError, UsageError
 from ccl.npu import external
 from ccl.npu.tensors import Tensor
@@ -79,12 +81,12 @@ class DeviceCall:
                 )
         if call.timeout is not None:
             checked_seconds(call.timeout, "timeout")
-        views = [operand and operand.view for operand in (self._x, self._out)]
-        self.request = core.issuer.build(call, *views, self._allocate)
+        x_view, out_view = (operand and operand.view for operand in (self._x, self._out))
+        self.request = core.issuer.build(call, x_view, out_view, self._allocate)
         parts = self.request.parts
         self._subject = given[0].id, given[0].name
         self.copies_input = not any(part.resolve for part in parts) and any(
-            part.source is not None and part.source is not views[0] for part in parts
+            part.source is not None and part.source is not x_view for part in parts
         )
         is_root = call.peer == core.rank
         gets_result = {BROADCAST: not is_root, REDUCE: is_root, GATHER: is_root}
@@ -98,8 +100,9 @@ class DeviceCall:
         work = self.core.issuer.bind(self.request, self._call, None, None)
         for run in work._runs:
             run.subject = self._subject
-        finish = self.request.finish
-        work._finish = lambda: self.present(finish(work._runs) if finish else self.request.result)
+        # Not through `work`: that cycle would keep the tensors until the collector next ran.
+        finish, runs = self.request.finish, work._runs
+        work._finish = lambda: self.present(finish(runs) if finish else self.request.result)
         return work
 
     def present(self, result: Any) -> Any:
@@ -119,6 +122,7 @@ def _issue(core: "Core", call: Invocation, async_op: object) -> Any:
         checked = DeviceCall(core, call)
         if is_deferred := external.is_deferred(core.device):
             _check_deferrable(checked)
+        external.admit(checked.name, core.device, checked.reads, checked.writes)
     group = open_group()
     if not is_deferred and (group or async_op):
         return core.issuer.start(_in_flight(checked), async_op)
@@ -145,11 +149,30 @@ def _check_deferrable(checked: DeviceCall) -> None:
         )
 
 
+class _Progress:
+    """The state of a flight's runs, for when its Work is dropped or gives no result."""
+
+    def __init__(self, runs: Sequence[native.Run]) -> None:
+        self._runs = runs
+
+    def is_running(self) -> bool:
+        return any(run.submitted and run.state == native.RUN_PENDING for run in self._runs)
+
+    def is_void(self) -> bool:
+        if any(run.state in (native.RUN_FAILED, native.RUN_CANCELLED) for run in self._runs):
+            return True
+        if any(run.submitted or run.state == native.RUN_DONE for run in self._runs):
+            return False
+        entries = group.entries if (group := open_group()) else ()
+        return not any(isinstance(work, Work) and work._runs is self._runs for work in entries)
+
+
 def _in_flight(checked: DeviceCall) -> Work:
     """For a call that starts in the default stream's order, and then runs beside it."""
     work = checked.bind()
+    buffers = checked.reads, checked.writes
     flight = external.begin(
-        checked.name, checked.core.device, checked.reads, checked.writes, reduces=checked.reduces
+        checked.name, checked.core.device, *buffers, _Progress(work._runs), reduces=checked.reduces
     )
     work._finish = functools.partial(_land, flight, work._finish)
     return work

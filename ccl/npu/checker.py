@@ -20,6 +20,7 @@ from ccl.npu.storage import Array, DataPtr, Usage, address_of
 
 if TYPE_CHECKING:
     from ccl.npu.allocator import Block
+    from ccl.npu.external import Progress
     from ccl.npu.jobs import Use
     from ccl.segment import Segment
 
@@ -50,7 +51,7 @@ class History:
     def __init__(self) -> None:
         # Of a lane's like accesses to the same elements, the last stands for all.
         self.on_lanes: dict[Lane, dict[object, Access]] = {}
-        self.in_flight: dict[object, list[Access]] = {}
+        self.in_flight: dict[Progress, list[Access]] = {}
 
 
 class _Freed(NamedTuple):
@@ -82,7 +83,7 @@ class Checker:
     def check(self, name: str, uses: Sequence[Use], lane: Lane) -> None:
         """Raise RaceError if these uses, as the next job of `lane`, would race with another."""
         with self._lock:
-            for use in uses:
+            for use in reversed(uses):  # Writes first: an in-place operator is named as a writer.
                 for earlier, other in self._unordered(use.usage.history, lane):
                     if (use.writes or earlier.writes) and _overlap(use.array, earlier.array):
                         raise RaceError(_explain(_access(name, use, 0), lane, earlier, other))
@@ -94,13 +95,13 @@ class Checker:
                 access = _access(name, use, ticket)
                 _history(use.usage).on_lanes.setdefault(lane, {})[_key(access)] = access
 
-    def note_flight(self, name: str, uses: Sequence[Use], flight: object) -> None:
+    def note_flight(self, name: str, uses: Sequence[Use], flight: Progress) -> None:
         """Remember the uses of a collective outside any stream, until `end_flight`."""
         with self._lock:
             for use in uses:
                 _history(use.usage).in_flight.setdefault(flight, []).append(_access(name, use, 0))
 
-    def end_flight(self, uses: Sequence[Use], flight: object) -> None:
+    def end_flight(self, uses: Sequence[Use], flight: Progress) -> None:
         with self._lock:
             for use in uses:
                 _history(use.usage).in_flight.pop(flight, None)
@@ -162,8 +163,9 @@ class Checker:
         """The accesses that the next job of `lane` may overtake, with their lanes."""
         if history is None:
             return
-        for flight in list(history.in_flight.values()):
-            yield from ((access, None) for access in flight)
+        for flight, in_flight in list(history.in_flight.items()):
+            if not flight.is_void():
+                yield from ((access, None) for access in in_flight)
         for other, accesses in list(history.on_lanes.items()):
             if other is not lane:
                 reached, seen = self._reached(other, lane), self._host.get(other, 0)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from ccl.npu import jobs
 from ccl.npu.overflow import saturate
@@ -13,7 +13,7 @@ from ccl.npu.streams import Event, Stream
 if TYPE_CHECKING:
     import numpy as np
 
-    from ccl.npu.storage import Array
+    from ccl.npu.storage import Array, DataPtr
     from ccl.npu.tensors import Tensor
 
 
@@ -110,6 +110,25 @@ def launch(
     return None if lane.is_default or lane.capture else Stream._of(lane).record_event()
 
 
+def admit(name: str, device: int, reads: Sequence[Tensor], writes: Sequence[Tensor]) -> None:
+    """Raise now what `launch` or `begin` would, while the call can still be refused cleanly."""
+    lane = runtime.device(device).current_lane()
+    if lane.is_default:
+        jobs.prepare_default_lane(lane, name)
+    if runtime.checker and not lane.capture:
+        runtime.checker.check(name, jobs.uses_of(name, device, reads, writes), lane)
+
+
+class Progress(Protocol):
+    """How a flight learns the fate of a collective that never reports back."""
+
+    def is_running(self) -> bool:
+        """Whether it may still touch its buffers."""
+
+    def is_void(self) -> bool:
+        """Whether it failed, was cancelled, or will never start."""
+
+
 class Flight:
     """A collective that starts in the default stream's order, then runs outside any stream."""
 
@@ -120,25 +139,34 @@ class Flight:
         reads: Sequence[Tensor],
         writes: Sequence[Tensor],
         reduces: bool,
+        progress: Progress,
     ) -> None:
-        lane = runtime.device(device).default_lane
-        self._device = device
+        self._memory: list[DataPtr] = []
+        self._device = runtime.device(device)
+        self._device.release_orphans()
         self._uses = jobs.uses_of(name, device, reads, writes)
-        self._memory = [tensor._storage._pointer for tensor in (*reads, *writes)]
+        self._progress = progress
         self._saturates = reduces and runtime.saturating
+        lane = self._device.default_lane
         jobs.prepare_default_lane(lane, name)
         self._after = lane.mark()
         if runtime.checker:
             runtime.checker.check(name, self._uses, lane)
-            runtime.checker.note_flight(name, self._uses, self)
+            runtime.checker.note_flight(name, self._uses, progress)
         self._dump_stem = runtime.dump.new_stem(name) if runtime.dump else None
         self._dump(outputs=False)
+        self._memory = [tensor._storage._pointer for tensor in (*reads, *writes)]
+
+    def __del__(self) -> None:
+        # The program dropped its Work, and perhaps the tensors, but the collective goes on.
+        if self._memory and self._progress.is_running():
+            self._device.orphans.append((self._progress.is_running, self._memory))
 
     def finish(self) -> None:
         """The collective has completed. Call it once, from any thread."""
         written = [use for use in self._uses if use.writes]
         if self._saturates:
-            _saturate_all([use.array for use in written], self._device)
+            _saturate_all([use.array for use in written], self._device.index)
         for use in written:
             use.usage.version += 1
         self._dump(outputs=True)
@@ -147,7 +175,7 @@ class Flight:
     def observe(self) -> None:
         """The program has learnt that the collective is over, and may use its buffers again."""
         if runtime.checker:
-            runtime.checker.end_flight(self._uses, self)
+            runtime.checker.end_flight(self._uses, self._progress)
             runtime.checker.host_saw(self._after)
 
     def _dump(self, *, outputs: bool) -> None:
@@ -158,10 +186,16 @@ class Flight:
 
 
 def begin(
-    name: str, device: int, reads: Sequence[Tensor], writes: Sequence[Tensor], *, reduces: bool
+    name: str,
+    device: int,
+    reads: Sequence[Tensor],
+    writes: Sequence[Tensor],
+    progress: Progress,
+    *,
+    reduces: bool,
 ) -> Flight:
     """Announce an asynchronous collective. Blocks for what the default stream has to wait for."""
-    return Flight(name, device, reads, writes, reduces)
+    return Flight(name, device, reads, writes, reduces, progress)
 
 
 def _saturate_all(arrays: Sequence[Array], device: int) -> None:

@@ -1,6 +1,7 @@
 import re
 import sys
 import time
+from unittest import mock
 
 import pytest
 
@@ -103,8 +104,9 @@ def test_shared_reads_and_disjoint_views_are_no_race():
 
 def test_a_buffer_in_flight_is_off_limits_until_it_is_waited_for():
     source, target = npu.ones(4, name="source"), npu.ones(4, name="target")
+    progress = mock.Mock(is_void=lambda: False)
     first = next_line()
-    flight = external.begin("all_gather", 0, [source], [target], reduces=False)
+    flight = external.begin("all_gather", 0, [source], [target], progress, reduces=False)
     flight.finish()
     source + 1
     for touch in (source.zero_, target.numpy, target.sum):
