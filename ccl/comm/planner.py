@@ -2,22 +2,21 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ccl.algorithms.selection import Selector
 from ccl.algorithms.topology import Topology
 from ccl.comm.call import Call
 from ccl.comm.intake import Array
 from ccl.comm.lowering import Buffers, cut, lower
+from ccl.comm.methods import MIN_TRIED_BYTES, trials_for
 from ccl.engine import _engine as native
-from ccl.engine._engine import Engine, Plan
+from ccl.engine._engine import Engine, Plan, Trial
 from ccl.engine.kernels import Kernel
 from ccl.engine.steps import Layout, layout_of
 from ccl.log import TRACE, logger
 
 _N_CACHED_PLANS = 512
-_MIN_MAPPED_BYTES = 16 << 10
-_MIN_PULLED_BYTES = 256 << 10
 
 
 class Shape(NamedTuple):
@@ -44,6 +43,7 @@ class Planner:
         self.deterministic = deterministic
         self._engine, self._selector, self._topology, self._rank = engine, selector, topology, rank
         self._collectives = functools.lru_cache(_N_CACHED_PLANS)(self._plan_collective)
+        self._trials: dict[tuple[str | None, int], tuple[Trial, Trial]] = {}
         self._others = functools.lru_cache(_N_CACHED_PLANS)(self._plan_other)
 
     def collective(
@@ -107,8 +107,7 @@ class Planner:
             call.digest(),
             nbytes=(n_inputs * shape.itemsize, n_outputs * shape.itemsize),
             layouts=layouts,
-            way=native.WAY_STAGED if kernel else _way_to_move(wire_bytes),
-            maps_segments=wire_bytes >= _MIN_MAPPED_BYTES,
+            **self._methods(shape.collective, wire_bytes),
             **lower(choice, buffers, kernel, self._topology, self._rank)._asdict(),
         )
 
@@ -122,10 +121,17 @@ class Planner:
             call.digest(),
             nbytes=(nbytes, nbytes),
             layouts=(layout, layout),
-            way=_way_to_move(nbytes),
-            maps_segments=nbytes >= _MIN_MAPPED_BYTES,
             peer=peer,
+            **self._methods(None, nbytes),
         )
+
+    def _methods(self, collective: str | None, nbytes: int) -> dict[str, Any]:
+        """Calls of one kind and about one size share what is learnt, whatever their root."""
+        if nbytes < MIN_TRIED_BYTES:
+            return {}
+        if (key := (collective, nbytes.bit_length())) not in self._trials:
+            self._trials[key] = trials_for(nbytes, is_message=collective is None)
+        return {"trials": self._trials[key]}
 
     def _must_compute_once(self, call: Call, kernel: Kernel | None) -> bool:
         """Whether two ranks that each reduced an element might come to different bits."""
@@ -134,7 +140,3 @@ class Planner:
         # Unlike processors pick different zeros as the larger of 0.0 and -0.0.
         picks_a_zero = kernel.name in ("min", "max") and call.dtype.kind not in "biu"
         return kernel.compute_once or (picks_a_zero and len(self._topology.hosts) > 1)
-
-
-def _way_to_move(nbytes: int) -> int:
-    return native.WAY_PULLED if nbytes >= _MIN_PULLED_BYTES else native.WAY_STAGED

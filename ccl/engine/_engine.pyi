@@ -32,6 +32,8 @@ RUN_FAILED: int
 WAY_STAGED: int
 WAY_STREAMED: int
 WAY_PULLED: int
+WAY_MAPPED: int
+BYPASS_CACHE: int
 ANY_PEER: int
 MESSAGE_LANE: int
 LIBRARY_FOLDERS: list[str]
@@ -50,6 +52,12 @@ class _Handler(Protocol):
     def raise_failure(self, run: Run, /) -> None: ...
 
 @final
+class Trial:
+    """Methods of moving a tile, among which the engine keeps finding the fastest."""
+
+    def __new__(cls, *methods: int) -> Trial: ...
+
+@final
 class Plan:
     """A call without its addresses. The engine trusts every figure in it."""
 
@@ -62,8 +70,7 @@ class Plan:
         *,
         nbytes: tuple[int, int] = ...,
         layouts: tuple[Layout | None, Layout | None] = ...,
-        way: int = ...,
-        maps_segments: bool = ...,
+        trials: tuple[Trial, Trial] = ...,
         peer: int = ...,
         rounds: tuple[tuple[Step, ...], ...] = ...,
         n_early_sends: int = ...,

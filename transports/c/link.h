@@ -83,6 +83,7 @@ struct Link {
     bool receiving; /* A message is under way; the next two describe it. */
     Header header;
     size_t unread_bytes;
+    bool bypasses_cache; /* The caller's hint that the target of `read` will not be used soon. */
     uint64_t wanted_segment;
     int error_number; /* Why it broke; 0 if the peer closed it. */
 };

@@ -332,7 +332,7 @@ static LinkStatus shm_read(Link *link, char *target, size_t *nbytes) {
         return status;
     *nbytes = self->fragment_bytes;
     if (self->fragment != target)
-        memcpy(target, self->fragment, *nbytes);
+        (link->bypasses_cache ? streaming_copy : memcpy)(target, self->fragment, *nbytes);
     return shm_consume(link, *nbytes);
 }
 

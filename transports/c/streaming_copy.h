@@ -1,25 +1,31 @@
-/* A copy that goes to memory instead of this core's cache. Where two cores share no cache, the
- * reader gets a line from memory sooner than from the core that wrote it. */
+/* A memcpy that writes to memory instead of this core's cache. That saves reading the lines that it
+ * overwrites; and a core that shares no cache with this one gets them sooner from there. */
 #ifndef CCL_STREAMING_COPY_H
 #define CCL_STREAMING_COPY_H
 
+#include <stdint.h>
 #include <string.h>
 
 #ifdef __x86_64__
 #include <emmintrin.h>
 #endif
 
-/* `target` is aligned to a cache line. */
-static inline void streaming_copy(char *target, const char *source, size_t nbytes) {
+static inline void *streaming_copy(void *target, const void *source, size_t nbytes) {
+    char *to = target;
+    const char *from = source;
     size_t done = 0;
 #ifdef __x86_64__
-    for (; done + 64 <= nbytes; done += 64)
-        for (size_t at = done; at < done + 64; at += 16)
-            _mm_stream_si128((__m128i *)(target + at),
-                             _mm_loadu_si128((const __m128i *)(source + at)));
-    _mm_sfence(); /* A release store does not order streaming stores; this does. */
+    if (nbytes >= 256) {
+        memcpy(to, from, done = -(uintptr_t)to % 64);
+        for (; done + 64 <= nbytes; done += 64)
+            for (size_t at = done; at < done + 64; at += 16)
+                _mm_stream_si128((__m128i *)(to + at),
+                                 _mm_loadu_si128((const __m128i *)(from + at)));
+        _mm_sfence(); /* A release store does not order streaming stores; this does. */
+    }
 #endif
-    memcpy(target + done, source + done, nbytes - done);
+    memcpy(to + done, from + done, nbytes - done);
+    return target;
 }
 
 #endif

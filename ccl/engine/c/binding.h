@@ -14,7 +14,7 @@
 #include <numpy/arrayobject.h>
 #include <structmember.h>
 
-extern PyTypeObject EngineType, PlanType, RunType;
+extern PyTypeObject EngineType, PlanType, RunType, TrialType;
 
 typedef struct {
     bool waiting;  /* Python code that runs now is a signal handler, or serves an event. */

@@ -15,6 +15,7 @@
 #include "layout.h"
 #include "link.h"
 #include "loop.h"
+#include "trial.h"
 
 typedef struct Engine Engine;
 typedef struct Run Run;
@@ -76,14 +77,18 @@ enum { ANY_PEER = -1, MESSAGE_LANE = -1 };
 
 typedef struct {
     PyObject_HEAD
+    Trial trial; /* The driver's. */
+} TrialObject;
+
+typedef struct {
+    PyObject_HEAD
     Engine *engine;
     PlanKind kind;
     PyObject *call; /* For people: what was asked for. */
     uint64_t hash;  /* For peers: the same. */
     Layout layouts[2];
-    size_t nbytes[2]; /* Of the source and the target. */
-    Way way;          /* For memory that is in no segment. */
-    bool maps_segments;
+    size_t nbytes[2];    /* Of the source and the target. */
+    PyObject *trials[2]; /* For private memory and for segments; NULL if it is simply staged. */
 
     int peer; /* Of a send or a receive. */
     Port *port;
@@ -92,7 +97,7 @@ typedef struct {
     Step *steps;
     size_t n_steps;
     size_t n_early_sends; /* If not 0: all sends are small, and are the first steps. */
-    size_t tile_elems, n_tiles, itemsize, scratch_bytes;
+    size_t tile_elems, longest_elems, itemsize, scratch_bytes;
 } Plan;
 
 static inline bool is_message(const Plan *plan) {
@@ -116,6 +121,7 @@ struct Run {
     Engine *engine;
     Plan *plan;
     Buffer buffers[2];
+    Trial *trial;
     uint64_t number;    /* Among the communicator's collectives, from 1. */
     uint64_t signature; /* Of this collective and all before it. */
     uint64_t order;     /* Among all its runs. */
@@ -136,6 +142,7 @@ struct Run {
 
     /* The driver's. Python reads some on the driver's thread, or once the run is over. */
     Run *next;
+    int method;
     size_t n_sent_early;
     int peer;
     uint64_t ticket;

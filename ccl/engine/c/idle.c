@@ -17,12 +17,6 @@ enum {
 /* Followers, who wait for runs that another thread drives, sleep until this changes. */
 static atomic_uint follower_epoch;
 
-int64_t now_ns(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * (int64_t)1000000000 + now.tv_nsec;
-}
-
 static void relax(void) {
 #if defined(__x86_64__)
     __builtin_ia32_pause();

@@ -106,6 +106,8 @@ static void deliver(Engine *engine, Arrival *arrival, Run *receive) {
 
 void post_message(Engine *engine, Run *run) {
     engine->n_live_messages++;
+    if (run->trial) /* Neither end can time a message alone, so it takes the first method. */
+        run->method = run->trial->methods[0];
     if (run->plan->kind == PLAN_SEND) {
         queue_push(&run->plan->port->exchange.to_offer, run);
         return;
@@ -195,6 +197,7 @@ static LinkStatus read_some(Link *link, Exchange *exchange) {
     }
     if (layout_is_plain(&run->plan->layouts[REGION_TARGET])) {
         char *target = run->buffers[REGION_TARGET].data + run->done_bytes;
+        link->bypasses_cache = run->method & BYPASS_CACHE;
         LinkStatus status = link->ops->read(link, target, &nbytes);
         run->done_bytes += nbytes;
         return status;

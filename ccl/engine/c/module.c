@@ -137,7 +137,8 @@ static const struct {
     CONSTANT(PLAN_SEND),       CONSTANT(PLAN_RECEIVE),  CONSTANT(PLAN_RECEIVE_BYTES),
     CONSTANT(RUN_PENDING),     CONSTANT(RUN_DONE),      CONSTANT(RUN_CANCELLED),
     CONSTANT(RUN_FAILED),      CONSTANT(WAY_STAGED),    CONSTANT(WAY_STREAMED),
-    CONSTANT(WAY_PULLED),      CONSTANT(ANY_PEER),      CONSTANT(MESSAGE_LANE),
+    CONSTANT(WAY_PULLED),      CONSTANT(WAY_MAPPED),    CONSTANT(BYPASS_CACHE),
+    CONSTANT(ANY_PEER),        CONSTANT(MESSAGE_LANE),
 };
 
 static int fill_module(PyObject *module) {
@@ -147,7 +148,7 @@ static int fill_module(PyObject *module) {
     if (!segment_spans || PyArray_ImportNumPyAPI() < 0 || !(library_folders = PyList_New(0)) ||
         PyModule_AddObjectRef(module, "LIBRARY_FOLDERS", library_folders) < 0 ||
         PyModule_AddType(module, &EngineType) < 0 || PyModule_AddType(module, &PlanType) < 0 ||
-        PyModule_AddType(module, &RunType) < 0)
+        PyModule_AddType(module, &RunType) < 0 || PyModule_AddType(module, &TrialType) < 0)
         return -1;
     for (size_t i = 0; i < Py_ARRAY_LENGTH(constants); i++)
         if (PyModule_AddIntConstant(module, constants[i].name, constants[i].value) < 0)

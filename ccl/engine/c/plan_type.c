@@ -1,4 +1,4 @@
-/* Plan: reads what Python has decided into the arrays that the driver walks. */
+/* Plan and Trial: reads what Python has decided into the arrays that the driver walks. */
 #include "binding.h"
 
 static void plan_dealloc(Plan *self) {
@@ -7,6 +7,8 @@ static void plan_dealloc(Plan *self) {
     PyMem_Free(self->steps);
     PyMem_Free(self->layouts[REGION_SOURCE].axes);
     PyMem_Free(self->layouts[REGION_TARGET].axes);
+    Py_XDECREF(self->trials[0]);
+    Py_XDECREF(self->trials[1]);
     Py_XDECREF(self->rounds);
     Py_XDECREF(self->call);
     Py_XDECREF(self->engine);
@@ -87,36 +89,36 @@ static bool read_rounds(Plan *plan, PyObject *rounds) {
             if (!read_step(plan, PyTuple_GET_ITEM(round, j), step))
                 return false;
             step->ends_round = j + 1 == PyTuple_GET_SIZE(round);
-            size_t n_tiles = (step->n_elems + plan->tile_elems - 1) / plan->tile_elems;
-            if (n_tiles > plan->n_tiles)
-                plan->n_tiles = n_tiles;
+            if (step->n_elems > plan->longest_elems)
+                plan->longest_elems = step->n_elems;
         }
     }
     return true;
 }
 
 static PyObject *plan_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
-    static char *names[] = {
-        "engine",        "kind",       "call",          "hash",          "nbytes",
-        "layouts",       "way",        "maps_segments", "peer",          "rounds",
-        "n_early_sends", "tile_elems", "itemsize",      "scratch_bytes", NULL};
+    static char *names[] = {"engine",     "kind",     "call",          "hash",   "nbytes",
+                            "layouts",    "trials",   "peer",          "rounds", "n_early_sends",
+                            "tile_elems", "itemsize", "scratch_bytes", NULL};
     Plan *self = (Plan *)type->tp_alloc(type, 0);
     if (!self)
         return NULL;
     PyObject *engine, *call, *layouts[2] = {Py_None, Py_None}, *rounds = NULL;
-    int kind, way = WAY_STAGED, maps_segments = false;
+    PyObject *trials[2] = {NULL, NULL};
+    int kind;
     self->tile_elems = 1;
     if (!PyArg_ParseTupleAndKeywords(
-            args, keywords, "O!iOK|$(nn)(OO)ipiO!nnnn", names, &EngineType, &engine, &kind, &call,
-            &self->hash, &self->nbytes[REGION_SOURCE], &self->nbytes[REGION_TARGET], &layouts[0],
-            &layouts[1], &way, &maps_segments, &self->peer, &PyTuple_Type, &rounds,
-            &self->n_early_sends, &self->tile_elems, &self->itemsize, &self->scratch_bytes))
+            args, keywords, "O!iOK|$(nn)(OO)(O!O!)iO!nnnn", names, &EngineType, &engine, &kind,
+            &call, &self->hash, &self->nbytes[REGION_SOURCE], &self->nbytes[REGION_TARGET],
+            &layouts[0], &layouts[1], &TrialType, &trials[0], &TrialType, &trials[1], &self->peer,
+            &PyTuple_Type, &rounds, &self->n_early_sends, &self->tile_elems, &self->itemsize,
+            &self->scratch_bytes))
         goto failed;
     self->engine = (Engine *)Py_NewRef(engine);
     self->call = Py_NewRef(call);
     self->kind = kind;
-    self->way = way;
-    self->maps_segments = maps_segments;
+    self->trials[0] = Py_XNewRef(trials[0]);
+    self->trials[1] = Py_XNewRef(trials[1]);
     if (!read_layout(layouts[0], &self->layouts[REGION_SOURCE]) ||
         !read_layout(layouts[1], &self->layouts[REGION_TARGET]) ||
         (rounds && !read_rounds(self, rounds)) ||
@@ -134,4 +136,22 @@ PyTypeObject PlanType = {
     .tp_new = plan_new,
     .tp_dealloc = (destructor)plan_dealloc,
     .tp_members = (PyMemberDef[]){{"call", T_OBJECT, offsetof(Plan, call), READONLY, NULL}, {0}},
+};
+
+static PyObject *trial_new(PyTypeObject *type, PyObject *methods, PyObject *Py_UNUSED(keywords)) {
+    TrialObject *self = (TrialObject *)type->tp_alloc(type, 0);
+    if (!self)
+        return NULL;
+    Trial *trial = &self->trial;
+    trial->n_methods = min_size(PyTuple_GET_SIZE(methods), MAX_METHODS);
+    for (unsigned i = 0; self && i < trial->n_methods; i++)
+        if (!PyArg_Parse(PyTuple_GET_ITEM(methods, i), "i", &trial->methods[i]))
+            Py_CLEAR(self);
+    return (PyObject *)self;
+}
+
+PyTypeObject TrialType = {
+    .ob_base = PyVarObject_HEAD_INIT(NULL, 0).tp_name = "ccl.engine._engine.Trial",
+    .tp_basicsize = sizeof(TrialObject),
+    .tp_new = trial_new,
 };

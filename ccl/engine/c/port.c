@@ -43,11 +43,14 @@ bool port_did(Engine *engine, Port *port, int direction, LinkStatus status) {
 }
 
 Message message_from(const Run *run, Region region, const char *payload, Header header) {
-    Message message = {.header = header, .payload = payload, .way = run->plan->way};
-    if (region <= REGION_TARGET && run->buffers[region].segment_id) {
-        message.way = WAY_MAPPED;
-        message.segment_id = run->buffers[region].segment_id;
-        message.segment_start = run->buffers[region].segment_start;
+    Message message = {.header = header, .payload = payload, .way = run->method & ~BYPASS_CACHE};
+    if (message.way == WAY_MAPPED) {
+        if (region <= REGION_TARGET) {
+            message.segment_id = run->buffers[region].segment_id;
+            message.segment_start = run->buffers[region].segment_start;
+        }
+        if (!message.segment_id)
+            message.way = WAY_STAGED;
     }
     return message;
 }

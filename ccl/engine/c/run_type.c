@@ -35,9 +35,11 @@ static void bind(Run *self, Plan *plan, PyObject *source, PyObject *target) {
             continue;
         Py_XSETREF(self->arrays[region], Py_NewRef(arrays[region]));
         buffer->data = PyArray_DATA((PyArrayObject *)arrays[region]);
-        if (plan->maps_segments && layout_is_plain(&plan->layouts[region]))
+        if (plan->trials[0] && layout_is_plain(&plan->layouts[region]))
             find_segment(buffer, plan->nbytes[region]);
     }
+    bool in_segment = self->buffers[0].segment_id || self->buffers[1].segment_id;
+    self->trial = plan->trials[0] ? &((TrialObject *)plan->trials[in_segment])->trial : NULL;
 }
 
 static bool is_library_code(PyCodeObject *code) {

@@ -4,6 +4,7 @@
  * length, so a peer that is in another call, or counts differently, is caught before any of its
  * payload is used. */
 #include "engine.h"
+#include "streaming_copy.h"
 
 /* An n-way reduction folds this much at a time, so that the partial result stays in the L1 cache.
  */
@@ -50,6 +51,10 @@ static char *address_of(const Engine *engine, const Run *run, const Place *place
     if (place->region == REGION_SCRATCH)
         return engine->scratch + place->offset_bytes;
     return run->buffers[place->region].data + tile_offset_bytes(engine, run->plan, place);
+}
+
+static bool bypasses_cache(const Run *run, const Step *step) {
+    return run->method & BYPASS_CACHE && step->target.region == REGION_TARGET;
 }
 
 static Header header_of(const Run *run, const Step *step, size_t nbytes) {
@@ -121,6 +126,7 @@ static bool receive_tile(Engine *engine, Run *run, Step *step, size_t nbytes) {
     if (!nbytes)
         return took(engine, port, link->ops->consume(link, 0));
     char *target = address_of(engine, run, &step->target);
+    link->bypasses_cache = bypasses_cache(run, step);
     for (size_t got; step->done_bytes < nbytes; step->done_bytes += got)
         if (!took(engine, port, link->ops->read(link, target + step->done_bytes, &got)))
             return false;
@@ -224,7 +230,7 @@ static void run_local_step(Engine *engine, Run *run, Step *step, size_t n_elems)
     if (step->kind == STEP_APPLY)
         apply(step, source, target, n_elems);
     else if (target != source)
-        memcpy(target, source, nbytes);
+        (bypasses_cache(run, step) ? streaming_copy : memcpy)(target, source, nbytes);
 }
 
 /* ---- Rounds ---- */
@@ -286,7 +292,10 @@ static bool sweep_round(Engine *engine, Run *run) {
     return all_done;
 }
 
-static void begin_tile(Engine *engine, Plan *plan, size_t tile) {
+static void begin_tile(Engine *engine, Run *run, size_t tile) {
+    Plan *plan = run->plan;
+    if (run->trial)
+        run->method = trial_begin_tile(run->trial);
     engine->tile = tile;
     engine->round_start = 0;
     for (Step *step = plan->steps; step < plan->steps + plan->n_steps; step++) {
@@ -296,7 +305,7 @@ static void begin_tile(Engine *engine, Plan *plan, size_t tile) {
 }
 
 void begin_steps(Engine *engine, Run *run) {
-    begin_tile(engine, run->plan, 0);
+    begin_tile(engine, run, 0);
     for (size_t i = 0; i < run->n_sent_early; i++)
         run->plan->steps[i].done = true;
 }
@@ -307,8 +316,11 @@ Progress advance_steps(Engine *engine, Run *run) {
         if (!sweep_round(engine, run))
             return BLOCKED;
     count_move(engine);
-    if (engine->tile + 1 >= run->plan->n_tiles)
+    size_t rest_elems = run->plan->longest_elems - engine->tile * run->plan->tile_elems;
+    if (run->trial)
+        trial_end_tile(run->trial, min_size(rest_elems, run->plan->tile_elems));
+    if (rest_elems <= run->plan->tile_elems)
         return ALL_DONE;
-    begin_tile(engine, run->plan, engine->tile + 1);
+    begin_tile(engine, run, engine->tile + 1);
     return TILE_DONE;
 }

@@ -34,7 +34,6 @@ bool wait_is_over(Waiter *);
 WaitOutcome drive(Waiter *);
 void wake_followers(void);
 void await_retirement(Engine *, uint64_t n_seen);
-int64_t now_ns(void);
 
 /* wait.c, with it. 1 when the goal is reached, 0 at the timeout, -1 with an exception. */
 int wait_until(Waiter *);

@@ -1,0 +1,57 @@
+#include "trial.h"
+
+#include <stdlib.h>
+#include <time.h>
+
+enum {
+    /* Queues and caches take this many tiles to settle after a change of method. */
+    N_UNTIMED_TILES = 6,
+    /* A sample is two tiles, since a rank may be the root of every other call. */
+    TILES_PER_METHOD = N_UNTIMED_TILES + 2 * N_SAMPLES,
+    /* One tile in this many belongs to a trial. */
+    TRIAL_SHARE = 32,
+};
+
+int64_t now_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * (int64_t)1000000000 + now.tv_nsec;
+}
+
+static bool is_under_way(const Trial *trial) {
+    return trial->n_methods > 1 && trial->n_tiles < trial->n_methods * TILES_PER_METHOD;
+}
+
+int trial_begin_tile(Trial *trial) {
+    if (!is_under_way(trial))
+        return trial->methods[trial->best];
+    trial->began_ns = now_ns();
+    return trial->methods[trial->n_tiles / TILES_PER_METHOD];
+}
+
+static int compare(const void *left, const void *right) {
+    return (*(const double *)left > *(const double *)right) -
+           (*(const double *)left < *(const double *)right);
+}
+
+static void record(Trial *trial, double ns_per_elem) {
+    unsigned method = trial->n_tiles / TILES_PER_METHOD, tile = trial->n_tiles % TILES_PER_METHOD;
+    if (tile < N_UNTIMED_TILES)
+        return;
+    double *sample = &trial->samples[(tile - N_UNTIMED_TILES) / 2];
+    *sample = tile % 2 ? *sample + ns_per_elem : ns_per_elem;
+    if (tile + 1 < TILES_PER_METHOD)
+        return;
+    /* The median, so that a late peer or a lost time slice does not decide. */
+    qsort(trial->samples, N_SAMPLES, sizeof *trial->samples, compare);
+    trial->scores[method] = trial->samples[N_SAMPLES / 2];
+    if (method == 0 || trial->scores[method] < trial->scores[trial->best])
+        trial->best = method;
+}
+
+void trial_end_tile(Trial *trial, size_t n_elems) {
+    if (is_under_way(trial))
+        record(trial, (double)(now_ns() - trial->began_ns) / (n_elems ? n_elems : 1));
+    if (++trial->n_tiles == trial->n_methods * TILES_PER_METHOD * TRIAL_SHARE)
+        trial->n_tiles = 0;
+}
