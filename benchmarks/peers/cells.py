@@ -1,0 +1,132 @@
+"""One rank of one library: checks and times each cell, and prints the results as JSON.
+
+Usage: cells.py LIBRARY SPEC, where SPEC is JSON with `collectives`, `sizes` and `rewrite`.
+"""
+
+import json
+import sys
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from libraries import LIBRARIES
+
+N_BATCHES = 5
+BATCH_S = 0.02
+MOST_SINGLE_CALLS = 2000
+RESULT_MARK = "cells: "
+
+
+class Cell(NamedTuple):
+    calls: list[Callable]
+    """Made in turn: one for each root, or the two halves of a ping-pong."""
+    source: np.ndarray
+    check: Callable[[], bool]
+    """Whether the first call gave the right result."""
+
+
+def pattern(rank, n_elems):
+    return np.resize(np.arange(1021, dtype=np.float32) + 3 * rank + 1, n_elems)
+
+
+def make_cell(library, collective, nbytes):
+    rank, size = library.rank, library.size
+    n_elems = nbytes // 4
+    share = max(1, n_elems // size)
+    if collective in ("all_gather", "reduce_scatter", "all_to_all"):
+        n_elems = share * size
+    mine = slice(rank * share, (rank + 1) * share)
+    x, source = library.array(pattern(rank, share if collective == "all_gather" else n_elems))
+
+    def total():
+        return pattern(0, n_elems) * size + 3 * sum(range(size))
+
+    def into(length):
+        return library.array(np.ones(length, np.float32))
+
+    def cell(calls, result, expected):
+        return Cell(calls, source, lambda: np.array_equal(result, expected()))
+
+    if collective == "all_reduce":
+        return cell([library.all_reduce(x)], source, total)
+    if collective == "broadcast":
+        calls = [library.broadcast(x, root) for root in range(size)]
+        return cell(calls, source, lambda: pattern(0, n_elems))
+    if collective == "ping_pong":
+        calls = [library.send(x, 1 - rank), library.recv(x, 1 - rank)]
+        return cell(calls[::-1] if rank else calls, source, lambda: pattern(0, n_elems))
+    out, result = into(share if collective == "reduce_scatter" else n_elems)
+    if collective == "reduce":
+        calls = [library.reduce(x, out, root) for root in range(size)]
+        return cell(calls, result, (lambda: result) if rank else total)
+    if collective == "reduce_scatter":
+        return cell([library.reduce_scatter(x, out)], result, lambda: total()[mine])
+    if collective == "all_gather":
+        shares = (pattern(peer, share) for peer in range(size))
+    else:
+        shares = (pattern(peer, n_elems)[mine] for peer in range(size))
+    call = getattr(library, collective)(x, out)
+    return cell([call], result, lambda: np.concatenate(list(shares)))
+
+
+def time_batch(library, cell, calls, rewrite):
+    """The slowest rank's mean seconds per call, less the time of any rewriting."""
+    clock, rewriting_s = time.perf_counter, 0.0
+    library.barrier()
+    began = clock()
+    if rewrite:
+        for call in calls:
+            paused = clock()
+            cell.source.fill(1.0)
+            rewriting_s += clock() - paused
+            call()
+    else:
+        for call in calls:
+            call()
+    return float(library.slowest([(clock() - began - rewriting_s) / len(calls)])[0])
+
+
+def time_singly(library, calls):
+    """Each call's seconds on its slowest rank."""
+    stamps = [time.perf_counter()]
+    for call in calls:
+        call()
+        stamps.append(time.perf_counter())
+    return library.slowest(np.diff(stamps))
+
+
+def measure(library, collective, nbytes, rewrite):
+    cell = make_cell(library, collective, nbytes)
+    cell.calls[0]()
+    if not cell.check():
+        sys.exit(f"wrong result on rank {library.rank}: {collective} of {nbytes} B")
+    for call in cell.calls[1:]:
+        call()
+    # Repeated sums would overflow, and some processors are slow on what is not finite.
+    cell.source.fill(0.0)
+    calls = cell.calls
+    while (each_s := time_batch(library, cell, calls, rewrite)) * len(calls) < BATCH_S / 2:
+        calls = calls * 2  # This is also the warm-up.
+    calls = cell.calls * max(1, round(BATCH_S / each_s / len(cell.calls)))
+    means_s = [time_batch(library, cell, calls, rewrite) for _ in range(N_BATCHES)]
+    singles_s = time_singly(
+        library, calls[: MOST_SINGLE_CALLS // len(cell.calls) * len(cell.calls)]
+    )
+    return {"median_s": float(np.median(means_s)), "p99_s": float(np.percentile(singles_s, 99))}
+
+
+def main():
+    library, spec = LIBRARIES[sys.argv[1]](), json.loads(sys.argv[2])
+    results = {
+        f"{collective} {nbytes}": measure(library, collective, nbytes, spec["rewrite"])
+        for collective in spec["collectives"]
+        for nbytes in spec["sizes"]
+    }
+    if library.rank == 0:
+        print(RESULT_MARK + json.dumps(results), flush=True)
+    library.barrier()
+
+
+if __name__ == "__main__":
+    main()

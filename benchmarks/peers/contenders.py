@@ -1,0 +1,64 @@
+"""Installs each peer from PyPI into an environment of its own, and starts it on loopback."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ccl-benchmarks"
+PACKAGES = {
+    "Open MPI": ["openmpi", "mpi4py"],
+    "MPICH": ["mpich", "mpi4py"],
+    "Intel MPI": ["impi-rt", "mpi4py"],
+    "Gloo": ["torch==2.13.0"],
+}
+
+
+def install(peer):
+    """The `bin` folder of the peer's environment."""
+    home = CACHE / peer.lower().replace(" ", "-")
+    if not (home / "complete").exists():
+        print(f"installing {peer} into {home}", file=sys.stderr)
+        subprocess.run([sys.executable, "-m", "venv", "--clear", home], check=True)
+        packages = [*PACKAGES[peer], f"numpy=={np.__version__}"]
+        subprocess.run([home / "bin/pip", "install", "--quiet", *packages], check=True)
+        (home / "complete").touch()
+    return home / "bin"
+
+
+def command(contender, nranks, tcp, script):
+    """The command and the environment that run `script LIBRARY` on the contender's ranks."""
+    env = {name: value for name, value in os.environ.items() if not name.startswith("CCL_")}
+    env |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    if contender.startswith("ccl"):
+        env |= {"CCL_TRANSPORT": "tcp"} if tcp else {}
+        return [sys.executable, "-P", "-m", "ccl", "run", "-n", nranks, script, contender], env
+
+    folder = install(contender)
+    env["PATH"] = f"{folder}:{env['PATH']}"
+    if contender == "Gloo":
+        env["GLOO_SOCKET_IFNAME"] = "lo"
+        where = ["--master-addr", "127.0.0.1", "--master-port", _free_port()]
+        return [folder / "torchrun", *where, "--nproc-per-node", nranks, script, "gloo"], env
+
+    crowded = nranks > len(os.sched_getaffinity(0))
+    flags = ["-localhost", "127.0.0.1"]
+    if contender == "Open MPI":
+        env |= {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+        links = "self,tcp --mca btl_tcp_if_include lo" if tcp else "self,sm"
+        flags = f"--mca pml ob1 --mca btl {links}".split() + ["--oversubscribe"] * crowded
+    elif contender == "MPICH":
+        env |= {"UCX_TLS": "sm,self", "FI_TCP_IFACE": "lo"}
+    else:
+        env["I_MPI_FABRICS"] = "shm"
+        env |= {"I_MPI_THREAD_YIELD": "2", "I_MPI_SPIN_COUNT": "1"} if crowded else {}
+    return [folder / "mpiexec", *flags, "-n", nranks, folder / "python", script, "mpi"], env
+
+
+def _free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]

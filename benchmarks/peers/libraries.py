@@ -1,0 +1,152 @@
+"""Each library behind one small interface, called as its own users would call it.
+
+A method returns a function of no arguments, so that the timed loop holds nothing but the call.
+"""
+
+import functools
+
+import numpy as np
+
+
+class Library:
+    rank: int
+    size: int
+
+    def array(self, values):
+        """A buffer of the library's own kind, and a numpy view of it."""
+        return values, values
+
+
+class Ccl(Library):
+    def __init__(self):
+        import ccl
+
+        self.comm = ccl.init()
+        self.rank, self.size = self.comm.rank, self.comm.size
+
+    def barrier(self):
+        self.comm.barrier()
+
+    def slowest(self, seconds):
+        return self.comm.all_reduce(np.array(seconds), "max")
+
+    def all_reduce(self, x):
+        call = self.comm.all_reduce
+        return lambda: call(x)
+
+    def broadcast(self, x, root):
+        call = self.comm.broadcast
+        return lambda: call(x, root)
+
+    def all_gather(self, x, out):
+        call = self.comm.all_gather
+        return lambda: call(x, out=out)
+
+    def reduce(self, x, out, root):
+        call = self.comm.reduce
+        return lambda: call(x, "sum", root, out=out)
+
+    def reduce_scatter(self, x, out):
+        call = self.comm.reduce_scatter
+        return lambda: call(x, out=out)
+
+    def all_to_all(self, x, out):
+        call = self.comm.all_to_all
+        return lambda: call(x, out=out)
+
+    def send(self, x, peer):
+        call = self.comm.send
+        return lambda: call(x, peer)
+
+    def recv(self, x, peer):
+        call = self.comm.recv
+        return lambda: call(x, peer)
+
+
+class CclDevice(Ccl):
+    def array(self, values):
+        import ccl
+
+        tensor = ccl.npu.tensor(values)
+        return tensor, np.from_dlpack(tensor)
+
+
+class Mpi(Library):
+    def __init__(self):
+        from mpi4py import MPI
+
+        self.mpi, self.comm = MPI, MPI.COMM_WORLD
+        self.rank, self.size = self.comm.rank, self.comm.size
+
+    def barrier(self):
+        self.comm.Barrier()
+
+    def slowest(self, seconds):
+        seconds = np.array(seconds)
+        self.comm.Allreduce(self.mpi.IN_PLACE, seconds, self.mpi.MAX)
+        return seconds
+
+    def all_reduce(self, x):
+        call, in_place = self.comm.Allreduce, self.mpi.IN_PLACE
+        return lambda: call(in_place, x)
+
+    def broadcast(self, x, root):
+        call = self.comm.Bcast
+        return lambda: call(x, root)
+
+    def all_gather(self, x, out):
+        call = self.comm.Allgather
+        return lambda: call(x, out)
+
+    def reduce(self, x, out, root):
+        call, add = self.comm.Reduce, self.mpi.SUM
+        return lambda: call(x, out, add, root)
+
+    def reduce_scatter(self, x, out):
+        call = self.comm.Reduce_scatter_block
+        return lambda: call(x, out)
+
+    def all_to_all(self, x, out):
+        call = self.comm.Alltoall
+        return lambda: call(x, out)
+
+    def send(self, x, peer):
+        call = self.comm.Send
+        return lambda: call(x, peer)
+
+    def recv(self, x, peer):
+        call = self.comm.Recv
+        return lambda: call(x, peer)
+
+
+class Gloo(Library):
+    def __init__(self):
+        import torch
+        import torch.distributed as dist
+
+        dist.init_process_group("gloo")
+        self.torch, self.dist = torch, dist
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+
+    def array(self, values):
+        return self.torch.from_numpy(values), values
+
+    def barrier(self):
+        self.dist.barrier()
+
+    def slowest(self, seconds):
+        seconds = self.torch.from_numpy(np.array(seconds))
+        self.dist.all_reduce(seconds, self.dist.ReduceOp.MAX)
+        return seconds.numpy()
+
+    def all_reduce(self, x):
+        return functools.partial(self.dist.all_reduce, x)
+
+    def broadcast(self, x, root):
+        return functools.partial(self.dist.broadcast, x, root)
+
+    def all_gather(self, x, out):
+        return functools.partial(self.dist.all_gather_single, out, x)
+
+
+LIBRARIES = {"ccl": Ccl, "ccl-device": CclDevice, "mpi": Mpi, "gloo": Gloo}
