@@ -80,6 +80,7 @@ typedef struct {
 
 struct Link {
     const LinkOps *ops;
+    bool calls_python;
     bool receiving; /* A message is under way; the next two describe it. */
     Header header;
     size_t unread_bytes;

@@ -93,7 +93,10 @@ static PyObject *over_plugin(PyObject *Py_UNUSED(module), PyObject *object) {
     if (!self)
         return NULL;
     self->plugin.object = Py_NewRef(object);
-    return with_link(self, stream_link_new(&plugin_ops, &self->plugin));
+    Link *link = stream_link_new(&plugin_ops, &self->plugin);
+    if (link)
+        link->calls_python = true;
+    return with_link(self, link);
 }
 
 static struct PyModuleDef definition = {

@@ -32,6 +32,7 @@ Port *find_port(Engine *, int peer, int lane);
 /* run_type.c */
 Run *run_new(Plan *, PyObject *source, PyObject *target, PyObject *result, uint64_t tag,
              double timeout_s);
+void note_caller(Run *);
 void submit(Run *);
 void reap(Engine *);
 

@@ -213,6 +213,8 @@ static Run *prepare(Engine *engine, PyObject *const *args) {
 
 PyObject *engine_prepare(Engine *engine, PyObject *const *args, Py_ssize_t n_args) {
     Run *run = takes(n_args, ARG_TIMEOUT + 1) ? prepare(engine, args) : NULL;
+    if (run)
+        note_caller(run);
     return run || PyErr_Occurred() ? (PyObject *)run : Py_NewRef(Py_None);
 }
 
@@ -228,12 +230,7 @@ PyObject *engine_call(Engine *engine, PyObject *const *args, Py_ssize_t n_args) 
         run->subject = Py_NewRef(args[ARG_SUBJECT]);
     submit(run);
     ring_doorbell(engine);
-    Waiter waiter = {.runs = &run,
-                     .n_runs = 1,
-                     .roles = &(Role){.engine = engine},
-                     .n_roles = 1,
-                     .timeout_s = INFINITY};
-    if (wait_until(&waiter) < 0)
+    if (wait_for_new_run(run) < 0)
         Py_CLEAR(result);
     else if (run_state(run) != RUN_DONE)
         Py_SETREF(result, PyObject_CallMethod(engine->handler, "raise_failure", "O", run));

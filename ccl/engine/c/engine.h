@@ -232,6 +232,7 @@ struct Engine {
 
     /* The GIL's. */
     bool sealed;
+    bool calls_python; /* A link is a plugin's. */
     PyObject *port_table;
     uint64_t n_collectives, n_messages, signature, n_reaped;
     unsigned long last_thread;

@@ -76,6 +76,7 @@ static PyObject *engine_attach(Engine *self, PyObject *args) {
         !(link = PyCapsule_GetPointer(capsule, LINK_CAPSULE)) ||
         !(port = find_port(self, peer, lane)))
         return NULL;
+    self->calls_python |= link->calls_python;
     atomic_store_explicit(&port->link, link, memory_order_release); /* Pairs with `port_link`. */
     ring_doorbell(self);
     Py_RETURN_NONE;
@@ -88,7 +89,10 @@ static PyObject *engine_bind(Engine *Py_UNUSED(self), PyObject *args) {
     if (!PyArg_ParseTuple(args, "O!OOOKd", &PlanType, &plan, &source, &target, &result, &tag,
                           &timeout_s))
         return NULL;
-    return (PyObject *)run_new((Plan *)plan, source, target, result, tag, timeout_s);
+    Run *run = run_new((Plan *)plan, source, target, result, tag, timeout_s);
+    if (run)
+        note_caller(run);
+    return (PyObject *)run;
 }
 
 static PyObject *engine_nudge(Engine *self, PyObject *Py_UNUSED(ignored)) {

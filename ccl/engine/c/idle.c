@@ -17,7 +17,7 @@ enum {
 /* Followers, who wait for runs that another thread drives, sleep until this changes. */
 static atomic_uint follower_epoch;
 
-static void relax(void) {
+void relax(void) {
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -109,7 +109,8 @@ static Pass make_pass(Waiter *waiter, bool thorough) {
             continue;
         Engine *engine = role->engine;
         uint64_t n_moves = engine->n_moves, n_retired = count_retired(engine);
-        advance(engine, thorough);
+        if (!engine->event.kind)
+            advance(engine, thorough);
         if (engine->event.kind || is_stopped(engine))
             return PASS_NEEDS_GIL;
         if (engine->n_moves != n_moves)

@@ -51,7 +51,7 @@ static bool is_library_code(PyCodeObject *code) {
 }
 
 /* Note the user's code and instruction. Only an error turns them into a file and a line. */
-static void note_caller(Run *self) {
+void note_caller(Run *self) {
     PyFrameObject *frame = PyEval_GetFrame();
     Py_XINCREF(frame);
     while (frame) {
@@ -81,7 +81,6 @@ Run *run_new(Plan *plan, PyObject *source, PyObject *target, PyObject *result, u
     self->peer = plan->peer;
     self->nbytes = plan->nbytes[plan->kind == PLAN_SEND ? REGION_SOURCE : REGION_TARGET];
     bind(self, plan, source, target);
-    note_caller(self);
     return self;
 }
 

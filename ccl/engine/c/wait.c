@@ -3,6 +3,8 @@
 
 #include "binding.h"
 
+enum { N_PASSES_WITH_GIL = 48 };
+
 /* Every atomic in this file is relaxed: the GIL orders it, or it is a flag that stands alone. */
 #define LOAD(field) atomic_load_explicit(&(field), memory_order_relaxed)
 #define STORE(field, value) atomic_store_explicit(&(field), value, memory_order_relaxed)
@@ -169,4 +171,27 @@ int wait_until(Waiter *waiter) {
     for (Role *role = waiter->roles; role < waiter->roles + waiter->n_roles; role++)
         reap(role->engine);
     return status;
+}
+
+/* A small call is often over sooner than the GIL could be released and taken again. */
+int wait_for_new_run(Run *run) {
+    Engine *engine = run->engine;
+    Waiter waiter = {.runs = &run,
+                     .n_runs = 1,
+                     .roles = &(Role){.engine = engine},
+                     .n_roles = 1,
+                     .timeout_s = INFINITY};
+    bool is_alone = engine->oldest_unreaped == run; /* So no long run is ahead of it. */
+    if (is_alone && !run->trial && !engine->calls_python)
+        take_roles(&waiter);
+    if (waiter.n_driving)
+        advance(engine, false);
+    note_caller(run); /* While our first messages are in flight. */
+    int n_passes = waiter.n_driving && !engine->crowded ? N_PASSES_WITH_GIL : 0;
+    while (n_passes-- && run_state(run) == RUN_PENDING && !engine->event.kind) {
+        advance(engine, false);
+        if (run_state(run) == RUN_PENDING)
+            relax();
+    }
+    return wait_until(&waiter) < 0 || PyErr_Occurred() ? -1 : 1;
 }

@@ -31,12 +31,14 @@ typedef enum { WAIT_OVER, WAIT_TICK, WAIT_NEEDS_GIL } WaitOutcome;
 /* idle.c, without the GIL */
 bool is_busy(Engine *);
 bool wait_is_over(Waiter *);
+void relax(void);
 WaitOutcome drive(Waiter *);
 void wake_followers(void);
 void await_retirement(Engine *, uint64_t n_seen);
 
 /* wait.c, with it. 1 when the goal is reached, 0 at the timeout, -1 with an exception. */
 int wait_until(Waiter *);
+int wait_for_new_run(Run *); /* It also notes the run's caller. */
 void abort_engine(Engine *);
 
 #endif
