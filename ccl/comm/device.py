@@ -10,7 +10,7 @@ from ccl.comm.collectives import BROADCAST, REDUCE
 from ccl.comm.group import open_group
 from ccl.comm.intake import Array
 from ccl.comm.issue import Invocation, present, take_operands
-from ccl.comm.ragged import GATHER, SCATTER
+from ccl.comm.ragged import GATHER
 from ccl.comm.request import Operation
 from ccl.comm.streamed import StreamedCall, launch_among
 from ccl.comm.work import Work
@@ -18,12 +18,14 @@ from ccl.config import checked_seconds
 from ccl.engine import _engine as native
 from ccl.errors import ArgumentError, UsageError
 from ccl.npu import external
-from ccl.npu.tensors import Tensor
+from ccl.npu.external import inline_arrays
+from ccl.npu.tensors import Tensor, from_host
 
 if TYPE_CHECKING:
     from ccl.comm.core import Core
 
-_ROOTED = frozenset({BROADCAST, REDUCE, GATHER, SCATTER})
+_MAX_COPIED_BYTES = 1 << 18
+_ONE_SIDED = frozenset({BROADCAST, REDUCE, GATHER})  # Only the root writes, or all but the root.
 
 
 def dispatch(
@@ -39,29 +41,50 @@ def dispatch(
     subject: object = None,
 ) -> Any:
     """Takes the calls that are not in the engine's cache, which knows only numpy arrays."""
-    if type(x) is not Tensor and type(out) is not Tensor:
-        return core.issuer.issue((operation, x, out, op, peer, detail, timeout), async_op, subject)
+    if type(x) is not Tensor:
+        if type(out) is not Tensor:
+            call = operation, x, out, op, peer, detail, timeout
+            return core.issuer.issue(call, async_op, subject)
     # The usual case: a blocking call that may as well run now, as one on the tensors' memory.
-    if type(x) is Tensor and async_op is False and core.device >= 0 and not open_group():
-        written = x if out is None and operation.in_place else out
-        is_read_only = operation in _ROOTED and (peer == core.rank) == (operation is BROADCAST)
-        if type(written) is Tensor and external.inline_arrays(
-            core.device, x, None if is_read_only and operation is not SCATTER else written
-        ):
-            view = None if out is None else out._array
-            result = core.engine.call(
-                operation, x._array, view, op, peer, detail, timeout, False, (x._id, x.name)
+    elif async_op is False and not open_group():
+        written: Tensor | None
+        if out is None and operation.in_place:
+            written, view = x, None
+        elif type(out) is Tensor:
+            written, view = out, out._array
+        else:
+            written = view = None
+        if written is not None or (out is None and _is_cheap_on_host(core, operation, x)):
+            reads_only = (
+                peer is not None
+                and operation in _ONE_SIDED
+                and (peer == core.rank) == (operation is BROADCAST)
             )
-            return written if result is written._array else _present_rare(result, written)
+            if inline_arrays(core.device, x, None if reads_only else written):
+                result = core.engine.call(
+                    operation, x._array, view, op, peer, detail, timeout, False, (x._id, x.name)
+                )
+                if written is not None and result is written._array:
+                    return written
+                return _present_rare(result, written, core.device)
     return _issue(core, Invocation(operation, x, out, op, peer, detail, timeout), async_op)
 
 
-def _present_rare(result: Any, written: Tensor) -> Any:
+def _is_cheap_on_host(core: "Core", operation: Operation, x: Tensor) -> bool:
+    """Whether copying a new result to the device costs less than planning the call afresh."""
+    if operation.takes_objects:
+        return False
+    return not operation.is_collective or x._array.nbytes * core.size <= _MAX_COPIED_BYTES
+
+
+def _present_rare(result: Any, written: Tensor | None, device: int) -> Any:
     if isinstance(result, tuple):
-        return _present_rare(result[0], written), result[1]
-    if isinstance(result, np.ndarray):
-        return written if result is written._array else written[: len(result)]
-    return result
+        return _present_rare(result[0], written, device), result[1]
+    if not isinstance(result, np.ndarray):
+        return result
+    if written is None:
+        return from_host(result, device, None)
+    return written if result is written._array else written[: len(result)]
 
 
 class DeviceCall:

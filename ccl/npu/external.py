@@ -65,14 +65,13 @@ def empty_on(device: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Tenso
 
 def inline_arrays(device: int, read: Tensor | None, written: Tensor | None) -> bool:
     """Whether a blocking collective may simply run now on `_array`; if so, counts the write."""
-    thread = runtime.thread
-    if not runtime.plain or thread.lanes or thread.capture:
-        return False
-    if read is not None and read._device != device:
-        return False
-    if written is not None and written._device != device:
-        return False
-    if runtime.devices[device].default_lane.awaited:
+    if (
+        not runtime.plain
+        or runtime.thread.lanes
+        or (read is not None and read._device != device)
+        or (written is not read and written is not None and written._device != device)
+        or runtime.devices[device].default_lane.awaited
+    ):
         return False
     if written is not None:
         written._storage._usage.version += 1

@@ -30,7 +30,8 @@ class Graph:
             raise UsageError("a capture is already under way here; end it first")
         if lane.is_default:
             raise UsageError("the default stream cannot be captured: use `with ccl.npu.graph(g)`")
-        self._capture = lane.capture = runtime.thread.capture = Capture(lane, pool or MemPool())
+        self._capture = lane.capture = Capture(lane, pool or MemPool())
+        runtime.set_capture(self._capture)
 
     def capture_end(self) -> None:
         """Stop recording, on every stream that has joined the capture."""
@@ -38,7 +39,7 @@ class Graph:
             raise UsageError(f"graph {self.id} is not being captured by this thread")
         for lane in self._capture.lanes:
             lane.capture = None
-        runtime.thread.capture = None
+        runtime.set_capture(None)
 
     def replay(self) -> None:
         """Issue the recorded work on the current stream of its device."""

@@ -55,7 +55,7 @@ class Runtime:
         self.thread = ThreadState()
         self.initialized = False
         self.ready = False  # Initialised, and a device has been selected.
-        self.plain = False  # Ready, and no mode needs to see each job.
+        self.plain = False  # Ready, and no mode or capture needs to see each job.
         self.forked = False
         self.default_device = 0
         self.devices: list[Device] = []
@@ -69,6 +69,7 @@ class Runtime:
         self._lock = threading.RLock()
         self._native_started = False
         self._device_selected = False
+        self._n_captures = 0
         self._overrides: dict[str, Any] = {}
         self._queued: list[tuple[Callable[[], object], str]] = []
 
@@ -156,6 +157,13 @@ class Runtime:
             self.options = wanted
             self._publish()
 
+    def set_capture(self, capture: Capture | None) -> None:
+        """Begin or end this thread's capture."""
+        with self._lock:
+            self.thread.capture = capture
+            self._n_captures += 1 if capture else -1
+            self._publish()
+
     def _start_native(self) -> None:
         from ccl.npu.checker import Checker
         from ccl.npu.hardware import Device
@@ -233,7 +241,9 @@ class Runtime:
 
     def _publish(self) -> None:
         self.ready = self.initialized and self._device_selected
-        self.plain = self.ready and not (self.checker or self.dump or self.saturating)
+        self.plain = self.ready and not (
+            self.checker or self.dump or self.saturating or self._n_captures
+        )
 
     def _after_fork(self) -> None:
         # The streams' threads are gone, and device memory is still shared with the parent.

@@ -59,9 +59,12 @@ class DataPtr:
 class Usage:
     """What has been done to a storage. Queued jobs hold this, and so do not keep it allocated."""
 
-    version = 0
-    queued_writes: Clock | None = None
-    history: History | None = None
+    __slots__ = ("history", "queued_writes", "version")
+
+    def __init__(self) -> None:
+        self.version = 0
+        self.queued_writes: Clock | None = None
+        self.history: History | None = None
 
 
 class Storage:

@@ -39,6 +39,22 @@ def results_are_tensors_on_the_ranks_device(comm):
     assert np.array_equal(gathered.numpy(), np.concatenate([values(r)[::-2] for r in range(2)]))
 
 
+def every_kind_of_call_takes_tensors(comm):
+    rank, peer = comm.rank, 1 - comm.rank
+    for n in (4, 100_000):
+        t, out = npu.tensor(values(rank, n)), npu.empty(2 * n + 1)
+        both = np.concatenate([values(0, n), values(1, n)])
+        assert np.array_equal(comm.reduce_scatter(t).numpy(), np.split(total(comm, n), 2)[rank])
+        gathered = comm.gather(t)
+        assert gathered is None if rank else np.array_equal(gathered.numpy(), both)
+        for spare in (None, out):
+            result, counts = comm.all_gather(t, out=spare, counts="auto", return_counts=True)
+            assert (result.tolist(), list(counts)) == (both.tolist(), [n, n])
+        assert comm.recv(t, peer) == peer if rank else comm.send(t, peer) is None
+        assert comm.broadcast(t, root=1) is t
+        assert (t.version, t.tolist()) == (1, values(0, n).tolist())
+
+
 def the_wrong_device_is_refused(comm):
     stray = npu.ones(4, device=7, name="stray")
     with pytest.raises(ccl.ArgumentError, match=f"tensor {stray.id} 'stray' is on device 7"):
@@ -137,6 +153,7 @@ def a_mismatch_on_a_stream_surfaces_at_the_synchronisation(comm):
 
 COMMON = (
     results_are_tensors_on_the_ranks_device,
+    every_kind_of_call_takes_tensors,
     the_wrong_device_is_refused,
     a_stream_orders_collectives_with_operators,
     a_dropped_input_is_not_reused_before_its_collective,
