@@ -1,0 +1,99 @@
+"""Completes torch's futures, which DDP waits on in place of our work.
+
+A future's callbacks run in the thread that completes it, and may make collectives and wait for
+them, as PowerSGD's do. So each completion gets a thread to itself, and the collectives made there
+must be kept in one order with the caller's on every rank.
+"""
+
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeAlias
+
+import torch
+
+from ccl.comm.progress import THREAD_PREFIX
+
+TensorFuture: TypeAlias = torch.futures.Future[list[torch.Tensor]]
+Result: TypeAlias = Callable[[], list[torch.Tensor]]
+
+
+class _ThreadState(threading.local):
+    is_completing = False
+
+
+_thread = _ThreadState()
+
+
+def completed(outputs: list[torch.Tensor]) -> TensorFuture:
+    future: TensorFuture = torch.futures.Future()
+    future.set_result(outputs)
+    return future
+
+
+class Futures:
+    """The futures of one process group."""
+
+    def __init__(self, *, overlaps_backward: bool) -> None:
+        self.unsettled: set[threading.Event] = set()
+        """An event for each collective whose future, callbacks included, is not through."""
+        self._overlaps_backward = overlaps_backward
+        self._callbacks_communicate = False
+        self._pool = ThreadPoolExecutor(sys.maxsize, THREAD_PREFIX + "future")  # Reuses idle ones.
+
+    def make(
+        self, result: Result, when_over: Callable[[Callable[[], None]], None], is_collective: bool
+    ) -> TensorFuture:
+        """A future of `result()`, which blocks until `when_over` has called back."""
+        waits_here = _thread.is_completing or (_in_backward() and not self._overlaps_backward)
+        if is_collective and waits_here:
+            return completed(result())
+
+        # C++ takes what `set_exception` stores for a value, and crashes. A callback may raise.
+        trigger: torch.futures.Future[None] = torch.futures.Future()
+        future = trigger.then(lambda _: result())
+        settled, caller = threading.Event(), threading.get_ident()
+        if is_collective:
+            self.unsettled.add(settled)
+
+        def complete() -> None:
+            _thread.is_completing = threading.get_ident() != caller or _thread.is_completing
+            try:
+                trigger.set_result(None)
+            finally:
+                self.unsettled.discard(settled)
+                settled.set()
+
+        def hand_over() -> None:
+            if threading.get_ident() == caller:  # Over already, and with no callbacks yet.
+                return complete()
+            try:
+                self._pool.submit(complete)
+            except RuntimeError:  # The interpreter is exiting, and starts no more threads.
+                complete()
+            return None
+
+        when_over(hand_over)
+        return future
+
+    def keep_order(self) -> None:
+        """Before a collective: let those that callbacks may yet make go first."""
+        if _thread.is_completing:
+            self._callbacks_communicate = True
+        elif self._callbacks_communicate or _in_backward():
+            self.settle()
+
+    def settle(self) -> None:
+        """Wait for the collectives' futures. Each ends by the communicator's own timeout."""
+        if not _thread.is_completing:
+            for settled in list(self.unsettled):
+                settled.wait()
+
+    def close(self) -> None:
+        """After the communicator has closed, so that every future is due."""
+        self._pool.shutdown(wait=not _thread.is_completing)
+
+
+def _in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1

@@ -1,0 +1,84 @@
+"""CPU tensors in the memory of a simulated device, which ranks on one host read in place."""
+
+import functools
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from ccl import npu
+from ccl.errors import ArgumentError
+from ccl.segment import SPANS
+from ccl.torch.hooks import average
+
+
+def to_device_memory(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy of the tensor in the current device's memory, or the tensor if it is there already.
+
+    It is an ordinary CPU tensor, outside autograd, but it cannot grow.
+    """
+    if not (isinstance(tensor, torch.Tensor) and tensor.is_cpu and tensor.layout is torch.strided):
+        raise ArgumentError(
+            f"to_device_memory: got {_describe(tensor)}, expected a dense CPU tensor"
+        )
+    if _is_on_device(tensor) or not tensor.numel():
+        return tensor
+    strides = torch.empty_like(tensor, device="meta").stride()  # Its order, without its gaps.
+    elements = _device_bytes(tensor.nbytes).view(tensor.dtype)
+    return elements.as_strided(tensor.shape, strides).copy_(tensor.detach())
+
+
+def keep_gradients_on_device(module: torch.nn.Module) -> None:
+    """From now on, have backward leave the module's dense gradients in device memory.
+
+    For a DistributedDataParallel this moves its buckets, and takes its one communication hook.
+    Any other module gets a `.grad` for each parameter, which backward adds to in place. If that is
+    set to None, as `zero_grad()` does by default, the next gradient costs one copy.
+    """
+    if not isinstance(module, torch.nn.Module):
+        raise ArgumentError(f"keep_gradients_on_device: got {_describe(module)}, expected a Module")
+    if isinstance(module, DistributedDataParallel):
+        module.register_comm_hook(module.process_group, _average_on_device)
+        return
+    for parameter in module.parameters():
+        if parameter.requires_grad:
+            home = to_device_memory(torch.zeros_like(parameter))
+            _bring_home(home, parameter)
+            parameter.register_post_accumulate_grad_hook(functools.partial(_bring_home, home))
+
+
+def _bring_home(home: torch.Tensor, parameter: torch.Tensor) -> None:
+    gradient = parameter.grad
+    if gradient is None or gradient is home or gradient.is_sparse or gradient.requires_grad:
+        return
+    if (gradient.dtype, gradient.shape) == (home.dtype, home.shape):  # Else the module was cast.
+        parameter.grad = home.copy_(gradient)
+
+
+def _average_on_device(
+    group: dist.ProcessGroup, bucket: dist.GradBucket
+) -> torch.futures.Future[torch.Tensor]:
+    gradients = bucket.buffer()
+    if not gradients.is_sparse and gradients.numel() and not _is_on_device(gradients):
+        # DDP makes its buckets itself, and again after the first step. Changing the memory under
+        # the storage takes along the views that it holds.
+        storage = gradients.untyped_storage()
+        moved = _device_bytes(storage.nbytes()).untyped_storage()
+        moved.copy_(storage)
+        storage._swap_data_ptr_(moved)
+    return average(group, gradients)
+
+
+def _device_bytes(nbytes: int) -> torch.Tensor:
+    return torch.from_dlpack(npu.empty(nbytes, "uint8"))
+
+
+def _is_on_device(tensor: torch.Tensor) -> bool:
+    address = tensor.data_ptr()
+    return any(start <= address < end for start, end, _ in SPANS)
+
+
+def _describe(value: object) -> str:
+    if isinstance(value, torch.Tensor):
+        return f"a {value.layout} tensor on {value.device}"
+    return f"a {type(value).__name__}"

@@ -1,0 +1,137 @@
+"""Makes a process group's communicator, by handing a unique id round through torch's store.
+
+The store outlives restarts and `destroy_process_group`, with its old keys, and group names repeat.
+So a rank believes only what appears under its key after it has overwritten that itself:
+
+    rank r: "here <its network>"    rank 0: the id    rank r: a receipt for that very id
+"""
+
+import dataclasses
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch.distributed as dist
+
+from ccl import machine, settings
+from ccl.abort import POLL_INTERVAL_S
+from ccl.bootstrap.address import LOOPBACK, Address, local_ip, resolve
+from ccl.bootstrap.checkin import FIRST_WARNING_S
+from ccl.bootstrap.ids import get_unique_id
+from ccl.bootstrap.unique_id import UniqueId, name_of
+from ccl.comm.communicator import Communicator
+from ccl.comm.create import comm_init_rank
+from ccl.comm.init_job import check_config
+from ccl.config import Config
+from ccl.errors import ArgumentError, WaitTimeoutError, name_ranks
+from ccl.log import logger
+
+_HERE = "here "
+_FIRST_PAUSE_S = 0.0005
+
+
+def join(options: Any, config: object) -> Communicator:
+    """The communicator for torch's `_DistributedBackendOptions`, and the user's `pg_options`."""
+    config = _config_for(options, config)
+    rank, size = options.group_rank, options.group_size
+    meeting = _Meeting(options.store, rank, size, check_config(config).config)
+    return comm_init_rank(size, meeting.take_id() if rank else meeting.give_id(), rank, config)
+
+
+def _config_for(options: Any, given: object) -> Config:
+    if not isinstance(given, Config | None):
+        raise ArgumentError(f"pg_options={given!r}, expected a ccl.Config or None")
+    config = given or Config()
+    if given is None or options.timeout != dist.constants.default_pg_timeout:
+        timeout_s = options.timeout.total_seconds()
+        config = dataclasses.replace(config, timeout=timeout_s, init_timeout=timeout_s)
+    # Errors give ranks within the group, so a subgroup's name says who its members are.
+    members = options.global_ranks_in_group
+    name = f"torch group of global {name_ranks(members)}" if members else "torch world"
+    return dataclasses.replace(config, name=config.name or name)
+
+
+class _Meeting:
+    def __init__(self, store: dist.Store, rank: int, size: int, config: Config) -> None:
+        self._store, self._rank, self._size, self._config = store, rank, size, config
+        self._write(rank, _HERE + machine.namespace_id("net"))
+
+    def give_id(self) -> UniqueId:
+        """Rank 0's part. It ends when every other rank has the id."""
+        networks = set()
+
+        def has_come(rank: int) -> bool:
+            if is_here := (value := self._read(rank)).startswith(_HERE):
+                networks.add(value)
+            return is_here
+
+        def has_id(rank: int) -> bool:
+            if (value := self._read(rank)).startswith(_HERE):
+                self._store.compare_set(_key(rank), value, str(uid))
+            return value == _receipt(uid)
+
+        self._wait(range(self._size), has_come)
+        uid = get_unique_id(LOOPBACK if len(networks) == 1 else _outward_address(self._store))
+        self._wait(range(1, self._size), has_id)
+        self._write(0, _receipt(uid))
+        return uid
+
+    def take_id(self) -> UniqueId:
+        """Any other rank's part."""
+        self._wait([0], lambda _: not self._read(self._rank).startswith(_HERE))
+        uid = UniqueId(self._read(self._rank))
+        self._write(self._rank, _receipt(uid))
+        return uid
+
+    def _read(self, rank: int) -> str:
+        return self._store.get(_key(rank)).decode() if self._store.check([_key(rank)]) else ""
+
+    def _write(self, rank: int, value: str) -> None:
+        self._store.set(_key(rank), value)
+
+    def _wait(self, ranks: Sequence[int], is_done: Callable[[int], bool]) -> None:
+        """Polls, since the store's own waits cannot be interrupted and name nobody."""
+        timeout_s = self._config.init_timeout
+        began, pause_s = time.monotonic(), _FIRST_PAUSE_S
+        warn_after_s = math.inf if timeout_s == math.inf else min(FIRST_WARNING_S, timeout_s / 2)
+        while ranks := [rank for rank in ranks if not is_done(rank)]:
+            waited_s = time.monotonic() - began
+            if waited_s >= min(warn_after_s, timeout_s):
+                missing = self._missing(ranks)
+                text = (
+                    f"rank {self._rank} has waited {waited_s:.3g} s for {name_ranks(missing)} to "
+                    f"join {self._config.name!r}; every member must make the same groups, in the "
+                    "same order"
+                )
+                if waited_s >= timeout_s:
+                    raise WaitTimeoutError(text, missing)
+                logger.warning("%s", text)
+                warn_after_s = 3 * waited_s
+            time.sleep(pause_s)
+            pause_s = min(1.2 * pause_s, POLL_INTERVAL_S)
+
+    def _missing(self, awaited: Sequence[int]) -> Sequence[int]:
+        """Whom to blame. A rank waits for rank 0, which may itself be waiting for others."""
+        if self._rank == 0:
+            return awaited
+        return [r for r in range(self._size) if not self._read(r).startswith(_HERE)] or awaited
+
+
+def _key(rank: int) -> str:
+    return f"ccl/{rank}"
+
+
+def _receipt(uid: UniqueId) -> str:
+    return f"got {name_of(uid).hex()}"
+
+
+def _outward_address(store: dist.Store) -> str:
+    """For ranks on several hosts: the interface that leads to the store, which they all reach."""
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    if isinstance(store, dist.TCPStore) and not settings.read("CCL_SOCKET_IFNAME"):
+        server = Address(store.host, store.port)
+        if not Address(ip := local_ip(server, resolve(server))).is_loopback:
+            return ip
+    return "auto"
