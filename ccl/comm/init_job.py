@@ -78,13 +78,18 @@ def muster_at_root(unique_id: UniqueId, settings: Settings) -> Muster:
     def muster(core: Core) -> None:
         def introduce(local_ip: str) -> dict[str, object]:
             core.mailbox = Mailbox(core.secret, core.rank, local_ip)
-            return Member.of_this_process(core.mailbox.contact).pack()
+            member = Member.of_this_process(core.mailbox.contact)
+            return member.pack() | {"from parent": core.is_child}
 
         timeout_s = core.config.init_timeout
         table = check_in(
             unique_id, core.rank, core.size, introduce, settings.agreed, timeout_s, core.abort
         )
         core.members = [Member.unpack(entry) for entry in table]
+        kept = [entry["from parent"] for entry in table]
+        if any(kept):  # A grow, which is how its newcomers learn that. Members keep their ranks.
+            core.is_child = True
+            core.parent_ranks = tuple(rank if was else None for rank, was in enumerate(kept))
 
     return muster
 
