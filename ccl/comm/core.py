@@ -3,6 +3,7 @@
 `Communicator` is only a handle on this, so that dropping the handle can close it.
 """
 
+import contextlib
 import dataclasses
 import hashlib
 import os
@@ -15,6 +16,7 @@ from ccl.algorithms.topology import Topology
 from ccl.bootstrap.control import Mailbox
 from ccl.comm import lifetime, mismatch
 from ccl.comm.events import Events
+from ccl.comm.group import open_group
 from ccl.comm.links import Links
 from ccl.comm.loans import Loans
 from ccl.comm.peers import Peers
@@ -26,7 +28,7 @@ from ccl.comm.state import State
 from ccl.comm.table import Member
 from ccl.config import Config
 from ccl.engine import _engine as native
-from ccl.errors import AbortedError, Error, TransportError, UsageError
+from ccl.errors import AbortedError, Error, TransportError, UsageError, name_ranks
 from ccl.log import logger
 from ccl.transports.interface import Transport
 
@@ -78,6 +80,7 @@ class Core:
         """Set when the init job has ended, well or badly."""
         self.is_closed = False
         self._closing = threading.RLock()
+        self._is_freed = False
         try:
             self.doorbell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         except OSError as error:
@@ -108,6 +111,10 @@ class Core:
         return f"communicator {name!r}" if name else f"communicator {self.hash:016x}"
 
     @property
+    def others(self) -> list[int]:
+        return [rank for rank in range(self.size) if rank != self.rank]
+
+    @property
     def state(self) -> State:
         if self.is_closed:
             return State.CLOSED
@@ -121,8 +128,8 @@ class Core:
         """Refuse a call from where no call may be made."""
         if self.pid != os.getpid():
             raise UsageError(
-                f"{call}: {self.label} belongs to process {self.pid}, and this is a forked child of "
-                "it; use it in the parent only, or make a new communicator here"
+                f"{call}: {self.label} belongs to process {self.pid}, and this is a forked child "
+                "of it; use it in the parent only, or make a new communicator here"
             )
         if native.is_waiting():
             raise UsageError(
@@ -159,22 +166,23 @@ class Core:
 
     def abandon(self, error: Error) -> None:
         """Fail the communicator by this rank's own doing."""
-        self.family.failure_is_known = True
-        if not self.is_closed or self.engine.busy:
+        if not self._is_freed:
+            self.family.failure_is_known = True
             self.abort.set(error)
 
     def abort_for(self, reason: str) -> None:
-        who = [self.rank] if hasattr(self, "rank") else []
-        text = (
-            f"{f'rank {who[0]}' if who else 'a rank'} aborted {self.label} {current_activity(self)}"
-        )
-        self.abandon(AbortedError(f"{text}: {reason or 'no reason was given'}", who))
+        ranks = [self.rank] if hasattr(self, "rank") else []
+        who = name_ranks(ranks) if ranks else "a rank"
+        text = f"{who} aborted {self.label} {current_activity(self)}"
+        self.abandon(AbortedError(f"{text}: {reason or 'no reason was given'}", ranks))
 
     def close(self, remark: str = "") -> None:
         """`remark` follows 'it left after its nth call' in the others' errors."""
         if self.pid != os.getpid():
             return
         self.check_caller("close")
+        if self.is_child and (group := open_group()) and self in group.inits:
+            raise UsageError("close: a split in a group begins when the group ends; close it then")
         with self._closing:
             if self.is_closed:
                 return
@@ -185,7 +193,6 @@ class Core:
             try:
                 self._finish_work()
             except BaseException as error:
-                self.family.failure_is_known = True
                 self.events.on_interrupt(error)
                 raise
             finally:
@@ -209,17 +216,21 @@ class Core:
             mismatch.confirm_last_call(self)
 
     def _free(self, remark: str) -> None:
-        # The farewell goes first, so that peers know why the links close.
-        if hasattr(self, "mailbox"):
-            self.peers.close(remark, _FAREWELL_S)
-        self.abort.forget(self._stop_engine)
-        self.engine.close()
-        self.notifier.close()
-        self.family.progress.remove(self.engine)
-        self.links.close(0 if self.abort.error else min(_DRAIN_S, self.config.timeout))
-        self.loans.close()
-        self.stalls.close()
-        os.close(self.doorbell)
-        lifetime.remove(self)
-        if hasattr(self, "planner"):
-            self.planner.close()
+        self._is_freed = True
+        drain_s = 0 if self.abort.error else min(_DRAIN_S, self.config.timeout)
+        with (
+            contextlib.ExitStack() as steps
+        ):  # Last first. Ctrl-C ends one wait, and skips nothing.
+            if hasattr(self, "planner"):
+                steps.callback(self.planner.close)
+            steps.callback(lifetime.remove, self)
+            steps.callback(os.close, self.doorbell)
+            steps.callback(self.stalls.close)
+            steps.callback(self.loans.close)
+            steps.callback(self.links.close, drain_s)
+            steps.callback(self.family.progress.remove, self.engine)
+            steps.callback(self.notifier.close)
+            steps.callback(self.engine.close)
+            steps.callback(self.abort.forget, self._stop_engine)
+            if hasattr(self, "mailbox"):  # First of all, so that peers know why the links close.
+                self.peers.close(remark, _FAREWELL_S)

@@ -36,26 +36,37 @@ def close_dropped(core: "Core") -> None:
     """For a communicator that was garbage-collected, which may happen in any thread."""
     if core not in _live or core.is_closed:
         return
-    if native.is_waiting() or threading.current_thread().name.startswith(THREAD_PREFIX):
+    is_our_thread = threading.current_thread().name.startswith(THREAD_PREFIX)
+    if core.is_child and not core.settled.is_set():  # Its siblings need its part in the split.
+        start_thread("close", _close_when_settled, core)
+    elif is_our_thread or native.is_waiting():
         start_thread("close", _close_and_log, core, "")
     else:
         _close_and_log(core, "")
 
 
+def _close_when_settled(core: "Core") -> None:
+    core.settled.wait()
+    _close_and_log(core, "")
+
+
 @functools.cache
 def _hook_exit(pid: int) -> None:
-    atexit.register(_close_all)
+    atexit.register(_close_at_exit)
     if util := sys.modules.get("multiprocessing.util"):  # Its children skip atexit.
         util.Finalize(None, _close_all_in_child, exitpriority=0)
 
 
+def _close_at_exit() -> None:
+    _close_all(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+
+
 def _close_all_in_child() -> None:
     if sys.modules["multiprocessing.process"].parent_process():
-        _close_all()
+        _close_all(None if isinstance(error := sys.exception(), SystemExit) else error)
 
 
-def _close_all() -> None:
-    uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+def _close_all(uncaught: BaseException | None) -> None:
     remark = f", on an uncaught {type(uncaught).__name__}" if uncaught else ""
     for core in reversed(live_cores()):
         if uncaught and core.engine.busy:

@@ -96,6 +96,12 @@ class Links:
         for thread in threads:
             thread.join(max(0, deadline - time.monotonic()))
         deadline = time.monotonic() + linger_s
+        try:
+            self._close_links(deadline)
+        finally:
+            self._close_links(0)  # Those that Ctrl-C cut off.
+
+    def _close_links(self, deadline: float) -> None:
         while self.open:
             _, (link, _, transport) = self.open.popitem()
             try:

@@ -1,8 +1,7 @@
 """Finds where ranks' calls differ, and says who passed what."""
 
 import collections
-import time
-from collections.abc import Iterable
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from ccl.comm.call import describe
@@ -16,30 +15,32 @@ if TYPE_CHECKING:
 _SURVEY_S = 0.3  # For the ranks that merely add to the picture.
 _WITNESS_S = 5.0  # For the rank that is known to differ, on a machine that may be overloaded.
 _CONFIRM_S = 5.0
-_CONFIRM_INTERVAL_S = 0.01
 _MOST_LINES = 12
 
 
-def first_difference(core: "Core", reports: Iterable[Report | None]) -> int | None:
-    """The number of the first collective on which some report disagrees with this rank."""
-    ours = {run.number: run.hash for run in core.engine.runs(True) if not run.call.is_message}
-    numbers = [
-        call.number
-        for report in reports
-        if report
-        for call in report.calls().values()
-        if ours.get(call.number, call.hash) != call.hash
-    ]
-    return min(numbers, default=None)
+def first_difference(core: "Core", reports: Mapping[int, Report | None]) -> tuple[int, int] | None:
+    """The first collective on which some report disagrees with this rank: its number, and who."""
+    theirs = [(call, rank) for rank, r in reports.items() if r for call in r.collectives]
+    runs = core.engine.runs(True) if theirs else []
+    ours = {run.number: run.hash for run in runs if not run.call.is_message}
+    return min(
+        (
+            (call.number, rank)
+            for call, rank in theirs
+            if ours.get(call.number, call.hash) != call.hash
+        ),
+        default=None,
+    )
 
 
 def explain_collective(core: "Core", number: int, witness: int) -> MismatchError:
     """For a difference from `witness`, seen in the collective with that number."""
-    reports = core.reports.survey([witness], number, _SURVEY_S)
-    if not reports.get(witness):
-        reports |= core.reports.survey([witness], number, _WITNESS_S, everybody=False)
-    number = first_difference(core, reports.values()) or number
-    calls = {rank: report and report.calls().get(number) for rank, report in reports.items()}
+    reports = core.reports.survey([witness], number, _WITNESS_S, everybody=False)
+    number, witness = first_difference(core, reports) or (number, witness)
+    others = core.reports.survey_call([witness], number, _SURVEY_S)
+    reports |= {rank: report or reports.get(rank) for rank, report in others.items()}
+    number, witness = first_difference(core, reports) or (number, witness)
+    calls = {rank: report.call(number) for rank, report in reports.items() if report}
     for run in core.engine.runs(True):
         if run.number == number and not run.call.is_message:
             calls[core.rank] = past_call(run, number)
@@ -56,7 +57,8 @@ def explain_collective(core: "Core", number: int, witness: int) -> MismatchError
 
 
 def _compare(core: "Core", calls: dict[int, PastCall]) -> tuple[list[str], str]:
-    n_texts, n_hashes = (len({call[field] for call in calls.values()}) for field in (2, 1))
+    n_texts = len({call.text for call in calls.values()})
+    n_hashes = len({call.hash for call in calls.values()})
     differ_in_method = n_texts == 1 and n_hashes > 1
     groups = collections.defaultdict(list)
     for rank, call in calls.items():
@@ -84,7 +86,7 @@ def explain_message(core: "Core", run: Run, sender: int, signature: int) -> Mism
         sends = [past_call(r, r.tag) for r in core.engine.runs(True) if r.call.is_send]
     else:
         report = core.reports.survey([sender], 0, _WITNESS_S, everybody=False)[sender]
-        sends = [PastCall(*fields) for fields in report.sends] if report else []
+        sends = list(report.sends) if report else []
     theirs = next(
         (f"{s.text}, tag {run.tag}, {s.site}" for s in sends if s[:2] == (run.tag, signature)),
         "a send of another dtype or length",
@@ -107,13 +109,7 @@ def confirm_last_call(core: "Core") -> None:
     runs = [r for r in core.engine.runs(True) if r.number == number and not r.call.is_message]
     if not runs or runs[0].call.synchronises:
         return
-    deadline = time.monotonic() + min(_CONFIRM_S, core.config.timeout)
-    unsure = core.peers.watched - {core.rank}
-    while unsure and (rest_s := deadline - time.monotonic()) > 0:
-        for rank, report in core.reports.survey(unsure, number, rest_s, everybody=False).items():
-            if first_difference(core, [report]):
-                core.abort.set(explain_collective(core, number, rank))
-            elif report and (report.n_collectives >= number or report.is_closing):
-                unsure.remove(rank)
-        if core.abort.wait(_CONFIRM_INTERVAL_S if unsure else 0):
-            return
+    limit_s = min(_CONFIRM_S, core.config.timeout)
+    reports = core.reports.survey_call(core.peers.watched.copy(), number, limit_s, everybody=False)
+    if difference := first_difference(core, reports):
+        core.abort.set(explain_collective(core, *difference))

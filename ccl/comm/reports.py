@@ -7,19 +7,20 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ccl.comm import lifetime
+from ccl.abort import POLL_INTERVAL_S
+from ccl.comm import deadlock
 from ccl.comm.call import describe, site_of
+from ccl.comm.deadlock import Chain
 from ccl.engine import _engine as native
 
 if TYPE_CHECKING:
     from ccl.comm.core import Core
 
 _N_REPORTED_CALLS = 8
+_N_REPORTED_SENDS = 64
 _MAX_TEXT_CHARS = 1000
+_FIRST_REPEAT_S = 0.002
 _MOST_RANKS_SURVEYED = 64  # Past this, a survey follows who waits for whom.
-
-Chain = Sequence[tuple[str, str]]
-"""Waits, each for the rank of the next: a key that is the wait's alone, and a line about it."""
 
 
 class PastCall(NamedTuple):
@@ -34,19 +35,47 @@ class Report(NamedTuple):
     """One rank's account of one communicator. It travels as a list."""
 
     n_collectives: int = 0
-    collectives: Sequence[Any] = ()
-    """Fields of PastCall, for the collectives up to the one that was asked about."""
-    sends: Sequence[Any] = ()
-    """Likewise for its latest sends to the asker, each with its tag for a number."""
+    collectives: Sequence[PastCall] = ()
+    """The latest, up to the one that was asked about."""
+    sends: Sequence[PastCall] = ()
+    """Its latest to the asker, each with its tag for a number."""
     last_call: str = ""
     is_waiting: bool = False
     waits_for: Sequence[int] = ()
     chain: Chain = ()
     is_closing: bool = False
     remark: str = ""
+    is_presumed: bool = False
+    """No account at all: the rank had gone before this one first called it."""
 
-    def calls(self) -> dict[int, PastCall]:
-        return {fields[0]: PastCall(*fields) for fields in self.collectives}
+    @classmethod
+    def unpack(cls, data: Any, size: int) -> "Report":
+        """Raises ValueError for anything but a report from one of `size` ranks."""
+        if not _has_form(data, _REPORT_FORM):
+            raise ValueError("this is no report")
+        report = cls(*data)
+        if not all(0 <= rank < size for rank in report.waits_for):
+            raise ValueError("the report names a rank that does not exist")
+        return report._replace(
+            collectives=[PastCall(*fields) for fields in report.collectives],
+            sends=[PastCall(*fields) for fields in report.sends],
+        )
+
+    def call(self, number: int) -> PastCall | None:
+        return next((call for call in self.collectives if call.number == number), None)
+
+
+_CALLS_FORM = [(int, int, str, str, str)]
+_REPORT_FORM = (int, _CALLS_FORM, _CALLS_FORM, str, bool, [int], [(str, str)], bool, str, bool)
+
+
+def _has_form(value: object, form: object) -> bool:
+    """In a form, a tuple stands for so many fields, and a list for any number of one kind."""
+    if not isinstance(value, list):
+        return type(value) is form
+    if isinstance(form, list):
+        return all(_has_form(item, form[0]) for item in value)
+    return isinstance(form, tuple) and len(value) == len(form) and all(map(_has_form, value, form))
 
 
 def past_call(run: native.Run, number: int) -> PastCall:
@@ -68,11 +97,11 @@ def own_report(core: "Core", asker: int | None = None, number: int = 0) -> Repor
     return Report(
         n_collectives=core.engine.n_collectives,
         collectives=collectives,
-        sends=[past_call(run, run.tag) for run in distinct_sends][-_N_REPORTED_CALLS * 8 :],
+        sends=[past_call(run, run.tag) for run in distinct_sends][-_N_REPORTED_SENDS:],
         last_call=_plain(describe(last)) if last else "",
         is_waiting=bool(last and last.state == native.RUN_PENDING),
         waits_for=core.stalls.waits_for()[:_MOST_RANKS_SURVEYED],
-        chain=_chain(core, number),
+        chain=[(key, _plain(line)) for key, line in deadlock.chain_for(core, number)],
         is_closing=core.is_closed,
     )
 
@@ -104,17 +133,6 @@ def own_status(core: "Core") -> dict[str, Any]:
     }
 
 
-def _chain(core: "Core", number: int) -> Chain:
-    """What keeps the asker's call from finishing, as far as this rank knows."""
-    if 0 < number <= core.engine.n_collectives:
-        return core.stalls.chain_behind(number)  # We have made that call too, and also wait.
-    thread = core.engine.last_thread or core.creating_thread
-    for other in lifetime.live_cores():
-        if chain := other.stalls.chain_of(thread):
-            return [(key, _plain(line)) for key, line in chain]
-    return ()
-
-
 def _plain(text: str) -> str:
     """Short enough, and with nothing that a message cannot encode, such as a file's odd bytes."""
     return text[:_MAX_TEXT_CHARS].encode(errors="replace").decode()
@@ -134,6 +152,10 @@ class Reports:
         """A rank's farewell, or else its latest report if that came after `since`."""
         received_at, report = self._latest.get(rank, (-1.0, None))
         return self._core.peers.left.get(rank) or (report if received_at >= since else None)
+
+    def since(self, ranks: Iterable[int], since: float) -> dict[int, Report]:
+        """What `of` knows of these ranks, in their order."""
+        return {rank: report for rank in sorted(ranks) if (report := self.of(rank, since))}
 
     def ask(self, ranks: Iterable[int], number: int) -> None:
         peers = self._core.peers
@@ -164,8 +186,28 @@ class Reports:
         core.peers.wait_until(complete, timeout_s)
         return {rank: self.of(rank, began) for rank in sorted(ranks - {core.rank})}
 
+    def survey_call(
+        self, suspects: Iterable[int], number: int, timeout_s: float, everybody: bool = True
+    ) -> dict[int, Report | None]:
+        """As `survey`, but asks again those that have not yet made the collective."""
+        core, deadline = self._core, time.monotonic() + timeout_s
+        reports = self.survey(suspects, number, timeout_s, everybody)
+        interval_s = _FIRST_REPEAT_S
+        while absent := [
+            rank
+            for rank, report in reports.items()
+            if report and not (report.call(number) or report.is_closing)
+        ]:
+            if time.monotonic() + interval_s > deadline or core.abort.wait(interval_s):
+                break
+            again = self.survey(absent, number, deadline - time.monotonic(), everybody=False)
+            reports |= {rank: report for rank, report in again.items() if report}
+            interval_s = min(2 * interval_s, POLL_INTERVAL_S)
+        return reports
+
     def _on_report(self, rank: int, message: dict[str, Any], _: list[int]) -> None:
+        report = Report.unpack(message["report"], self._core.size)
         with self._core.peers.news:
             self._unanswered.discard(rank)
-            self._latest[rank] = time.monotonic(), Report(*message["report"])
+            self._latest[rank] = time.monotonic(), report
             self._core.peers.news.notify_all()
