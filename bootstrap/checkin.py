@@ -50,7 +50,8 @@ def check_in(
 
     `make_entry` is called once, with the IP address at which the others can reach this rank.
     `agreed` must be equal on all ranks. `timeout_s` counts from the latest arrival. Whatever ends
-    this rank's wait ends the others' too. A rank whose process runs the root returns last.
+    this rank's wait ends the others' too; an abort that comes too late for that is left to the
+    caller. A rank whose process runs the root returns last.
     """
     if not 0 <= rank < nranks <= MAX_RANKS:
         raise ArgumentError(
@@ -60,7 +61,10 @@ def check_in(
 
 
 def withdraw(uid: UniqueId, rank: int, nranks: int, error: BaseException) -> None:
-    """Tell the root, if it is quick to reach, that this rank will not come. The id is spent."""
+    """Tell the root, if it is quick to reach, that this rank will not come. The id is spent.
+
+    The others get AbortedError, or RankLostError if that is what a launcher passes for a death.
+    """
     _Visit(uid, rank, nranks, math.inf, AbortFlag()).withdraw(error, WITHDRAW_S)
 
 
@@ -96,8 +100,10 @@ class _Visit:
                 try:
                     outcome = self._attend(connection, request, port_taken)
                 except BaseException as error:
-                    self._say_goodbye(connection, error, _GOODBYE_S)
-                    raise
+                    outcome = self._say_goodbye(connection, error, _GOODBYE_S)
+                    # If the others have the table, they can hear of an abort only from this rank.
+                    if not (outcome and self._abort.error):
+                        raise
             match outcome:
                 case [Kind.TABLE, list(entries)]:
                     return [protocol.unpack(entry) for entry in entries]
@@ -216,9 +222,10 @@ class _Visit:
             logger.warning("rank %d: init has waited %.3g s for %s", self._rank, idle_s, awaited)
             self._warn_after_s = 3 * idle_s
 
-    def _say_goodbye(self, connection: Connection, error: BaseException, limit_s: float) -> None:
-        reason = str(error)
-        if not isinstance(error, AbortedError):
+    def _say_goodbye(self, connection: Connection, error: BaseException, limit_s: float) -> object:
+        """Withdraw. If the root had already sent the table, return that message."""
+        reason, is_lost = str(error), isinstance(error, RankLostError)
+        if not is_lost and not isinstance(error, AbortedError):
             reason = f"rank {self._rank} gave up init: {type(error).__name__}: {reason}"
         reason = reason.removesuffix(": ")[: protocol.MAX_REASON_CHARS]
         rank, nranks = (max(-1, min(number, MAX_RANKS)) for number in (self._rank, self._nranks))
@@ -226,11 +233,14 @@ class _Visit:
         with contextlib.suppress(Error):
             if connection.greet(until):
                 process = protocol.this_process()
-                connection.send(Kind.WITHDRAW, self._name, rank, nranks, process, reason)
+                connection.send(Kind.WITHDRAW, self._name, rank, nranks, process, reason, is_lost)
             while connection.state is State.WELCOMED and time.monotonic() < until:
-                match connection.poll(until):
-                    case [Kind.TABLE | Kind.VERDICT, _]:
-                        return
+                match message := connection.poll(until):
+                    case [Kind.TABLE, _]:
+                        return message
+                    case [Kind.VERDICT, _]:
+                        break
+        return None
 
     def _explain(self, connection: Connection, port_taken: bool) -> TransportError:
         if port_taken:

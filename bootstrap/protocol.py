@@ -6,7 +6,8 @@
              agreed entry                       ->   TABLE entries, or VERDICT error, in the end
                                                      HOST rank, if one runs in the root's process
     ASK timeout_s                               ->   WAITING idle_s missing
-    WITHDRAW name rank nranks process message   ->   VERDICT error
+    WITHDRAW name rank nranks process message
+             is_lost                            ->   VERDICT error
 
 A rank hangs up once it has the table or a verdict. To hang up earlier is to have died.
 """

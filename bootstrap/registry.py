@@ -128,11 +128,13 @@ class Registry:
                 int(nranks),
                 [str(), str()] as process,
                 str(why),
+                bool(is_lost),
             ]:
                 if peer not in self._unacknowledged and not self._tell_if_over(peer, name):
                     gathering = self._gatherings.get(name) or _Gathering(name, nranks)
                     leaver = _Member(peer, rank, nranks, list(process), {}, b"")
-                    self._fail(gathering, AbortedError(why, [rank]), now, leaver)
+                    error = (RankLostError if is_lost else AbortedError)(why, [rank])
+                    self._fail(gathering, error, now, leaver)
 
     def lose(self, peer: bytes, now: float) -> None:
         """A connection has ended: an acknowledgement after the outcome, a death before it."""

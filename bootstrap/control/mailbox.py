@@ -146,6 +146,7 @@ class Mailbox:
         return self._contacts[rank]
 
     def _start(self, contacts: Sequence[Contact], handler: Handler) -> None:
+        self._contacts = contacts  # A held message may be answered before `start` has returned.
         if not self._has_retired:
             router = self._endpoint.router
             self._member = Member(self._secret, self._address, contacts, handler, router.peer_for)

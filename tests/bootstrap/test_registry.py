@@ -91,7 +91,7 @@ def test_damaged_requests_raise_nothing(position, noise):
     for request in (
         [Kind.CHECK_IN, b"id", False, 1, 3, AWAY, {"a": [1]}, b"entry"],
         [Kind.ASK, 1.0],
-        [Kind.WITHDRAW, b"id", 1, 3, AWAY, "why"],
+        [Kind.WITHDRAW, b"id", 1, 3, AWAY, "why", False],
     ):
         data = pack(request)
         start = position % len(data)
