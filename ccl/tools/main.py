@@ -15,6 +15,7 @@ from ccl.version import VERSION
 
 SUBCOMMANDS = {
     "run": "start a script on several ranks, as torchrun does",
+    "bench": "time and check a collective, as nccl-tests does",
     "root": "serve unique ids to jobs on any host",
     "topo": "show hosts, rings, trees and transports, or a schedule",
     "predict": "model the time of each algorithm on any cluster",

@@ -1,0 +1,200 @@
+"""The benchmark's command line."""
+
+import argparse
+import dataclasses
+import os
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from ccl import settings
+from ccl.comm.init_job import check_config
+from ccl.config import Config, checked_int
+from ccl.errors import ArgumentError
+from ccl.tools.bench.values import DTYPES, OPS
+from ccl.tools.bench.workloads import WORKLOADS
+from ccl.tools.main import Parser
+
+AVERAGES = ("rank 0", "mean", "min", "max")
+
+_DEFAULT_BYTES = 32 << 20
+_MOST_SIZES = 100_000
+_MOST_ITERATIONS = 100_000_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """A checked command line."""
+
+    collective: str
+    nranks: int | None
+    """None if a launcher starts the ranks."""
+    config: Config
+    memory: str
+    min_bytes: int
+    max_bytes: int
+    step_bytes: int
+    step_factor: int
+    sizes: Sequence[int]
+    dtypes: Sequence[str]
+    ops: Sequence[str]
+    root: int | None
+    """None for each rank in turn."""
+    n_iterations: int
+    n_warmups: int
+    n_aggregated: int
+    n_checks: int
+    n_cycles: int
+    """0 for no end."""
+    average: str
+    percentiles: bool
+    json_path: Path | None
+    plot_path: Path | None
+
+
+def parser() -> Parser:
+    parser = Parser(
+        prog="ccl bench",
+        usage="ccl bench [COLLECTIVE] [options]\n       ccl bench RUN.json ... --plot FILE",
+        description="Time a collective and check its results, as nccl-tests does.",
+        epilog=f"Collectives: {', '.join(WORKLOADS)}. Types: {', '.join(DTYPES)}.",
+    )
+    add = parser.add_argument
+    add("what", nargs="*", metavar="COLLECTIVE", help="default all_reduce; or JSON files to draw")
+    add("--ranks", metavar="N", help="start N ranks here; leave out under a launcher")
+    add("-g", "--ngpus", default="1", metavar="N", help="above 1, the same as --ranks")
+    add("-b", "--minbytes", metavar="SIZE", help="the first size, such as 8 or 64K (default 32M)")
+    add("-e", "--maxbytes", metavar="SIZE", help="the last size (default 32M)")
+    add("-i", "--stepbytes", default="1M", metavar="SIZE", help="add this each time (default 1M)")
+    add("-f", "--stepfactor", default="1", metavar="N", help="or multiply by this")
+    add("-n", "--iters", default="20", metavar="N", help="timed iterations (default 20)")
+    add("-w", "--warmup_iters", default="1", metavar="N", help="untimed ones (default 1)")
+    add("-m", "--agg_iters", default="1", metavar="N", help="calls grouped in each (default 1)")
+    add("-N", "--run_cycles", default="1", metavar="N", help="sweeps, or 0 for no end (default 1)")
+    add("-c", "--check", default="1", metavar="N", help="checks of each result (default 1)")
+    add("-o", "--op", default="sum", help=f"{', '.join(OPS)} or all (default sum)")
+    add("-d", "--datatype", default="float", metavar="TYPE", help="a type or all (default float)")
+    add("-r", "--root", default="0", help="a rank, or all (default 0)")
+    add("-a", "--average", default="1", metavar="N", help="0 rank 0's time, 1 mean, 2 min, 3 max")
+    add("-T", "--timeout", default="0", metavar="S", help="give up after S seconds of no progress")
+    add("-J", "--output_file", type=Path, metavar="FILE", help="save the results as JSON")
+    add("--transport", metavar="NAME", help="shm, tcp or a plugin (default: by pair of ranks)")
+    add("--algorithm", metavar="NAME", help="such as ring or tree (default: by size)")
+    add("--tuner", metavar="NAME", help="a tuning file or a plugin")
+    add("--memory", default="host", metavar="KIND", help="host (numpy, the default) or device")
+    add("--percentiles", action="store_true", help="add the median and p99 of single iterations")
+    add("--plot", type=Path, metavar="FILE", help="draw latency and bus bandwidth (.png, .svg)")
+    return parser
+
+
+def parse(arguments: argparse.Namespace) -> Options:
+    if len(arguments.what) > 1:
+        raise ArgumentError(f"got {arguments.what}, expected one collective")
+    name = (arguments.what or ["all_reduce"])[0].strip().lower().removesuffix("_perf")
+    collective = _choice(name, "collective", WORKLOADS)
+    min_bytes, max_bytes = _range(arguments.minbytes, arguments.maxbytes)
+    step_bytes = settings.parse_size(arguments.stepbytes, "-i")
+    step_factor = _count(arguments.stepfactor, "-f", 1)
+    sizes = _sizes(min_bytes, max_bytes, step_bytes, step_factor)
+    n_cycles = _count(arguments.run_cycles, "-N", 0)
+    if not n_cycles and (arguments.output_file or arguments.plot):
+        raise ArgumentError(
+            "-N 0 never ends, so -J and --plot would never be written; give a count"
+        )
+    every_root = arguments.root.strip().lower() in ("all", "-1")
+    return Options(
+        collective=collective,
+        nranks=_nranks(arguments),
+        config=_config(arguments),
+        memory=_choice(arguments.memory, "--memory", ("host", "device")),
+        min_bytes=min_bytes,
+        max_bytes=max_bytes,
+        step_bytes=step_bytes,
+        step_factor=step_factor,
+        sizes=[0] if collective == "barrier" else sizes,
+        dtypes=_one_or_all(_dtype_name(arguments.datatype), "-d", DTYPES),
+        ops=_one_or_all(arguments.op, "-o", OPS),
+        root=None if every_root else _count(arguments.root, "-r", 0, settings.MAX_RANKS - 1),
+        n_iterations=_count(arguments.iters, "-n", 1),
+        n_warmups=_count(arguments.warmup_iters, "-w", 0),
+        n_aggregated=_count(arguments.agg_iters, "-m", 1, 100_000),
+        n_checks=_count(arguments.check, "-c", 0),
+        n_cycles=n_cycles,
+        average=AVERAGES[_count(arguments.average, "-a", 0, len(AVERAGES) - 1)],
+        percentiles=arguments.percentiles,
+        json_path=arguments.output_file,
+        plot_path=arguments.plot,
+    )
+
+
+def _count(text: str, flag: str, lowest: int, highest: int = _MOST_ITERATIONS) -> int:
+    return checked_int(settings.parse_int(text, flag), flag, lowest, highest)
+
+
+def _choice(text: str, what: str, names: Collection[str]) -> str:
+    def squeezed(name: str) -> str:
+        return name.strip().lower().replace("_", "").replace("-", "")
+
+    for name in names:
+        if squeezed(name) == squeezed(text):
+            return name
+    raise ArgumentError(f"{what}={text!r}, expected one of {', '.join(names)}")
+
+
+def _one_or_all(text: str, flag: str, names: Collection[str]) -> list[str]:
+    chosen = _choice(text, flag, [*names, "all"])
+    return list(names) if chosen == "all" else [chosen]
+
+
+def _dtype_name(text: str) -> str:
+    """numpy's names are taken too."""
+    return next((name for name, own in DTYPES.items() if own == text.strip().lower()), text)
+
+
+def _range(first: str | None, last: str | None) -> tuple[int, int]:
+    max_bytes = _DEFAULT_BYTES if last is None else settings.parse_size(last, "-e")
+    if first is None:
+        return min(_DEFAULT_BYTES, max_bytes), max_bytes
+    min_bytes = settings.parse_size(first, "-b")
+    if last is not None and min_bytes > max_bytes:
+        raise ArgumentError(f"-b {first.strip()} is above -e {last.strip()}; swap them")
+    return min_bytes, max(min_bytes, max_bytes)
+
+
+def _sizes(min_bytes: int, max_bytes: int, step_bytes: int, step_factor: int) -> Sequence[int]:
+    memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if 2 * max_bytes > memory_bytes:
+        raise ArgumentError(
+            f"each rank needs two buffers of {max_bytes} bytes, and this machine has "
+            f"{memory_bytes} in all; ask for a smaller size"
+        )
+    if step_factor > 1:
+        sizes = [min_bytes]
+        while (following := sizes[-1] * step_factor or 1) <= max_bytes:
+            sizes.append(following)
+        return sizes
+    if max_bytes - min_bytes > step_bytes * _MOST_SIZES:
+        raise ArgumentError(
+            f"-i {step_bytes} makes over {_MOST_SIZES} sizes; raise it, or use -f 2"
+        )
+    return range(min_bytes, max_bytes + 1, step_bytes or 1)
+
+
+def _nranks(arguments: argparse.Namespace) -> int | None:
+    n_devices = _count(arguments.ngpus, "-g", 1, settings.MAX_RANKS)
+    if arguments.ranks is None and n_devices == 1:
+        return None
+    if arguments.ranks is None:
+        return n_devices
+    return _count(arguments.ranks, "--ranks", 1, settings.MAX_RANKS // n_devices) * n_devices
+
+
+def _config(arguments: argparse.Namespace) -> Config:
+    given = {field: getattr(arguments, field) for field in ("transport", "algorithm", "tuner")}
+    if arguments.timeout.strip() != "0":
+        given["timeout"] = settings.parse_seconds(arguments.timeout, "-T")
+    for field, value in given.items():
+        if value is not None:  # A flag beats the variable, which would beat the config.
+            os.environ.pop(f"CCL_{field.upper()}", None)
+    config = Config(**given)
+    check_config(config)
+    return config

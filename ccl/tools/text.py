@@ -1,0 +1,77 @@
+"""Text for a terminal: other people's strings made harmless, and tables that fit."""
+
+import os
+import shutil
+import sys
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+
+from ccl.errors import ArgumentError
+
+
+def plain(text: object) -> str:
+    """With control characters spelled out, so that a name cannot move the cursor or add a line."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def duration(seconds: float) -> str:
+    """Such as '41.2 ms'."""
+    unit, scale = next(
+        (pair for pair in (("s", 1), ("ms", 1e3)) if seconds * pair[1] >= 0.9995), ("us", 1e6)
+    )
+    value = seconds * scale
+    return f"{value:.{0 if value >= 99.95 else 1 if value >= 9.995 else 2}f} {unit}"
+
+
+def counted(count: int, noun: str) -> str:
+    """Such as '1 rank' or '4 ranks'."""
+    return f"{count} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
+
+
+def terminal_columns() -> int | None:
+    """The width of stdout, or None if that is no terminal."""
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
+
+
+def wrapped(text: str, prefix: str = "", indent: int | None = None) -> str:
+    """`text` after `prefix`. On a terminal it is folded, to `indent` or else under itself."""
+    if (columns := terminal_columns()) is None:
+        return (prefix + text).rstrip()
+    margin = " " * (len(prefix) if indent is None else indent)
+    width = max(columns, len(prefix) + 20)
+    lines = textwrap.wrap(
+        text, width, initial_indent=prefix, subsequent_indent=margin, break_on_hyphens=False
+    )
+    return "\n".join(lines) or prefix.rstrip()
+
+
+def table(rows: Sequence[Sequence[str]], alignments: str) -> str:
+    """Columns aligned by '<' or '>', and after them a last one that is folded if need be."""
+    widths = [max(len(row[column]) for row in rows) for column in range(len(alignments))]
+    lines = []
+    for *cells, last in rows:
+        fields = zip(cells, alignments, widths, strict=True)
+        lines.append(wrapped(last, "".join(f"{c:{side}{width}}  " for c, side, width in fields)))
+    return "\n".join(lines)
+
+
+def check_writable(path: Path, flag: str) -> None:
+    """Refuse an output file now, and not after the work that was to fill it."""
+    try:
+        is_writable = not path.is_dir() and (
+            os.access(path, os.W_OK)
+            if path.exists()
+            else path.parent.is_dir() and os.access(path.parent, os.W_OK)
+        )
+    except OSError:
+        is_writable = False
+    if not is_writable:
+        raise ArgumentError(
+            f"{flag} {plain(path)}: expected a file in a folder that exists and may be written"
+        )
+
+
+def cannot(verb: str, path: Path, error: OSError) -> ArgumentError:
+    """The error for a file that the user named."""
+    return ArgumentError(f"cannot {verb} {plain(path)}: {error.strerror}")
