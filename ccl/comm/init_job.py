@@ -23,7 +23,8 @@ from ccl.config import Config, resolve_config
 from ccl.errors import Error, TransportError
 from ccl.log import logger
 from ccl.npu import devices, external
-from ccl.transports.registry import AUTOMATIC, load_transport
+from ccl.plugins import Supervisor
+from ccl.transports.registry import AUTOMATIC, find_transport, load_transport
 from ccl.version import VERSION
 
 
@@ -45,11 +46,12 @@ def check_config(config: Config | None) -> Settings:
     config = resolve_config(config)
     if config.deterministic is None:
         config = dataclasses.replace(config, deterministic=external.deterministic_default())
+    supervisor = Supervisor(config.init_timeout)
     if config.transport:
-        load_transport(config.transport)
+        find_transport(config.transport, supervisor)
     fields = ("transport", "min_channels", "max_channels", "deterministic")
     agreed: dict[str, object] = {"ccl version": VERSION, **{f: getattr(config, f) for f in fields}}
-    return Settings(config, agreed | check_settings(config.algorithm, config.tuner))
+    return Settings(config, agreed | check_settings(config.algorithm, config.tuner, supervisor))
 
 
 def new_core(config: Config, device: int | None = None, family: Family | None = None) -> Core:
@@ -57,7 +59,8 @@ def new_core(config: Config, device: int | None = None, family: Family | None = 
     if device is None and devices.is_initialized():
         device = external.device_for_rank(0)
     names = [config.transport] if config.transport else AUTOMATIC
-    core = Core(config, {name: load_transport(name) for name in names}, family)
+    supervisor = Supervisor(config.init_timeout)
+    core = Core(config, {name: load_transport(name, supervisor) for name in names}, family)
     if device is not None:
         core.device = device
     return core
@@ -140,7 +143,7 @@ def _build(core: Core, began: float) -> None:
 def _build_topology(core: Core) -> None:
     crowding = max(ranks_per_core(core.members), core.least_ranks_per_core)
     transport = core.config.transport
-    network_only = bool(transport and not load_transport(transport).same_host_only)
+    network_only = bool(transport and not find_transport(transport).same_host_only)
     core.topology = Topology([member.host_id for member in core.members], crowding, network_only)
     core.engine.crowded = crowding > 1
 
@@ -176,6 +179,7 @@ def _load_tuner(core: Core) -> None:
         min_channels=config.min_channels,
         max_channels=config.max_channels,
         inherited=core.is_child,
+        supervisor=Supervisor(config.timeout, core.raise_if_failed, core.abandon),
     )
     deterministic = bool(config.deterministic)
     core.planner = Planner(core.engine, selector, core.topology, core.rank, deterministic)
