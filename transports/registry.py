@@ -1,47 +1,44 @@
 """Transports by name: the built-in ones, entry points in `ccl.transports`, and calls."""
 
-import pkgutil
-
+from ccl import plugins
 from ccl.errors import ArgumentError
+from ccl.plugins import PATIENT, Supervisor
 from ccl.transports.interface import Transport
+from ccl.transports.shm import ShmTransport
+from ccl.transports.tcp import TcpTransport
 
 AUTOMATIC = ("shm", "tcp")
 """The transports tried for a pair of ranks, in order, unless the config names one."""
 
-_known: dict[str, type[Transport] | str] = {
-    "shm": "ccl.transports.shm:ShmTransport",
-    "tcp": "ccl.transports.tcp:TcpTransport",
-}
+_GROUP = "ccl.transports"
+_by_name: dict[str, type[Transport]] = {"shm": ShmTransport, "tcp": TcpTransport}
 
 
 def register_transport(name: str, transport: type[Transport]) -> None:
-    """Make `Config(transport=name)` use this class. Every rank must do so before its init."""
-    name = name.strip().lower()
+    """Make `Config(transport=name)` use this class. Every rank must do so before its init.
+
+    It replaces an earlier plugin of the same name.
+    """
+    name = plugins.checked_name(name, "register_transport")
     if not (isinstance(transport, type) and issubclass(transport, Transport)):
-        raise ArgumentError(f"transport {name!r}: {transport!r} is not a subclass of Transport")
-    if _known.setdefault(name, transport) is not transport:
-        raise ArgumentError(f"there is already a transport called {name!r}; choose another name")
+        raise ArgumentError(f"transport {name!r} is {transport!r}, expected a Transport subclass")
+    if name in AUTOMATIC and transport is not _by_name[name]:
+        raise ArgumentError(f"register_transport: {name!r} is built in; rename yours")
+    _by_name[name] = transport
 
 
-def load_transport(name: str) -> Transport:
+def find_transport(text: str, supervisor: Supervisor = PATIENT) -> type[Transport]:
+    """The class of that name."""
+    name = plugins.normal_name(text)
+    if name not in _by_name and (loaded := plugins.load(_GROUP, name, supervisor)) is not None:
+        register_transport(name, loaded)  # type: ignore[arg-type]
+    if name not in _by_name:
+        known = sorted({*_by_name, *plugins.installed(_GROUP)})
+        raise ArgumentError(f"transport={text!r}, expected one of {', '.join(known)}")
+    return _by_name[name]
+
+
+def load_transport(name: str, supervisor: Supervisor = PATIENT) -> Transport:
     """A new instance of the transport of that name."""
-    known = _known if name in _known else _installed() | _known
-    if name not in known:
-        raise ArgumentError(f"transport={name!r}, expected one of {', '.join(sorted(known))}")
-    source = known[name]
-    try:
-        transport = (pkgutil.resolve_name(source) if isinstance(source, str) else source)()
-        if not isinstance(transport, Transport):
-            raise TypeError("it is not a subclass of ccl.transports.Transport")
-    except Exception as error:
-        raise ArgumentError(
-            f"transport {name!r} ({source}) failed to load: {type(error).__name__}: {error}"
-        ) from error
-    return transport
-
-
-def _installed() -> dict[str, type[Transport] | str]:
-    import importlib.metadata  # Slow, and not needed for the built-in names.
-
-    entries = importlib.metadata.entry_points(group="ccl.transports")
-    return {entry.name.lower(): f"{entry.module}:{entry.attr}" for entry in entries}
+    transport = find_transport(name, supervisor)
+    return transport() if name in AUTOMATIC else supervisor.call(f"transport {name!r}", transport)

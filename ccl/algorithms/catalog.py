@@ -1,9 +1,11 @@
 """The algorithms by name: ours, those registered by a call, and those of installed packages."""
 
-from ccl.algorithms import bruck, direct, hypercube, pairwise, plugins, ring, tree, two_level
+from ccl import plugins
+from ccl.algorithms import bruck, direct, hypercube, pairwise, ring, tree, two_level
 from ccl.algorithms.collectives import COLLECTIVES, collective_named
-from ccl.algorithms.definition import Algorithm, normal_name
+from ccl.algorithms.definition import Algorithm
 from ccl.errors import ArgumentError
+from ccl.plugins import PATIENT, Supervisor, normal_name
 
 _GROUP = "ccl.algorithms"
 
@@ -41,10 +43,10 @@ def is_built_in(algorithm: Algorithm) -> bool:
     return algorithm.name in _BUILT_IN_NAMES
 
 
-def find_all(text: str, what: str) -> dict[str, Algorithm]:
+def find_all(text: str, what: str, supervisor: Supervisor) -> dict[str, Algorithm]:
     """The algorithms of one name, by collective. `what` names the source of `text` for errors."""
     name = normal_name(text)
-    if name not in _by_name and (loaded := plugins.load(_GROUP, name)) is not None:
+    if name not in _by_name and (loaded := plugins.load(_GROUP, name, supervisor)) is not None:
         offered = loaded if type(loaded) in (list, tuple) else [loaded]
         found = [a for a in offered if isinstance(a, Algorithm) and a.name == name]  # type: ignore[attr-defined]
         if not found:
@@ -59,9 +61,9 @@ def find_all(text: str, what: str) -> dict[str, Algorithm]:
     return _by_name[name]
 
 
-def find(collective: str, text: str, what: str) -> Algorithm:
+def find(collective: str, text: str, what: str, supervisor: Supervisor = PATIENT) -> Algorithm:
     """One collective's algorithm of that name."""
-    if (algorithm := find_all(text, what).get(collective)) is None:
+    if (algorithm := find_all(text, what, supervisor).get(collective)) is None:
         known = sorted(name for name, offered in _by_name.items() if collective in offered)
         raise ArgumentError(
             f"{what}: {collective} has no algorithm {text!r}; it has {', '.join(known)}"
@@ -69,7 +71,7 @@ def find(collective: str, text: str, what: str) -> Algorithm:
     return algorithm
 
 
-def parse_setting(setting: str | None) -> dict[str, Algorithm]:
+def parse_setting(setting: str | None, supervisor: Supervisor = PATIENT) -> dict[str, Algorithm]:
     """What a setting such as 'ring;all_reduce:tree' forces, by collective.
 
     An entry for one collective beats the general one, and may be 'auto'.
@@ -90,9 +92,9 @@ def parse_setting(setting: str | None) -> dict[str, Algorithm]:
         )
     forced = {}
     if general and normal_name(general[0]) != "auto":
-        forced.update(find_all(general[0], what))
+        forced.update(find_all(general[0], what, supervisor))
     for collective, name in special.items():
         forced.pop(collective, None)
         if normal_name(name) != "auto":
-            forced[collective] = find(collective, name, what)
+            forced[collective] = find(collective, name, what, supervisor)
     return {collective: forced[collective] for collective in COLLECTIVES if collective in forced}

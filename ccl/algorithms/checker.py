@@ -12,10 +12,10 @@ from typing import NamedTuple
 from ccl.algorithms.collectives import CHUNK_PER_RANK
 from ccl.algorithms.definition import Algorithm
 from ccl.algorithms.lowering import Move, Program, ScheduleError, Slot, describe, lower
-from ccl.algorithms.plugins import blaming
 from ccl.algorithms.schedule import Buffer, Schedule
 from ccl.algorithms.topology import Topology
 from ccl.errors import ArgumentError, name_ranks
+from ccl.plugins import blaming
 
 _IN_PLACE = frozenset({"all_reduce", "reduce", "scan", "exclusive_scan", "all_gather", "gather"})
 

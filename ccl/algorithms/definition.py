@@ -1,13 +1,12 @@
 """An algorithm: a pure function from a rank to its schedule, and what it declares about itself."""
 
-import re
 from collections.abc import Callable
 from typing import NamedTuple
 
 from ccl.algorithms.collectives import REDUCING, ROOTED, collective_named
 from ccl.algorithms.schedule import Schedule
 from ccl.algorithms.topology import Topology
-from ccl.errors import ArgumentError
+from ccl.plugins import checked_name
 
 MAX_FLAT_RANKS = 256
 
@@ -72,18 +71,3 @@ def algorithm(
     only_moves = collective not in REDUCING
     claims = rank_order or only_moves, compute_once or only_moves, ragged
     return lambda build: Algorithm(collective, name, build, *claims, needs, suits)
-
-
-def normal_name(text: str) -> str:
-    """A name as typed, in the form in which it is looked up."""
-    return re.sub(r"[-\s]+", "_", text.strip().lower())
-
-
-def checked_name(text: str, what: str) -> str:
-    """The normal form of a name that a plugin wants."""
-    name = normal_name(text) if isinstance(text, str) else ""
-    if not name.isidentifier() or name == "auto":
-        raise ArgumentError(
-            f"{what}: name={text!r}, expected letters, digits and underscores, and not 'auto'"
-        )
-    return name

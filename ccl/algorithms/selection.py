@@ -1,6 +1,5 @@
 """Choosing how to run a call. All ranks choose alike: from its arguments and the topology alone."""
 
-import contextlib
 import functools
 import os
 import zlib
@@ -8,14 +7,14 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ccl.algorithms import catalog, cost
 from ccl.algorithms.collectives import ROOTED
-from ccl.algorithms.definition import Algorithm, normal_name
+from ccl.algorithms.definition import Algorithm
 from ccl.algorithms.model import Demands, Model
-from ccl.algorithms.plugins import blaming
 from ccl.algorithms.schedule import Schedule
 from ccl.algorithms.topology import Topology
 from ccl.algorithms.tuner import Tuner, TunerFactory, find_tuner, known_tuners
 from ccl.config import MAX_CHANNELS, checked_int
 from ccl.errors import ArgumentError
+from ccl.plugins import PATIENT, Supervisor, normal_name
 
 if TYPE_CHECKING:
     from ccl.algorithms.tuning_file import Tuning
@@ -23,23 +22,25 @@ if TYPE_CHECKING:
 _MAX_UNSTRIPED_BYTES = 128 << 10
 _BYTES_PER_CHANNEL = 1 << 20
 _MOST_AUTOMATIC_CHANNELS = 4
-_FINGERPRINTED = Topology("aa"), Topology("aaa"), Topology("aabb")
 
 
 class Choice(NamedTuple):
     """How this rank runs a call. All but the schedule is the same on every rank."""
 
     algorithm: str
+    """A plugin may be another program on another rank, so its name ends in a fingerprint."""
     schedule: Schedule
     tile_bytes: int
     channels: int
 
 
-def check_settings(algorithm: str | None, tuner: str | None) -> dict[str, str]:
+def check_settings(
+    algorithm: str | None, tuner: str | None, supervisor: Supervisor = PATIENT
+) -> dict[str, str]:
     """Refuse unknown names and damaged files, and give what all ranks must agree on."""
-    forced = catalog.parse_setting(algorithm)
-    agreed = {"algorithm": ";".join(map(_identity, forced.values())) or "auto"}
-    factory, tuning = _resolve_tuner(tuner)
+    forced = catalog.parse_setting(algorithm, supervisor).values()
+    agreed = {"algorithm": ";".join(f"{a.collective}:{a.name}" for a in forced) or "auto"}
+    factory, tuning = _resolve_tuner(tuner, supervisor)
     if tuning:
         return agreed | {"tuner": f"a file with digest {tuning.digest()}"}
     return agreed | {"tuner": normal_name(tuner) if tuner and factory else "none"}
@@ -58,25 +59,25 @@ class Selector:
         min_channels: int | None = None,
         max_channels: int | None = None,
         inherited: bool = False,
+        supervisor: Supervisor = PATIENT,
     ) -> None:
         """With `inherited`, the settings are a parent's, and may be meant for another shape.
 
         Of a tuning file for another shape, the figures then hold and the rules do not. Otherwise
         such a file is refused.
         """
-        self.tuner_name = tuner
+        self._culprit = f"tuner {tuner!r}"
         self._topology = topology
-        self._rank = rank
+        self._supervisor = supervisor
         self._min_channels = min_channels or 1
         self._max_channels = max_channels or MAX_CHANNELS
-        self._forced = catalog.parse_setting(algorithm)
-        # Bounded, as there is a schedule for each root.
-        self._schedule = functools.lru_cache(64)(functools.partial(_build, topology, rank))
+        self._forced = catalog.parse_setting(algorithm, supervisor)
+        build = functools.partial(_build, topology, rank, supervisor)
+        self._schedule = functools.lru_cache(64)(build)  # There is one for each root.
         for forced in self._forced.values():
-            if not catalog.is_built_in(forced) and self._works_here(forced):
-                self._schedule(forced, 0)  # A broken plugin fails the init, not some later call.
+            self._works_here(forced)  # A broken plugin fails the init, not some later call.
 
-        factory, self._tuning = _resolve_tuner(tuner)
+        factory, self._tuning = _resolve_tuner(tuner, supervisor)
         if self._tuning and not self._tuning.fits(topology):
             if not inherited:
                 raise self._tuning.misfit(f"tuning file {tuner}", topology)
@@ -84,10 +85,10 @@ class Selector:
         self._model = Model(topology, self._tuning.figures if self._tuning else cost.Figures())
         self._tuner: Tuner | None = None
         if factory:
-            with blaming(f"tuner {tuner!r}"):
-                self._tuner = factory(topology.size, len(topology.hosts))
+            counts = topology.size, len(topology.hosts)
+            self._tuner = supervisor.call(self._culprit, factory, *counts)
             if not isinstance(self._tuner, Tuner):
-                raise ArgumentError(f"tuner {tuner!r} made {self._tuner!r}, expected a Tuner")
+                raise ArgumentError(f"{self._culprit} made {self._tuner!r}, expected a Tuner")
 
     def choose(
         self,
@@ -105,20 +106,18 @@ class Selector:
         """
         demands = Demands(rank_order, compute_once, ragged and collective == "all_to_all")
         algorithm = self._forced_for(collective, demands) or self._best(collective, nbytes, demands)
-        schedule = self._schedule(algorithm, root if collective in ROOTED else 0)
+        name, schedule = self._schedule(algorithm, root if collective in ROOTED else 0)
         # A ragged all_to_all's size is unknown, so be ready for a large one.
         expected = _BYTES_PER_CHANNEL * self._topology.size if demands.ragged else nbytes
         tile_bytes = self._model.estimate(algorithm, expected).tile_bytes
         chunk_bytes = expected // self._model.profile(algorithm).n_chunks
-        channels = self._channels(algorithm, nbytes, chunk_bytes)
-        return Choice(algorithm.name, schedule, tile_bytes, channels)
+        return Choice(name, schedule, tile_bytes, self._channels(algorithm, nbytes, chunk_bytes))
 
     def close(self) -> None:
-        """Finalise the tuner plugin, once."""
+        """Finalise the tuner plugin, once. It gets its time even if the communicator has failed."""
         tuner, self._tuner = self._tuner, None
-        if tuner:
-            with blaming(f"tuner {self.tuner_name!r}"):
-                tuner.close()
+        if tuner is not None:
+            Supervisor(self._supervisor.timeout_s).call(self._culprit, tuner.close)
 
     def _forced_for(self, collective: str, demands: Demands) -> Algorithm | None:
         forced = self._forced.get(collective)
@@ -137,22 +136,24 @@ class Selector:
         if name and (advised := self._if_able(collective, name, demands)):
             return advised
         cheapest, costs_us = self._model.table(collective, nbytes, demands)
-        if self._tuner:
-            with blaming(f"tuner {self.tuner_name!r}"):
-                name = self._tuner.choose(collective, nbytes, dict(costs_us))
+        if self._tuner is not None:
+            question = collective, nbytes, dict(costs_us)
+            name = self._supervisor.call(self._culprit, self._tuner.choose, *question)
             if name is not None and (advised := self._if_able(collective, str(name), demands)):
                 return advised
         return cheapest
 
     def _if_able(self, collective: str, name: str, demands: Demands) -> Algorithm | None:
-        algorithm = catalog.find(collective, name, f"tuner {self.tuner_name!r}")
+        algorithm = catalog.find(collective, name, self._culprit, self._supervisor)
         return algorithm if demands.met_by(algorithm) and self._works_here(algorithm) else None
 
     def _works_here(self, algorithm: Algorithm) -> bool:
         if catalog.is_built_in(algorithm):
             return True
-        with blaming(str(algorithm)):
-            return algorithm.needs(self._topology)
+        if not self._supervisor.call(str(algorithm), algorithm.needs, self._topology):
+            return False
+        self._schedule(algorithm, 0)  # Prove what the model will read, whatever the call's root.
+        return True
 
     def _channels(self, algorithm: Algorithm, nbytes: int, chunk_bytes: int) -> int:
         topology = self._topology
@@ -160,42 +161,40 @@ class Selector:
         if chunk_bytes <= _MAX_UNSTRIPED_BYTES or not (spans_hosts or topology.network_only):
             return 1
         wanted = None
-        if self._tuner:
-            with blaming(f"tuner {self.tuner_name!r}"):
-                wanted = self._tuner.channels(algorithm.collective, nbytes, algorithm.name)
+        if self._tuner is not None:
+            question = algorithm.collective, nbytes, algorithm.name
+            wanted = self._supervisor.call(self._culprit, self._tuner.channels, *question)
         if wanted is not None:
-            wanted = checked_int(wanted, f"tuner {self.tuner_name!r}: channels", 1, MAX_CHANNELS)
+            wanted = checked_int(wanted, f"{self._culprit}: channels", 1, MAX_CHANNELS)
         elif spans_hosts and topology.ranks_per_core <= 1:
             # More connections lift the limit on one flow, not that of a busy processor.
             wanted = min(chunk_bytes // _BYTES_PER_CHANNEL, _MOST_AUTOMATIC_CHANNELS)
         return min(max(wanted or 1, self._min_channels), self._max_channels)
 
 
-def _identity(algorithm: Algorithm) -> str:
-    """A plugin may be another program on another rank, so its name comes with a fingerprint."""
-    name = f"{algorithm.collective}:{algorithm.name}"
+def _build(
+    topology: Topology, rank: int, supervisor: Supervisor, algorithm: Algorithm, root: int
+) -> tuple[str, Schedule]:
+    """The name for a Choice, and this rank's schedule."""
     if catalog.is_built_in(algorithm):
-        return name
-    schedules: list[Schedule] = []
-    for topology in _FINGERPRINTED:
-        with contextlib.suppress(Exception):  # It need only work on the real topology.
-            schedules += [algorithm.schedule(rank, topology) for rank in range(topology.size)]
-    return f"{name}#{zlib.crc32(repr(schedules).encode()):08x}"
+        return algorithm.name, algorithm.schedule(rank, topology, root).without_idle_rounds()
+    from ccl.algorithms.checker import check
+
+    # Each is built once, so that what runs is what was proved, even if the plugin is not pure.
+    proved = algorithm._replace(build=functools.cache(algorithm.build))
+    supervisor.watch(str(algorithm), lambda: check(proved, topology, root))
+    schedules = [proved.schedule(member, topology, root) for member in range(topology.size)]
+    fingerprint = zlib.crc32(repr(schedules).encode())
+    return f"{algorithm.name}#{fingerprint:08x}", schedules[rank].without_idle_rounds()
 
 
-def _build(topology: Topology, rank: int, algorithm: Algorithm, root: int) -> Schedule:
-    if not catalog.is_built_in(algorithm):
-        from ccl.algorithms.checker import check
-
-        check(algorithm, topology, root)
-    return algorithm.schedule(rank, topology, root).without_idle_rounds()
-
-
-def _resolve_tuner(text: str | None) -> "tuple[TunerFactory | None, Tuning | None]":
+def _resolve_tuner(
+    text: str | None, supervisor: Supervisor
+) -> "tuple[TunerFactory | None, Tuning | None]":
     """A plugin if there is one of that name, else a file."""
     if not (text := (text or "").strip()):
         return None, None
-    if factory := find_tuner(text):
+    if factory := find_tuner(text, supervisor):
         return factory, None
     if not os.path.isfile(os.path.expanduser(text)):
         raise ArgumentError(

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Mapping
 
-from ccl.algorithms import plugins
-from ccl.algorithms.definition import checked_name, normal_name
+from ccl import plugins
 from ccl.errors import ArgumentError
+from ccl.plugins import Supervisor, checked_name, normal_name
 
 _GROUP = "ccl.tuners"
 
@@ -44,12 +44,12 @@ def register_tuner(name: str, factory: TunerFactory) -> None:
     _factories[checked_name(name, "register_tuner")] = factory
 
 
-def find_tuner(text: str) -> TunerFactory | None:
+def find_tuner(text: str, supervisor: Supervisor) -> TunerFactory | None:
     """The plugin of that name, if there is one."""
     name = normal_name(text)
     if name in _factories or not name.isidentifier():
         return _factories.get(name)
-    loaded = plugins.load(_GROUP, name)
+    loaded = plugins.load(_GROUP, name, supervisor)
     if loaded is None or callable(loaded):
         return loaded
     raise ArgumentError(f"the {_GROUP} plugin {name!r} is {loaded!r}, expected a subclass of Tuner")

@@ -20,8 +20,8 @@ def tuned(**methods):
 def test_a_registered_algorithm_runs_only_when_named():
     mine = register_algorithm(borrowed("direct"))
     choice = Selector(FOUR, 3, algorithm="mine").choose("all_reduce", 8)
-    assert (choice.algorithm, choice.schedule) == ("mine", mine.schedule(3, FOUR))
-    assert Selector(Topology("aa"), 0).choose("all_reduce", 8).algorithm != "mine"
+    assert choice.algorithm.startswith("mine#") and choice.schedule == mine.schedule(3, FOUR)
+    assert Selector(Topology("aa"), 0).choose("all_reduce", 8).algorithm == "direct"
 
 
 def test_a_broken_algorithm_fails_the_init():
@@ -34,7 +34,7 @@ def test_each_root_is_checked_before_it_runs():
     good = find("broadcast", "ring", "test").build
     register_algorithm(algorithm("broadcast", "mine")(lambda rank, t, root: good(rank, t, 0)))
     selector = Selector(FOUR, 0, algorithm="mine")
-    assert selector.choose("broadcast", 8).algorithm == "mine"
+    assert selector.choose("broadcast", 8).algorithm.startswith("mine#")
     with pytest.raises(ArgumentError, match="root 1"):
         selector.choose("broadcast", 8, root=1)
 
@@ -43,14 +43,14 @@ def test_an_algorithm_is_left_out_where_its_needs_are_not_met():
     register_algorithm(borrowed("ring", needs=lambda topology: topology.size == 4))
     for host_ids, used in ("aaaa", True), ("aaa", False):
         choice = Selector(Topology(host_ids), 0, algorithm="mine").choose("all_reduce", 8)
-        assert (choice.algorithm == "mine") is used
+        assert choice.algorithm.startswith("mine#") is used
 
 
 def test_ranks_with_different_algorithms_of_one_name_disagree():
     agreed = []
     for built_in in ("ring", "ring", "tree"):
         register_algorithm(borrowed(built_in))
-        agreed.append(check_settings("mine", None))
+        agreed.append(Selector(FOUR, 0, algorithm="mine").choose("all_reduce", 8).algorithm)
     assert agreed[0] == agreed[1] != agreed[2]
 
 
@@ -118,7 +118,7 @@ def test_the_manuals_package(install, manuals_package):
     assert check_settings("relay", "Prefer-Ring")["tuner"] == "prefer_ring"
     for size in range(1, 6):
         selector = Selector(Topology([0] * size), 0, algorithm="relay", tuner="prefer-ring")
-        assert selector.choose("broadcast", 8, root=size - 1).algorithm == "relay"
+        assert selector.choose("broadcast", 8, root=size - 1).algorithm.startswith("relay#")
         assert selector.choose("all_reduce", 1 << 26).algorithm == "ring"
     with pytest.raises(ArgumentError, match=r"known plugins: prefer_ring"):
         check_settings(None, "other")
