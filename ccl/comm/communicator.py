@@ -3,15 +3,17 @@
 import functools
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from types import TracebackType
 from typing import Any, Literal, Self, TypeAlias
 
+from ccl import settings
 from ccl.algorithms.topology import Topology
-from ccl.comm import collectives, device, lifetime, messages, objects, ragged, split
+from ccl.bootstrap.unique_id import UniqueId
+from ccl.comm import collectives, device, grow, lifetime, messages, objects, ragged, shrink, split
 from ccl.comm.collectives import ALL_REDUCE, BROADCAST
 from ccl.comm.core import Core
-from ccl.comm.group import open_group
+from ccl.comm.group import check_not_awaiting_group, open_group
 from ccl.comm.issue import Issuer
 from ccl.comm.messages import Peer
 from ccl.comm.ragged import Counts
@@ -345,6 +347,27 @@ class Communicator:
         child = split.split(self._core, color, key, config)
         return hand_over([child])[0] if child else None
 
+    def shrink(
+        self, exclude: Iterable[int] | None = None, *, config: Config | None = None
+    ) -> "Communicator":
+        """A communicator of the ranks that remain, in order. It works on a failed one too.
+
+        Ranks in `exclude` do not call this. With no list, the survivors agree on who is lost, and a
+        minority gets RankLostError. A death just as they agree fails the child, not this call.
+        """
+        child = shrink.shrink(self._core, exclude, config)
+        return hand_over([child], keep_once_met=exclude is None)[0]
+
+    def grow(
+        self, nranks: int, unique_id: UniqueId | None = None, *, config: Config | None = None
+    ) -> "Communicator":
+        """A communicator of `nranks` in all, in which the present ranks keep their numbers.
+
+        Every rank must call this, and one passes a fresh id. Newcomers call `comm_init_rank` with
+        that id. This communicator stays usable, even if they never come.
+        """
+        return hand_over([grow.grow(self._core, nranks, unique_id, config)], keep_once_met=True)[0]
+
     # ---- The end ----
 
     def abort(self, reason: str = "") -> None:
@@ -392,23 +415,32 @@ class Communicator:
     def _having(self, attribute: str) -> Core:
         """The core, once its init job has set that attribute."""
         if not hasattr(self._core, attribute):
-            if self._core.is_child and open_group():
-                raise UsageError("a split in a group is ready when the group ends; use it then")
+            check_not_awaiting_group(self._core, attribute)
             self._core.check_usable(attribute)
         return self._core
 
 
-def hand_over(cores: Sequence[Core]) -> list[Communicator]:
-    """Communicators for cores whose init jobs have begun. A blocking init is waited for here."""
-    communicators = [Communicator(core) for core in cores]
+def hand_over(cores: Sequence[Core], *, keep_once_met: bool = False) -> list[Communicator]:
+    """Communicators for cores whose init jobs have begun. A blocking init is waited for here.
+
+    With `keep_once_met`, one that failed after its ranks had met is returned as it is: its peers
+    may have it already, and will need this rank to shrink it.
+    """
+    kind = Communicator
+    if settings.read("CCL_TRACE"):
+        from ccl.comm.tracing import TracedCommunicator
+
+        kind = TracedCommunicator
+    communicators = [kind(core) for core in cores]
     if group := open_group():
-        group.inits += cores
+        group.add_inits(cores)
         return communicators
     try:
         for core in cores:
             if core.config.blocking:
                 core.wait_settled()
-                core.raise_if_failed()
+                if not (keep_once_met and hasattr(core, "planner")):
+                    core.raise_if_failed()
                 if not devices.is_initialized() and len(cores) == 1:
                     external.device_for_rank(core.device)  # For a rank that is one thread of many.
     except BaseException:

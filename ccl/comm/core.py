@@ -25,6 +25,7 @@ from ccl.comm.progress import Notifier, Progress
 from ccl.comm.reports import Reports, current_activity
 from ccl.comm.stalls import Stalls
 from ccl.comm.state import State
+from ccl.comm.survivors import Survivors
 from ccl.comm.table import Member
 from ccl.config import Config
 from ccl.engine import _engine as native
@@ -91,6 +92,7 @@ class Core:
         self.engine.handler = self.events = Events(self)
         self.peers = Peers(self)
         self.reports = Reports(self)
+        self.survivors = Survivors(self)
         self.stalls = Stalls(self)
         self.links = Links(self, transports)
         self.loans = Loans(self)
@@ -233,4 +235,5 @@ class Core:
             steps.callback(self.engine.close)
             steps.callback(self.abort.forget, self._stop_engine)
             if hasattr(self, "mailbox"):  # First of all, so that peers know why the links close.
-                self.peers.close(remark, _FAREWELL_S)
+                steps.callback(self.peers.close, remark, _FAREWELL_S)
+            self.survivors.finish()

@@ -1,0 +1,55 @@
+"""The collective in which a parent's ranks tell each other what child they want."""
+
+import functools
+from typing import TYPE_CHECKING, Generic, TypeVar
+
+from ccl.abort import POLL_INTERVAL_S
+from ccl.comm import init_job, objects
+from ccl.comm.call import Call
+from ccl.comm.group import open_group
+from ccl.comm.issue import Invocation
+from ccl.comm.request import Operation
+from ccl.engine import _engine as native
+
+if TYPE_CHECKING:
+    from ccl.comm.core import Core
+
+_Wish = TypeVar("_Wish")
+
+
+@functools.cache
+def operation(name: str) -> Operation:
+    return Operation(
+        name,
+        lambda core, args: objects.gather_objects(core, Call(name), args.x),
+        takes_objects=True,
+    )
+
+
+class Exchange(Generic[_Wish]):
+    """Making one issues the call, or adds it to the open group."""
+
+    def __init__(self, parent: "Core", name: str, wish: _Wish, *, async_op: bool) -> None:
+        issuer, call = parent.issuer, Invocation(operation(name), wish, *[None] * 5)
+        self._work = issuer.bind(issuer.build(call, wish, None), call, None, None)
+        issuer.start(self._work, async_op)
+
+    @property
+    def number(self) -> int:
+        """Its place among the parent's collectives, once it has run."""
+        return self._work._runs[0].number
+
+    def start_init(self, child: "Core", muster: init_job.Muster) -> None:
+        """Start the child's init job, here or when the open group ends."""
+        if group := open_group():
+            group.late_starts[child] = lambda: init_job.start(child, muster)
+        else:
+            init_job.start(child, muster)
+
+    def wishes(self, child: "Core") -> list[_Wish]:
+        """For the child's muster: wait for every rank's."""
+        while not native.wait(self._work._runs, True, POLL_INTERVAL_S):
+            child.abort.check()
+        child.abort.check()
+        wishes: list[_Wish] = self._work._outcome()
+        return wishes
