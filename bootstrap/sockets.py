@@ -100,7 +100,7 @@ def make_room_for(connections: int) -> bool:
 
 def _out_of_descriptors(reason: str | None) -> TransportError:
     return TransportError(
-        f"cannot open the sockets for init ({reason}): {SPARE_DESCRIPTORS} file descriptors must "
+        f"cannot open ZeroMQ's sockets ({reason}): {SPARE_DESCRIPTORS} file descriptors must "
         "be free; close some files, or raise `ulimit -n`"
     )
 
@@ -132,25 +132,27 @@ def _ends(fd: int) -> list[Address]:
     return ends
 
 
-def _let_go_in_child() -> None:
-    """Cover a forked child's copies of our connections, or they would hide the parent's death.
+def cover_descriptors(addresses: set[Address]) -> None:
+    """In a forked child: drop the sockets at these addresses, which would hide the parent's death.
 
     libzmq does not say which descriptors are its own, so they are picked out by address.
     """
-    if not _open:
-        return
-    roots = {watched.root for watched in _open}
-    ports = {root.port for root in roots if root.host in WILDCARDS}
-    _inherited.extend(_open)
-    _open.clear()
+    ports = {address.port for address in addresses if address.host in WILDCARDS}
     for fd in _descriptors():
         ends = _ends(fd)
-        if roots.intersection(ends) or (ends and ends[0].port in ports):
+        if addresses.intersection(ends) or (ends and ends[0].port in ports):
             os.close(fd)  # First, so that there is one to spare.
             cover = os.open(os.devnull, os.O_RDWR)
             if cover != fd:
                 os.dup2(cover, fd, inheritable=False)
                 os.close(cover)
+
+
+def _let_go_in_child() -> None:
+    if _open:
+        _inherited.extend(_open)
+        cover_descriptors({watched.root for watched in _open})
+        _open.clear()
 
 
 os.register_at_fork(after_in_child=_let_go_in_child)

@@ -37,7 +37,7 @@ class Endpoint:
         self.router = Router(self.loop, self.process_id)
         self._uid = os.geteuid()
         self._key = os.urandom(KEY_BYTES)
-        self._reception = Reception(self.loop, self.process_id, self._key, self.router)
+        self.reception = Reception(self.loop, self.process_id, self._key, self.router)
         self._listeners: list[socket.socket] = []
         self._contacts: dict[str, Contact] = {}
         self._n_mailboxes = 0
@@ -101,7 +101,7 @@ class Endpoint:
     def _listen(self, address: str | tuple[str, int]) -> socket.socket:
         listener = sockets.listen(address)
         self._listeners.append(listener)
-        self.loop.post(self._reception.serve, listener)
+        self.loop.post(self.reception.serve, listener)
         return listener
 
     def _has_unsent(self, peers: Collection[Peer]) -> bool:
@@ -113,7 +113,7 @@ class Endpoint:
 
     def _has_newcomers(self) -> bool:
         """Whether a rank may be about to say that it watches us."""
-        return self._reception.has_newcomers() or any(
+        return self.reception.has_newcomers() or any(
             peer.is_about_to_speak for peer in self.router.peers.values()
         )
 
@@ -131,7 +131,7 @@ class Endpoint:
         self.has_ended = True
         for listener in self._listeners:
             close_tracked(listener)
-        self._reception.close()
+        self.reception.close()
         self.router.close()
         self.loop.close()
 

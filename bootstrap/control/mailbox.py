@@ -43,6 +43,11 @@ class Mailbox:
         self._endpoint, self.contact = Endpoint.acquire(local_ip)
         self._loop = self._endpoint.loop
 
+    @property
+    def trouble_accepting(self) -> str | None:
+        """Why this process cannot take connections just now, such as a lack of descriptors."""
+        return self._endpoint.reception.trouble
+
     def start(self, contacts: Sequence[Contact], handler: Handler) -> None:
         """Deliver what has been held, and all that follows. `contacts` is kept, not copied."""
         self._refuse_in_child()

@@ -39,6 +39,8 @@ class Reception:
         self._callers: dict[socket.socket, _Caller] = {}  # Oldest first.
         self._sweep_is_due = False
         self._has_warned = False
+        self.trouble: str | None = None
+        """Why a caller has been left waiting. Any thread may read it."""
 
     def serve(self, listener: socket.socket) -> None:
         self._loop.watch(listener, READ, lambda: self._accept(listener))
@@ -63,13 +65,14 @@ class Reception:
             try:
                 sock = sockets.accept(listener)
             except BlockingIOError:
+                self.trouble = None
                 return
             except ConnectionError:
                 continue
             except OSError as error:
                 self._on_accept_failed(listener, error)
                 return
-            self._has_warned = False
+            self._has_warned, self.trouble = False, None
             caller = _Caller(sock, ListenerHandshake(self._process_id, self._key))
             self._callers[sock] = caller
             self._attend(caller)
@@ -79,9 +82,10 @@ class Reception:
         # Out of descriptors, `accept` fails even if nobody waits: so spare the newest callers.
         if self._drop_oldest(_FAIR_CHANCE_S):
             return
+        self.trouble = sockets.explain(error)
         if not self._callers and not self._has_warned:
             self._has_warned = True
-            logger.warning("cannot accept connections from other ranks: %s", sockets.explain(error))
+            logger.warning("cannot accept connections from other ranks: %s", self.trouble)
         self._pause(listener)
 
     def _pause(self, listener: socket.socket) -> None:

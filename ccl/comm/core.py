@@ -16,7 +16,7 @@ from ccl.algorithms.topology import Topology
 from ccl.bootstrap.control import Mailbox
 from ccl.comm import lifetime, mismatch
 from ccl.comm.events import Events
-from ccl.comm.group import open_group
+from ccl.comm.group import check_not_awaiting_group
 from ccl.comm.links import Links
 from ccl.comm.loans import Loans
 from ccl.comm.peers import Peers
@@ -138,6 +138,7 @@ class Core:
                 f"{call}: this thread is inside another call, as in a signal handler; only abort() "
                 "may be used there, so set a flag and make this call afterwards"
             )
+        check_not_awaiting_group(self, call)
 
     def check_usable(self, call: str) -> None:
         """Wait for init to end, and raise if the call cannot be made."""
@@ -183,8 +184,6 @@ class Core:
         if self.pid != os.getpid():
             return
         self.check_caller("close")
-        if self.is_child and (group := open_group()) and self in group.inits:
-            raise UsageError("close: a split in a group begins when the group ends; close it then")
         with self._closing:
             if self.is_closed:
                 return

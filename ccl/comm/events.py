@@ -30,6 +30,8 @@ class Events:
         except ArgumentError as error:  # Too late to refuse: the others are in the call.
             text = f"rank {core.rank} in {describe(run)}: {error}"
             core.abort.set(MismatchError(text, [core.rank]))
+        except MemoryError:
+            self._lack_memory("room for a result")
         else:
             run.rebind(part.plan, part.source, part.target)
 
@@ -41,9 +43,7 @@ class Events:
             core.abort.set(mismatch.explain_collective(core, run.number, peer))
 
     def on_no_memory(self, nbytes: int) -> None:
-        core = self._core
-        text = f"rank {core.rank} cannot allocate {nbytes} bytes {current_activity(core)}"
-        core.abort.set(TransportError(f"{text}; free some memory, or raise its limit", [core.rank]))
+        self._lack_memory(f"{nbytes} bytes")
 
     def on_tick(self) -> None:
         self._core.stalls.tick()
@@ -59,3 +59,8 @@ class Events:
         if run.state != native.RUN_CANCELLED:
             core.raise_if_failed(f"Rank {core.rank} was in {describe(run)}.")
         raise UsageError(f"{core.label} was closed while rank {core.rank} was in {describe(run)}")
+
+    def _lack_memory(self, what: str) -> None:
+        core = self._core
+        text = f"rank {core.rank} cannot allocate {what} {current_activity(core)}"
+        core.abort.set(TransportError(f"{text}; free some memory, or raise its limit", [core.rank]))

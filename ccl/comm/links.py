@@ -19,6 +19,7 @@ from ccl.errors import Error, TransportError, WaitTimeoutError, name_ranks
 from ccl.log import logger
 from ccl.transports._links import NativeLink
 from ccl.transports.interface import Link, Meeting, Transport
+from ccl.transports.registry import AUTOMATIC
 from ccl.transports.shm import loopback_link
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 Key = tuple[int, int]  # A peer, and a lane: one for each channel, and one for sends and receives.
 
 _EXPLANATION_S = 0.5  # How long a failed dial waits to hear that the peer itself is gone.
+_KNOCK_S = 1.0
 _JOIN_S = 2.0  # A meeting sees the abort flag within a tick, unless a plugin blocks.
 
 
@@ -47,7 +49,16 @@ class Links:
         self._changed = threading.Condition()
         self._closed = False
         core.peers.on("dial", lambda peer, message, _: self.request(peer, message["lane"]))
+        core.peers.on("knock", self._on_knock)
         core.peers.on_dialled = self._on_dialled
+
+    @property
+    def suspicion(self) -> str:
+        """A sentence for a timeout's error, if the links are a plugin's."""
+        name = self._core.config.transport
+        if name is None or name in AUTOMATIC:
+            return ""
+        return f"If every rank has come, suspect the plugin transport {name!r}."
 
     def request(self, peer: int, lane: int) -> None:
         """Begin to open the link, unless that has been done. Does not block."""
@@ -74,7 +85,8 @@ class Links:
             if time.monotonic() > deadline:
                 raise WaitTimeoutError(
                     f"rank {core.rank} waited {timeout_s:g} s for a link to {name_ranks(missing)}; "
-                    "look for a stopped process or a firewall, or raise the timeout",
+                    "look for a stopped process or a firewall, or raise the timeout. "
+                    f"{self.suspicion}".removesuffix(". "),
                     missing,
                 )
             with self._changed:
@@ -135,6 +147,7 @@ class Links:
     def _dial(self, key: Key) -> None:
         core, (peer, lane) = self._core, key
         faults = []
+        self._knock_later(key)
         for name in ["self"] if peer == core.rank else self._candidates(peer):
             try:
                 if peer == core.rank:
@@ -164,6 +177,24 @@ class Links:
         ours, theirs = self._core.members[self._core.rank], self._core.members[peer]
         same_host = ours.host_id == theirs.host_id and theirs.contact.is_local
         return [name for name, t in self._transports.items() if same_host or not t.same_host_only]
+
+    def _knock_later(self, key: Key) -> None:
+        """A rank with no descriptors left never sees the dial, so tell it another way."""
+
+        def knock() -> None:
+            with self._changed:
+                is_dialling = key in self._meetings.values()
+            if is_dialling:
+                self._core.peers.send(key[0], "knock")
+                self._knock_later(key)
+
+        self._core.mailbox.call_later(_KNOCK_S, knock)
+
+    def _on_knock(self, peer: int, *_: object) -> None:
+        core = self._core
+        if trouble := core.mailbox.trouble_accepting:
+            text = f"rank {core.rank} cannot accept a link from rank {peer}: {trouble}"
+            self._fail(TransportError(text, [core.rank]))
 
     def _on_dialled(self, peer: int, hello: dict[str, Any], sock: socket.socket) -> None:
         def answer(key: Key) -> None:

@@ -67,7 +67,8 @@ def _compare(core: "Core", calls: dict[int, PastCall]) -> tuple[list[str], str]:
     if len(lines) > _MOST_LINES:
         lines[_MOST_LINES:] = [f"and {len(lines) - _MOST_LINES} more"]
     if differ_in_method:
-        return lines, f"Tuner {core.config.tuner!r} must give the same answers on every rank."
+        chooser = f"Tuner {core.config.tuner!r}" if core.config.tuner else "A plugin algorithm"
+        return lines, f"{chooser} must give the same answers on every rank."
     if n_texts > 1 and n_hashes == 1:
         return lines, "The rows that one rank sends another must be the rows that it expects."
     return lines, "Every rank must make the same calls in the same order, with like arguments."

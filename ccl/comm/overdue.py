@@ -29,6 +29,8 @@ def explain(core: "Core", stall: "Stall", advice: str) -> tuple[str, list[int]]:
         lines.append("This is a deadlock. In this cycle, each waits for the next:")
         lines += [f"  {line}" for line in cycle]
         lines.append("Make the calls in one order everywhere, or use async_op or ccl.group().")
+    elif suspicion := core.links.suspicion:
+        lines.append(suspicion)
     return "\n".join([*lines, advice]), late
 
 
@@ -56,6 +58,8 @@ def _whereabouts(core: "Core", rank: int, report: Report | None) -> str:
         )
     if report.is_waiting:
         return f"{who} is in {report.last_call}"
+    if report.chain:
+        return f"{who} is held up elsewhere: {report.chain[0][1]}"
     return f"{who} is outside any call; its last was {report.last_call or 'init'}"
 
 

@@ -107,8 +107,9 @@ class Peers:
         when = f"after {report.last_call}" if report.last_call else "before its first call"
         if report.is_presumed:
             when = "some time ago"
+        verb = "left" if rank in self.left else "is leaving"
         return RankLostError(
-            f"rank {rank} ({self._core.members[rank]}) left {when}{report.remark}, while rank "
+            f"rank {rank} ({self._core.members[rank]}) {verb} {when}{report.remark}, while rank "
             f"{self._core.rank} {activity}. Every rank must make the same calls before it closes "
             "or exits",
             [rank],

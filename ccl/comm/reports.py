@@ -130,6 +130,12 @@ def own_status(core: "Core") -> dict[str, Any]:
         "last_call": report.last_call,
         "waiting_s": core.stalls.longest_s(),
         "waits_for": report.waits_for,
+        "in_call": report.is_waiting,
+        "local_pids": [
+            [rank, member.contact.pid]
+            for rank, member in enumerate(core.members)
+            if member.host_id == core.members[core.rank].host_id
+        ],
     }
 
 

@@ -70,7 +70,7 @@ class Stalls:
             return
         self._update(now)
         self._rest_until = now + min(len(self._stalls) * _REST_PER_STALL_S, _MOST_REST_S)
-        stalls = [stall for stall in self._stalls.values() if stall.since < now]
+        stalls = list(self._stalls.values())
         leaders = _leaders(stalls)
         if error := self._find_dead_end(leaders) or self._find_timeout(stalls, now):
             self._core.abort.set(error)
