@@ -1,0 +1,131 @@
+"""Ranks that are late, stopped or in each other's way. Slow is not lost."""
+
+import ctypes
+import math
+import signal
+import time
+
+import numpy as np
+import pytest
+
+import ccl
+from support.faults import caught, check, once_stalled, run, until
+from support.ranks import PLACEMENTS, values
+
+everywhere = pytest.mark.parametrize("placement", PLACEMENTS)
+
+
+@everywhere
+def test_a_rank_that_is_stopped_or_busy_for_a_while(placement):
+    n_elems = 1 << 21  # More than the links hold.
+
+    def job(me):
+        comm = me.join()
+        expected = sum(values(rank, n_elems) for rank in range(3))
+        x, y = values(me.rank, n_elems), values(me.rank, n_elems)
+        me.meet()
+        if me.rank == 0:
+            me.signal(1, signal.SIGSTOP)
+            once_stalled(comm, lambda: (time.sleep(0.4), me.signal(1, signal.SIGCONT)))
+        assert np.array_equal(comm.all_reduce(x), expected)
+        if me.rank == 2:
+            ctypes.PyDLL(None).usleep(400_000)  # Holds the GIL, so no question is answered.
+        assert np.array_equal(comm.all_reduce(y), expected)
+        comm.close()
+        return me.warnings
+
+    assert run(job, 3, placement=placement) == [[]] * 3
+
+
+@everywhere
+@pytest.mark.parametrize(
+    ("late", "whereabouts"), [("stopped", "does not answer"), ("busy", "outside any call")]
+)
+def test_past_the_timeout_the_late_rank_is_named_with_its_last_call(placement, late, whereabouts):
+    def job(me):
+        comm = me.join()
+        comm.all_reduce(np.zeros(7))
+        me.meet()
+        if me.rank == 2:
+            me.expect("failed-0"), me.expect("failed-1")
+            return caught(comm.barrier)
+        if late == "stopped":
+            me.signal(2, signal.SIGSTOP)
+        error = caught(comm.barrier, timeout=0.5 if me.rank == 0 else None)
+        comm.close()
+        me.post(f"failed-{me.rank}")
+        if me.rank == 0:
+            me.expect("failed-1")
+            me.signal(2, signal.SIGCONT)
+        return error
+
+    for error in run(job, 3, placement=placement):
+        check(error, ccl.WaitTimeoutError, None, "in barrier(), call #2", "timeout= (now 0.5 s)")
+        (line,) = [line for line in str(error).splitlines() if line.startswith("  rank 2 (pid")]
+        assert 2 in error.ranks
+        assert "all_reduce(float64[7], op=sum), call #1" in line
+        assert whereabouts in line
+
+
+def test_a_warning_comes_long_before_the_timeout_unless_that_is_infinite():
+    def job(me):
+        comm, patient = me.join(timeout=3), me.join(timeout=math.inf, name="patient")
+        if me.rank:
+            me.expect("warned")
+            return patient.barrier(), comm.barrier()
+        works = [patient.barrier(async_op=True), comm.barrier(async_op=True)]
+        until(lambda: me.warnings)
+        me.post("warned")
+        return [work.wait() for work in works], me.warnings
+
+    _, (warning,) = run(job, 2)[0]
+    assert "for rank 1 in barrier(), call #1" in warning
+    assert "gives up after 3 s" in warning
+    assert "patient" not in warning
+
+
+@everywhere
+def test_a_cycle_across_two_communicators(placement):
+    def job(me):
+        first, second = me.join(name="first", timeout=60), me.join(name="second", timeout=60)
+        if me.rank == 1:
+            return caught(second.all_reduce, np.zeros(3)), me.warnings
+        once_stalled(first, lambda: until(lambda: me.warnings) and me.post(f"warned-{me.rank}"))
+        if me.rank == 0:
+            return caught(first.barrier), me.warnings
+        # A receive that is held up by the cycle, and times out once all have warned of it.
+        work = first.barrier(async_op=True)
+        me.expect("warned-0"), me.expect("warned-2")
+        error = caught(first.barrier, timeout=0.1)
+        assert type(caught(work.wait)) is ccl.WaitTimeoutError
+        second.abort()
+        return error, me.warnings
+
+    outcomes = run(job, 3, placement=placement)
+    cycle = [
+        "This is a deadlock",
+        "of communicator 'first' waits in barrier(), call #",
+        "is held up elsewhere",
+        "rank 1 of communicator 'second' waits in all_reduce(float64[3], op=sum), call #1, at ",
+    ]
+    for error, warnings in outcomes[0::2]:
+        check(error, ccl.WaitTimeoutError, None, *cycle)
+        assert all(fragment in warnings[0] for fragment in cycle)
+
+
+def test_cycles_of_sends_and_with_oneself():
+    def job(me):
+        comm, own = me.join(), me.join()
+        if me.rank == 3:
+            return caught(own.recv, np.zeros(1), 3, timeout=0.2)
+        once_stalled(comm, lambda: until(lambda: me.warnings) and me.post(f"warned-{me.rank}"))
+        if me.rank == 0:
+            once_stalled(comm, lambda: ([me.expect(f"warned-{r}") for r in range(3)], comm.abort()))
+        caught(comm.send, np.zeros(1 << 17), (me.rank + 1) % 3)
+        return me.warnings[0]
+
+    *warnings, error = run(job, 4)
+    check(error, ccl.WaitTimeoutError, [3], "a message to itself needs async_op", "deadlock")
+    for warning in warnings:
+        print(warning)
+        assert warning.count("waits in send(float64[131072]") == 3
