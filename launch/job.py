@@ -24,7 +24,6 @@ from ccl.launch.variables import rank_environments
 from ccl.launch.verdict import Failure, Tail, explain, first_cause
 
 _CAUSE_WAIT_S = 3.0  # For the failure behind a rank's complaint that a peer has gone.
-_UNWIND_S = 0.5  # For ranks to end by themselves, with their own account of what happened.
 _PATIENCE_S = 1.0  # Before we say that we are waiting for ranks to end.
 _DESCRIPTORS_PER_RANK = 12
 
@@ -167,7 +166,7 @@ class _Attempt:
             return self._nodes.must_stop() and not self._spec.keep_going
 
         self._loop.run_until(lambda: must_stop() or over())
-        self._loop.run_until(over, _UNWIND_S)
+        self._loop.run_until(over, self._spec.unwind_s)
 
     def _stop(self) -> None:
         """Ask whoever is left to end. Leaving `with` then kills those who did not."""

@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import inspect
 import math
 import os
 import pickle
@@ -62,6 +63,10 @@ def spawn(
     """
     if not callable(fn):
         raise ArgumentError(f"spawn: fn={fn!r}, expected a function: spawn(fn, nranks, *args)")
+    if inspect.iscoroutinefunction(fn):
+        raise ArgumentError(
+            f"spawn: {fn!r} is async; pass `lambda comm: asyncio.run(fn(comm))` in its place"
+        )
     nranks = checked_int(nranks, "spawn: nranks", 1, settings.MAX_RANKS)
     if not isinstance(config, Config | None):
         raise ArgumentError(f"spawn: config={config!r}, expected a ccl.Config or None")
@@ -96,7 +101,7 @@ def spawn(
         for rank, inherited, change in zip(
             ranks, rank_environments(placement), changes, strict=True
         ):
-            variables = {k: str(v) for k, v in (inherited | change).items() if v is not None}
+            variables = {k: _as_text(v) for k, v in (inherited | change).items() if v is not None}
             rank.start(processes, variables, call_fd)
 
         def failed() -> bool:
@@ -107,7 +112,7 @@ def spawn(
             raise _time_out(loop, ranks, timeout_s)
         if failed():
             raise _first_cause(loop, processes, ranks).outcome()
-    return [rank.outcome() for rank in ranks]
+    return [rank.outcome(raise_unreadable=not return_exceptions) for rank in ranks]
 
 
 class _Rank:
@@ -142,12 +147,18 @@ class _Rank:
         except OSError as error:
             raise cannot_start(self.rank, error) from None
 
-    def outcome(self) -> Any:
-        """The result, or the exception ready to be raised."""
+    def outcome(self, *, raise_unreadable: bool = True) -> Any:
+        """The result, or the exception ready to be raised: also for a result that will not load."""
         assert self.report is not None
         pickled, text, *_ = self.report
         if not text:
-            return shipping.unpack_reply(pickled, self._shipped)
+            try:
+                return shipping.unpack_reply(pickled, self._shipped)
+            except Exception as unreadable:
+                unreadable.add_note(f"spawn: rank {self.rank}'s result cannot be unpickled here")
+                if raise_unreadable:
+                    raise
+                return unreadable
         try:
             error = shipping.unpack_reply(pickled, self._shipped)
         except Exception:
@@ -236,6 +247,10 @@ def _changes_by_rank(env: object, nranks: int) -> list[dict[str, object]]:
                     "and neither name nor value may hold a NUL"
                 )
     return changes
+
+
+def _as_text(value: object) -> str:
+    return os.fsdecode(value) if isinstance(value, bytes | os.PathLike) else str(value)
 
 
 @contextlib.contextmanager

@@ -51,5 +51,8 @@ class JobSpec:
     keep_going: bool
     bind: bool
     signals: Sequence[signal.Signals]
+    unwind_s: float
+    """After a failure, for ranks to end by themselves, with their own account of what happened."""
     grace_s: float
+    """Between asking ranks to end and SIGKILL."""
     output: OutputSpec

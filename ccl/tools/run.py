@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from ccl import machine, settings
+from ccl import machine, npu, settings
 from ccl.bootstrap.address import LOOPBACK, parse_address
 from ccl.config import checked_int
 from ccl.errors import ArgumentError
@@ -27,9 +27,11 @@ _FLAGS: dict[str, tuple[str | None, str | None, str | None, str]] = {
     "nproc-per-node": ("-n", "N", "1", "ranks on this node: a number, auto, cpu or npu"),
     "module": ("-m", None, None, "run SCRIPT as `python -m` does"),
     "no-python": (None, None, None, "run SCRIPT as a program of its own"),
+    "run-path": (None, None, None, "run SCRIPT with this Python, whatever else is set"),
     "bind": (None, "cores|none", "cores", "give each rank its own cores, if there are enough"),
     "max-restarts": (None, "N", "0", "how often to start all ranks again after a failure"),
     "keep-going": (None, None, None, "when a rank fails, leave the others running"),
+    "monitor-interval": (None, "SECONDS", "0.5", "how long ranks run on after a failure"),
     "shutdown-timeout": (None, "SECONDS", None, "how long ranks get before SIGKILL (10)"),
     "signals-to-handle": (None, "LIST", "TERM,INT,HUP,QUIT", "signals that end the job"),
     "nnodes": (None, "N", "1", "how many nodes run this command"),
@@ -47,10 +49,6 @@ _FLAGS: dict[str, tuple[str | None, str | None, str | None, str]] = {
     "tee": ("-t", "STREAMS", None, "to files and the console"),
     "local-ranks-filter": (None, "LIST", None, "the local ranks to show on the console"),
     "role": (None, "NAME", "default", "ROLE_NAME for the ranks"),
-    # These ask for nothing that we do not do anyway.
-    "monitor-interval": (None, "SECONDS", None, argparse.SUPPRESS),
-    "start-method": (None, "METHOD", None, argparse.SUPPRESS),
-    "run-path": (None, None, None, argparse.SUPPRESS),
 }
 # Name: whether it takes a value, what to do instead.
 _REFUSED = {
@@ -58,12 +56,15 @@ _REFUSED = {
         True,
         "leave it out: --bind cores, the default, keeps a rank's cores together",
     ),
+    "start-method": (True, "leave it out: each rank is a fresh process, as with spawn"),
     "logs-specs": (True, "use --log-dir, --redirects and --tee"),
     "duplicate-stdout-filters": (True, "use --log-dir, and grep the files"),
     "duplicate-stderr-filters": (True, "use --log-dir, and grep the files"),
     "event-log-handler": (True, f"leave it out, or {_USE_TORCHRUN}"),
     "virtual-local-rank": (False, "choose the device by LOCAL_RANK or comm.local_rank"),
 }
+# The values of refused flags that describe what we do.
+_HONOURED = {"start-method": "spawn", "event-log-handler": "null"}
 
 
 def main(argv: Sequence[str]) -> int:
@@ -75,16 +76,22 @@ def read_spec(argv: Sequence[str]) -> JobSpec:
     flags, script = _split(argv)
     args = _parser().parse_args(flags)
     for name, (_, instead) in _REFUSED.items():
-        if getattr(args, name.replace("-", "_")) not in (None, False, "null"):
-            raise ArgumentError(f"--{name} is not supported; {instead}")
+        value = getattr(args, name.replace("-", "_"))
+        if value and str(value).strip().lower() != _HONOURED.get(name):
+            flag = f"--{name}" if value is True else f"--{name}={value}"
+            raise ArgumentError(f"{flag} is not supported; {instead}")
     local_size = _local_size(args.nproc_per_node)
     rendezvous = _rendezvous(args)
-    master_addr = args.local_addr or (None if rendezvous or args.standalone else args.master_addr)
+    master_addr = None
+    if args.local_addr:
+        master_addr = parse_address(args.local_addr, "--local-addr").host
+    elif args.master_addr and not (rendezvous or args.standalone):
+        master_addr = parse_address(args.master_addr, "--master-addr").host
     grace = args.shutdown_timeout or settings.read("TORCH_ELASTIC_SHUTDOWN_TIMEOUT") or "10"
     return JobSpec(
         local_size=local_size,
         rendezvous=rendezvous,
-        master_addr=master_addr and parse_address(master_addr, "--master-addr").host,
+        master_addr=master_addr,
         master_port=0 if args.standalone else _port(args.master_port or "0"),
         run_id=args.rdzv_id.strip(),
         role=args.role,
@@ -92,7 +99,8 @@ def read_spec(argv: Sequence[str]) -> JobSpec:
         keep_going=args.keep_going,
         bind=_choice(args.bind, "--bind", "cores", "none") == "cores",
         signals=[_signal(name) for name in _items(args.signals_to_handle)],
-        grace_s=0 if grace == "0" else settings.parse_seconds(grace, "--shutdown-timeout"),
+        unwind_s=_delay(args.monitor_interval, "--monitor-interval"),
+        grace_s=_delay(grace, "--shutdown-timeout"),
         output=_output(args, local_size),
         command=_command(args, script),
     )
@@ -143,10 +151,13 @@ def _split(argv: Sequence[str]) -> tuple[list[str], list[str]]:
 def _command(args: argparse.Namespace, script: list[str]) -> list[str]:
     if not script:
         raise ArgumentError("no script given; try `ccl run -n 4 train.py`")
+    name = script[0]
+    if args.run_path:
+        _check_script(name)
+        return [sys.executable, "-u", *script]
     if args.no_python and args.module:
         raise ArgumentError("--no-python and --module exclude each other; leave one out")
-    name = script[0]
-    if args.no_python and not args.run_path:
+    if args.no_python:
         if shutil.which(name):
             return script
         if os.path.isfile(name):
@@ -159,12 +170,18 @@ def _command(args: argparse.Namespace, script: list[str]) -> list[str]:
         if python == sys.executable:
             _check_module(name)
         return [python, "-u", "-m", *script]
+    _check_script(name)
+    return [python, "-u", *script]
+
+
+def _check_script(name: str) -> None:
+    if os.path.isdir(name) and not os.path.exists(os.path.join(name, "__main__.py")):
+        raise ArgumentError(f"{name!r} is a folder with no __main__.py; name a script in it")
     if not os.path.exists(name):
         hint = "for a program, add --no-python" if shutil.which(name) else "for a module, add -m"
         if name.startswith("python"):
             hint = f"leave out `{name}`, and begin with the script"
         raise ArgumentError(f"no script {name!r} in {os.getcwd()}; {hint}")
-    return [python, "-u", *script]
 
 
 def _check_module(name: str) -> None:
@@ -186,9 +203,12 @@ def _local_size(text: str) -> int:
         case "auto" | "cpu":
             return machine.usable_cores()
         case "npu":
-            from ccl import npu  # Slow: it imports numpy.
-
-            text = str(npu.device_count())
+            if count := npu.device_count():
+                return count
+            raise ArgumentError(
+                "--nproc-per-node=npu, but no device is visible; check CCL_NPU_COUNT and "
+                "ASCEND_RT_VISIBLE_DEVICES"
+            )
         case word if not word.lstrip("+-").isdigit():
             raise ArgumentError(f"--nproc-per-node={text!r}: expected a number, auto, cpu or npu")
     return _number(text, "--nproc-per-node", 1, MAX_LOCAL_RANKS)
@@ -210,21 +230,24 @@ def _rendezvous(args: argparse.Namespace) -> Rendezvous | None:
     conf = {}
     for key, _, value in (item.partition("=") for item in _items(args.rdzv_conf)):
         conf[_choice(key, "--rdzv-conf key", "join_timeout", "timeout", "is_host")] = value
-    if nnodes == 1:
-        return None
     flag = "--rdzv-endpoint" if args.rdzv_endpoint else "--master-addr"
     host, port = parse_address(args.rdzv_endpoint or args.master_addr or LOOPBACK, flag)
     if not port:
         port = _port(args.master_port) if args.master_port and flag == "--master-addr" else 0
-    timeout = conf.get("join_timeout") or conf.get("timeout") or settings.read("CCL_INIT_TIMEOUT")
+    timeout, source = conf.get("join_timeout") or conf.get("timeout"), "--rdzv-conf join_timeout"
+    if not timeout:
+        timeout, source = settings.read("CCL_INIT_TIMEOUT"), "CCL_INIT_TIMEOUT"
     is_host = settings.parse_bool(conf["is_host"], "is_host") if "is_host" in conf else None
+    timeout_s = settings.parse_seconds(timeout, source) if timeout else None
+    if nnodes == 1:
+        return None
     return Rendezvous(
         nnodes=nnodes,
         host=host,
         port=port or (_STATIC_PORT if static else _C10D_PORT),
         node_rank=node_rank,
         is_host=node_rank == 0 if static else is_host,
-        timeout_s=settings.parse_seconds(timeout, "join_timeout") if timeout else None,
+        timeout_s=timeout_s,
     )
 
 
@@ -282,6 +305,10 @@ def _choice(text: str, flag: str, *choices: str) -> str:
 
 def _number(text: str, flag: str, lowest: int, highest: int) -> int:
     return checked_int(settings.parse_int(text, flag), flag, lowest, highest)
+
+
+def _delay(text: str, flag: str) -> float:
+    return 0 if re.fullmatch(r"0+\.?0*s?", text.strip()) else settings.parse_seconds(text, flag)
 
 
 def _port(text: str) -> int:

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from ccl import machine
+from ccl.errors import ArgumentError
 from ccl.launch.spec import Rendezvous
 from ccl.tools.main import main
 from ccl.tools.run import read_spec
@@ -28,7 +29,7 @@ def read(line):
         "--nproc_per_node=4 --nnodes=1:1",
         "--nproc 4 --nnode 1",
         "--standalone --nproc-per-node ' 4 ' --rdzv-backend etcd --monitor_interval 5",
-        "--rdzv_backend=C10d --rdzv_endpoint=localhost:0 -n4 --run_path --",
+        "--rdzv_backend=C10d --rdzv_endpoint=localhost:0 -n4 --start_method Spawn --",
     ],
 )
 def test_spellings_of_one_job(flags):
@@ -73,6 +74,23 @@ def test_a_rank_for_each_device():
     assert result.lines == ["[0] 3", "[1] 3", "[2] 3"]
 
 
+def test_no_device_is_no_rank(monkeypatch):
+    monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "")
+    with pytest.raises(ArgumentError, match="no device is visible"):
+        read("-n npu train.py")
+
+
+def test_run_path_takes_the_launchers_own_python(monkeypatch):
+    monkeypatch.setenv("PYTHON_EXEC", "sh")
+    assert read("train.py").command[0] == "sh"
+    assert read("--run-path --no-python -m train.py").command == [sys.executable, "-u", "train.py"]
+
+
+def test_a_delay_may_be_zero():
+    spec = read("--shutdown-timeout 0.0 --monitor-interval 0s train.py")
+    assert (spec.grace_s, spec.unwind_s) == (0, 0)
+
+
 def test_a_log_folder_alone_keeps_everything():
     assert read("--log-dir logs train.py").output.logged == [3]
     assert read(f"--log-dir {os.devnull} -r 3 train.py").output.logged == [0]
@@ -101,6 +119,12 @@ def test_a_log_folder_alone_keeps_everything():
         ("--tee 4 train.py", "3 (both)"),
         ("--local-ranks-filter 1 train.py", "0..0"),
         ("--signals-to-handle KILL train.py", "'KILL'"),
+        ("--start-method fork train.py", "--start-method=fork is not supported; leave it out"),
+        ("--monitor-interval soon train.py", "--monitor-interval='soon'"),
+        ("--local-addr a:b train.py", "--local-addr='a:b'"),
+        ("--rdzv-conf join_timeout=soon train.py", "join_timeout='soon'"),
+        ("--rdzv-endpoint a:99999 train.py", "65535"),
+        (".", "no __main__.py"),
         ("--frobnicate 3 train.py", "--frobnicate"),
     ],
 )

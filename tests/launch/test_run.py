@@ -25,7 +25,8 @@ def test_ranks_get_torchruns_variables_and_their_arguments(tmp_path):
 
 
 def test_the_launcher_does_without_numpy():
-    result = run(*CCL_RUN, *shell("true"), env={"PYTHONPROFILEIMPORTTIME": "1"})
+    env = {"PYTHONPROFILEIMPORTTIME": "1", "CCL_NPU_COUNT": "1"}
+    result = run(*CCL_RUN, "-n", "npu", *shell("true"), env=env)
     assert "ccl.launch.job" in result.err
     assert "numpy" not in result.err
 
@@ -91,6 +92,12 @@ def test_the_status_is_that_of_the_cause(end, status, words):
     assert result.err.endswith("then ranks 0, 1: stopped by the launcher\n")
 
 
+def test_the_monitor_interval_lets_the_others_finish():
+    job = shell("[ $RANK = 1 ] && exit 3; sleep 1.5; echo saved")
+    result = run(*CCL_RUN, "-n", 2, "--monitor-interval", 60, *job)
+    assert (result.status, result.out) == (3, "[0] saved\n")
+
+
 def test_a_restart_has_a_fresh_id():
     job = shell("echo $CCL_JOB_ID; [ $TORCHELASTIC_RESTART_COUNT = 2 ]")
     result = run(*CCL_RUN, "--max-restarts", 5, *job)
@@ -108,7 +115,7 @@ def test_survivors_keep_going_and_do_not_wait_for_the_dead(tmp_path):
             os._exit(9)
         try:
             ccl.init()
-        except ccl.Error as error:
+        except ccl.RankLostError as error:
             time.sleep(0.7)
             print(error.ranks, "status 9" in str(error))
         """,

@@ -133,6 +133,27 @@ def test_a_rank_that_never_checks_in_fails_the_others_at_once():
     assert isinstance(refused, ccl.ArgumentError)
 
 
+def test_a_result_that_will_not_load_loses_no_other():
+    class Unreadable:
+        def __reduce__(self):
+            return int, ("many",)
+
+    def work(comm):
+        return Unreadable() if comm.rank else os.environ["WORD"]
+
+    word, error = ccl.spawn(work, 2, env={"WORD": b"bytes"}, return_exceptions=True)
+    assert word == "bytes"
+    assert isinstance(error, ValueError) and "rank 1's result" in error.__notes__[0]
+
+
+def test_an_async_function_is_refused_with_the_remedy():
+    async def work(comm):
+        pass
+
+    with pytest.raises(ccl.ArgumentError, match=r"asyncio\.run"):
+        ccl.spawn(work, 2)
+
+
 def test_a_timeout_shows_where_and_leaves_nothing(capsys):
     def work(comm):
         if comm.rank == 1:
