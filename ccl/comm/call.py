@@ -1,5 +1,6 @@
 """What a call asked for: as a hash that ranks compare, and as text for when they differ."""
 
+import contextlib
 import dataclasses
 import hashlib
 import os
@@ -11,6 +12,7 @@ import numpy as np
 from ccl.engine._engine import LIBRARY_FOLDERS, Run
 
 LIBRARY_FOLDERS.append(os.path.dirname(os.path.dirname(__file__)) + os.sep)
+LIBRARY_FOLDERS.append(contextlib.__file__)  # It stands between a `with` of ours and the user.
 
 # No rank can finish one of these unless every rank has made the same call.
 _SYNCHRONISING = frozenset(

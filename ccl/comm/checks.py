@@ -37,16 +37,11 @@ def check_writable(array: Array, what: str) -> None:
         raise ArgumentError(
             f"{what} is read-only, so it cannot hold a result; pass a writable array"
         )
-    if array.dtype.names and isinstance(array.base, np.ndarray):
-        covered_bytes = sum(array.dtype[name].itemsize for name in array.dtype.names)
-        if covered_bytes < array.itemsize and array.base.dtype.names not in (
-            None,
-            array.dtype.names,
-        ):
-            raise ArgumentError(
-                f"{what} is a view of some fields of an array, and the result would overwrite the "
-                "others; pass one field, or numpy.lib.recfunctions.repack_fields of it"
-            )
+    if _hides_fields(array):
+        raise ArgumentError(
+            f"{what} is a view of some fields of an array, and the result would overwrite the "
+            "others; pass one field, or numpy.lib.recfunctions.repack_fields of it"
+        )
 
 
 def check_out(out: Array, dtype: np.dtype[Any], shape: tuple[int, ...] | None) -> None:
@@ -61,18 +56,18 @@ def check_out(out: Array, dtype: np.dtype[Any], shape: tuple[int, ...] | None) -
         )
 
 
-def sharing_of(x: Array, out: Array, first_elem: int | None = None) -> Sharing:
+def sharing_of(x: Array | None, out: Array | None, first_elem: int | None = None) -> Sharing:
     """With `first_elem`, x may also be the part of `out` that starts there."""
+    if x is None or out is None or not np.may_share_memory(x, out):
+        return Sharing.APART
     try:
-        if not np.may_share_memory(x, out) or not np.shares_memory(x, out, _MAX_OVERLAP_WORK):
+        if not np.shares_memory(x, out, _MAX_OVERLAP_WORK):  # type: ignore[arg-type]
             return Sharing.APART
     except np.exceptions.TooHardError:
         return Sharing.SHUFFLED  # Nobody can tell, and a copy is right either way.
     part = out if first_elem is None else _part_of(out, first_elem, x.size)
     if part is not None and part.size == x.size and byte_bounds(part) == byte_bounds(x):
-        if layout_of(part) == layout_of(x):
-            return Sharing.ALIGNED
-        return Sharing.SHUFFLED
+        return Sharing.ALIGNED if layout_of(part) == layout_of(x) else Sharing.SHUFFLED
     remedy = "be the same array" if first_elem is None else "x must be this rank's own part of out"
     raise ArgumentError(f"x and out share only some elements; they must be apart, or {remedy}")
 
@@ -115,6 +110,15 @@ def _part_of(out: Array, first_elem: int, n_elems: int) -> Array | None:
         if first_elem % row_elems or n_elems % row_elems:
             return None
         return out[first_elem // row_elems : (first_elem + n_elems) // row_elems]
+
+
+def _hides_fields(array: Array) -> bool:
+    """Whether what looks like padding in the array's elements holds other fields of its base."""
+    names = array.dtype.names
+    if not names or not isinstance(array.base, np.ndarray):
+        return False
+    is_padded = sum(array.dtype[name].itemsize for name in names) < array.itemsize
+    return is_padded and array.base.dtype.names not in (None, names)
 
 
 def _overlaps_itself(array: Array) -> bool:

@@ -25,9 +25,23 @@ def checked_root(core: "Core", root: object) -> int:
 
 
 def make_part(
-    core: "Core", call: Call, shape: Shape, source: Array | None, target: Array | None
+    core: "Core",
+    call: Call,
+    shape: Shape,
+    source: Array | None,
+    target: Array | None,
+    sharing: Sharing = Sharing.APART,
 ) -> Part:
-    return Part(core.planner.collective(call, shape, source, target), source, target)
+    if source is None or sharing is not Sharing.SHUFFLED:
+        return Part(core.planner.collective(call, shape, source, target), source, target)
+    copy = np.empty(source.shape, source.dtype)
+    part = make_part(core, call, shape, copy, target)
+
+    def resolve() -> Part:  # Not sooner: the calls that are ahead may still write the source.
+        np.copyto(copy, source)
+        return part
+
+    return Part(core.planner.deferred(part.plan.call), resolve=resolve)
 
 
 def _result(args: Arguments, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
@@ -39,12 +53,6 @@ def _result(args: Arguments, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Ar
 
 def _kernel(core: "Core", x: Array, op: object, n_terms: int) -> Kernel:
     return kernel_for(native_dtype(x), op, n_terms, core.planner.deterministic)
-
-
-def _source(x: Array, out: Array | None, first_elem: int | None = None) -> Array:
-    """x, or a copy of it if the result would overwrite elements before they are read."""
-    shuffled = out is not None and sharing_of(x, out, first_elem) is Sharing.SHUFFLED
-    return x.copy() if shuffled else x
 
 
 def _lengths(rows: Rows, row_shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -71,15 +79,17 @@ def _reduction(
         raise ArgumentError(
             f"op={kernel.name!r} has no identity to give rank 0 for {dtype}; use exclusive=False"
         )
-    source, target = x, None
-    if root is None or root == core.rank:
-        if args.out is None:
-            check_writable(x, "x")
-        target = x if args.out is None else _result(args, dtype, x.shape)
-        source = _source(x, args.out)
+    if root not in (None, core.rank):
+        target, sharing = None, Sharing.APART
+    elif args.out is None:
+        check_writable(x, "x")
+        target, sharing = x, Sharing.ALIGNED
+    else:
+        check_out(args.out, dtype, x.shape)
+        target, sharing = args.out, sharing_of(x, args.out)
     shape = Shape(collective, x.itemsize, x.size, x.size, root or 0, kernel)
     call = Call(collective, dtype, x.shape, kernel.name, root)
-    return Request([make_part(core, call, shape, source, target)], target)
+    return Request([make_part(core, call, shape, x, target, sharing)], target)
 
 
 def _all_reduce(core: "Core", args: Arguments) -> Request:
@@ -129,7 +139,8 @@ def gather_part(
     lengths = _lengths(rows, as_rows(x)[1])
     collective = "all_gather" if root is None else "gather"
     shape = Shape(collective, x.itemsize, (x.size,), lengths, root or 0)
-    return make_part(core, call, shape, _source(x, target, sum(lengths[: core.rank])), target)
+    sharing = sharing_of(x, target, first_elem=sum(lengths[: core.rank]))
+    return make_part(core, call, shape, x, target, sharing)
 
 
 def known_gather(core: "Core", args: Arguments, rows: Rows, root: int | None) -> Request:
@@ -157,32 +168,32 @@ def _reduce_scatter(core: "Core", args: Arguments) -> Request:
     call = Call(
         "reduce_scatter", dtype, op=kernel.name, **_shared_shape(rows, x.shape[1:], core.size)
     )
-    return Request([make_part(core, call, shape, _source(x, args.out), target)], target)
+    return Request([make_part(core, call, shape, x, target, sharing_of(x, args.out))], target)
 
 
 def scatter_part(
     core: "Core", call: Call, x: Array | None, target: Array, lengths: tuple[int, ...], root: int
 ) -> Part:
     shape = Shape("scatter", target.itemsize, lengths, (target.size,), root)
-    return make_part(core, call, shape, None if x is None else _source(x, target), target)
+    return make_part(core, call, shape, x, target, sharing_of(x, target))
 
 
 def all_to_all_part(
     core: "Core", call: Call, x: Array, target: Array, sent: Rows, received: Rows
 ) -> Part:
-    sharing, is_ragged = sharing_of(x, target), call.shape[0] is None
+    sharing = sharing_of(x, target)
     # In place, chunk i is sent from where chunk i arrives. If lengths differ, it is not.
-    if sharing is Sharing.SHUFFLED or (sharing is Sharing.ALIGNED and sent != received):
-        x, sharing = x.copy(), Sharing.APART
+    if sharing is Sharing.ALIGNED and sent != received:
+        sharing = Sharing.SHUFFLED
     shape = Shape(
         "all_to_all",
         x.itemsize,
         _lengths(sent, x.shape[1:]),
         _lengths(received, x.shape[1:]),
-        is_ragged_exchange=is_ragged,
+        is_ragged_exchange=call.shape[0] is None,
         input_is_overwritten=sharing is Sharing.ALIGNED,
     )
-    return make_part(core, call, shape, x, target)
+    return make_part(core, call, shape, x, target, sharing)
 
 
 def known_all_to_all(core: "Core", args: Arguments, sent: Rows, received: Rows | None) -> Request:

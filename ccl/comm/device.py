@@ -10,7 +10,7 @@ from ccl.comm.collectives import BROADCAST, REDUCE
 from ccl.comm.group import open_group
 from ccl.comm.intake import Array
 from ccl.comm.issue import Invocation, present, take_operands
-from ccl.comm.ragged import GATHER
+from ccl.comm.ragged import GATHER, SCATTER
 from ccl.comm.request import Operation
 from ccl.comm.streamed import StreamedCall, launch_among
 from ccl.comm.work import Work
@@ -72,7 +72,7 @@ def dispatch(
 
 def _is_cheap_on_host(core: "Core", operation: Operation, x: Tensor) -> bool:
     """Whether copying a new result to the device costs less than planning the call afresh."""
-    if operation.takes_objects:
+    if operation.takes_objects or operation is SCATTER:  # That tells the others x's kind.
         return False
     return not operation.is_collective or x._array.nbytes * core.size <= _MAX_COPIED_BYTES
 
@@ -94,7 +94,7 @@ class DeviceCall:
         self.core, self.name, self.reduces = core, call.operation.name, call.operation.reduces
         self._call = call
         self._allocated: list[Tensor] = []
-        self._x, self._out = take_operands(call)
+        self._x, self._out = take_operands(call, core.rank)
         given = [each for each in (call.x, call.out) if isinstance(each, Tensor)]
         for tensor in given:
             if tensor.device != core.device:

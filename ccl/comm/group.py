@@ -3,10 +3,11 @@
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from ccl.engine import _engine as native
+from ccl.errors import UsageError
 
 if TYPE_CHECKING:
     from ccl.comm.core import Core
@@ -17,20 +18,28 @@ if TYPE_CHECKING:
 class Group:
     """What one thread has collected."""
 
-    def __init__(self) -> None:
+    def __init__(self, outer: "Group | None") -> None:
+        self.outer = outer
         self.entries: list[Work | StreamedCall] = []
         self.has_refusal = False
         self.has_streamed_calls = False
         self.inits: list[Core] = []
-        self.late_starts: list[Callable[[], None]] = []
+        self.late_starts: dict[Core, Callable[[], None]] = {}
         """Start the init jobs that need the collected calls' results."""
+        self._communicators: list[object] = []  # Dropping one would close it before it is ready.
+
+    def add_inits(self, cores: "Sequence[Core]") -> None:
+        """Have the group's end wait for these, which have their communicators by now."""
+        self.inits += cores
+        self._communicators += [core.handle() for core in cores]
 
     def absorb(self, inner: "Group") -> None:
         self.entries += inner.entries
         self.has_refusal |= inner.has_refusal
         self.has_streamed_calls |= inner.has_streamed_calls
         self.inits += inner.inits
-        self.late_starts += inner.late_starts
+        self.late_starts |= inner.late_starts
+        self._communicators += inner._communicators
 
     def run(self) -> None:
         works: list[Work] = self.entries  # type: ignore[assignment]
@@ -41,7 +50,7 @@ class Group:
                 works = launch_among(self.entries)
             native.complete([run for work in works for run in work._runs])
         finally:
-            for start in self.late_starts:
+            for start in self.late_starts.values():
                 start()
         for core in self.inits:
             core.wait_settled()
@@ -57,7 +66,7 @@ class Group:
             entry._discard(keep_places=self.has_refusal)
         for core in self.inits:
             core.abort_for(f"its group ended on {type(error).__name__}")
-        for start in self.late_starts:
+        for start in self.late_starts.values():
             start()
 
 
@@ -73,6 +82,15 @@ def open_group() -> Group | None:
     return _thread.group
 
 
+def check_not_awaiting_group(core: "Core", call: str) -> None:
+    """Refuse to use a child whose init cannot start before this thread's group ends."""
+    group = _thread.group
+    while group and core not in group.late_starts:
+        group = group.outer
+    if group:
+        raise UsageError(f"{call}: a split in a group is ready when the group ends; use it then")
+
+
 @contextlib.contextmanager
 def group() -> Iterator[None]:
     """Collect this thread's calls, on any communicators, and run them together at the end.
@@ -80,7 +98,8 @@ def group() -> Iterator[None]:
     Each call returns a Work, which is done when the outermost group has ended. An exception
     discards what its group had collected.
     """
-    outer, inner = _thread.group, Group()
+    outer = _thread.group
+    inner = Group(outer)
     _set_open(inner)
     try:
         yield

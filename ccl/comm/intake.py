@@ -11,11 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ccl.errors import ArgumentError
+from ccl.npu import creation
 from ccl.npu.tensors import Tensor
 
 Array: TypeAlias = NDArray[Any]
-
-_TORCH_NARROW_FLOATS = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
 
 
 class Operand(NamedTuple):
@@ -37,6 +36,8 @@ def take(value: object, what: str) -> Operand:
             f"{what} has dtype {operand.view.dtype}, whose elements are Python objects; "
             "use a fixed-size dtype, or one of the calls that end in _object"
         )
+    if not operand.view.itemsize:
+        raise ArgumentError(f"{what} has dtype {operand.view.dtype}, of no size; give it a length")
     return operand
 
 
@@ -46,12 +47,33 @@ def native_dtype(array: Array) -> np.dtype[Any]:
     return dtype if dtype.isnative or dtype.names else dtype.newbyteorder("=")
 
 
-def _take_foreign(value: Any, what: str) -> Operand:
+def kind_of(value: object) -> str:
+    """'npu', a torch dtype's name, or 'numpy': all that `as_kind` needs, on any rank."""
     if isinstance(value, Tensor):
-        return Operand(value, value._array)
+        return "npu"
     torch = sys.modules.get("torch")
-    if torch and isinstance(value, torch.Tensor):
-        return Operand(value, _view_tensor(torch, value, what), _to_tensor)
+    return str(value.dtype) if torch and isinstance(value, torch.Tensor) else "numpy"
+
+
+def as_kind(result: Array, kind: str, device: int) -> object:
+    if kind == "numpy":
+        return result
+    if kind == "npu":
+        return creation.tensor(result, device=device)
+    from ccl.comm import torch_views
+
+    return torch_views.to_tensor(kind, result)
+
+
+def _take_foreign(value: Any, what: str) -> Operand:
+    kind = kind_of(value)
+    if kind == "npu":
+        return Operand(value, value._array)
+    if kind != "numpy":
+        from ccl.comm import torch_views
+
+        convert = functools.partial(torch_views.to_tensor, kind)
+        return Operand(value, torch_views.view(value, what), convert)
     if isinstance(value, np.ndarray):
         if hasattr(value, "_mask"):
             raise ArgumentError(f"{what} is a masked array; pass its .data or .filled() instead")
@@ -95,39 +117,3 @@ def _buffer_converter(value: object) -> Callable[[Array], object] | None:
         if isinstance(value, kind):
             return lambda result: kind(result.data)
     return None
-
-
-def _view_tensor(torch: Any, tensor: Any, what: str) -> Array:
-    view: Array
-    try:
-        if tensor.requires_grad:
-            tensor = tensor.detach()
-        if (narrow := _narrow_floats(torch).get(tensor.dtype)) is not None:
-            import ml_dtypes
-
-            bits = torch.int16 if tensor.itemsize == 2 else torch.uint8
-            view = tensor.view(bits).numpy().view(getattr(ml_dtypes, narrow))
-        elif tensor.is_conj() or tensor.is_neg():
-            view = tensor.resolve_conj().resolve_neg().numpy()
-            view.flags.writeable = False  # A copy: a result written here would be lost.
-        else:
-            view = tensor.numpy()
-    except (RuntimeError, TypeError) as error:
-        raise ArgumentError(
-            f"{what} is a {tensor.layout} tensor of {tensor.dtype} on {tensor.device}, which "
-            f"cannot be seen as an array ({error}); pass a dense tensor on the CPU"
-        ) from error
-    return view
-
-
-@functools.cache
-def _narrow_floats(torch: Any) -> dict[object, str]:
-    return {getattr(torch, name): name for name in _TORCH_NARROW_FLOATS}
-
-
-def _to_tensor(result: Array) -> object:
-    torch = sys.modules["torch"]
-    if result.dtype.type.__module__ == "numpy":
-        return torch.from_numpy(result)
-    bits = result.view(np.int16 if result.itemsize == 2 else np.uint8)
-    return torch.from_numpy(bits).view(getattr(torch, result.dtype.name))

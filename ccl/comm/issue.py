@@ -6,7 +6,9 @@ A plain call is then left in that cache, so that its repeats never come here.
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -14,7 +16,8 @@ import numpy as np
 from ccl.comm.call import Call
 from ccl.comm.group import open_group
 from ccl.comm.intake import Operand, take
-from ccl.comm.messages import RECV
+from ccl.comm.messages import RECV, SEND, SENDRECV
+from ccl.comm.ragged import SCATTER
 from ccl.comm.request import Allocate, Arguments, Counted, Head, Operation, Request
 from ccl.comm.work import Work
 from ccl.config import checked_seconds
@@ -34,7 +37,7 @@ class Invocation(NamedTuple):
     x: Any
     out: Any
     op: object
-    peer: object
+    peer: Any
     detail: object
     timeout: object
 
@@ -48,10 +51,7 @@ class Issuer:
 
     def issue(self, call: Sequence[Any], async_op: object, subject: object = None) -> Any:
         """Make a call on host memory. `call` has the fields of an Invocation."""
-        if (run := self._engine.prepare(*call)) is not None:
-            work = Work(self._core, (run,), run.peer if call[0] is RECV else run.result)
-        else:
-            work = self.prepare(Invocation(*call))
+        work = self._recall(call) or self.prepare(Invocation(*call))
         if subject:
             for run in work._runs:
                 run.subject = subject
@@ -79,17 +79,17 @@ class Issuer:
             if operation.takes_objects:
                 request = self.build(call, call.x, None)
                 return self.bind(request, call, None, None)
-            x, out = take_operands(call)
+            x, out = take_operands(call, self._core.rank)
             views = call._replace(x=x and x.view, out=out and out.view)
-            if (run := self._engine.prepare(*views)) is not None:
-                result = run.peer if operation is RECV else run.result
-                return Work(self._core, (run,), finish=lambda: present(result, x, out))
+            if work := self._recall(views):
+                work._finish = functools.partial(present, work._result, x, out)
+                return work
             request = self.build(call, views.x, views.out)
             self._remember(views, request)
             return self.bind(request, call, x, out)
 
     def build(self, call: Invocation, x: Any, out: Any, allocate: Allocate = np.empty) -> Request:
-        arguments = Arguments(x, out, call.op, call.peer, call.detail, allocate)
+        arguments = Arguments(x, out, call.op, call.peer, call.detail, allocate, call.x)
         return call.operation.build(self._core, arguments)
 
     def bind(
@@ -130,21 +130,47 @@ class Issuer:
             core.reports.tell(core.topology.successor(core.rank), run.number)
 
     def _remember(self, call: Invocation, request: Request) -> None:
-        if len(request.parts) != 1 or request.finish:
-            return
-        part = request.parts[0]
+        """Leave the call in the cache, if the cache's key holds all that its checks looked at."""
         is_ragged = call.operation.is_collective and call.detail is not None
-        if not is_ragged and (part.source is None or part.source is call.x):
-            self._engine.remember(*call[:5], part.plan, part.target)
+        has_fields = any(array is not None and array.dtype.names for array in (call.x, call.out))
+        if is_ragged or has_fields or request.finish or any(p.resolve for p in request.parts):
+            return
+        for part in request.parts:
+            key: Sequence[object] = call[:5]
+            if call.operation is SENDRECV:  # As a send and a receive.
+                dst, src = call.peer
+                is_send = part.target is None
+                key = (
+                    (SEND, call.x, None, None, dst)
+                    if is_send
+                    else (RECV, call.out, None, None, src)
+                )
+            if part.source is None or part.source is call.x:
+                self._engine.remember(*key, part.plan, part.target)
+
+    def _recall(self, call: Sequence[Any]) -> Work | None:
+        """The call's work, if it is in the cache."""
+        prepare = self._engine.prepare
+        if call[0] is not SENDRECV:
+            run = prepare(*call)
+            return run and Work(self._core, (run,), run.peer if call[0] is RECV else run.result)
+        _, x, out, _, (dst, src), tag, timeout = call
+        receive = prepare(RECV, out, None, None, src, tag, timeout)
+        send = receive and prepare(SEND, x, None, None, dst, tag, timeout)
+        if receive and send and not np.may_share_memory(x, out):
+            return Work(self._core, (receive, send), src)
+        return None
 
 
-def take_operands(call: Invocation) -> tuple[Operand | None, Operand | None]:
-    x = None if call.x is None else take(call.x, "x")
+def take_operands(call: Invocation, rank: int) -> tuple[Operand | None, Operand | None]:
+    is_ignored = call.operation is SCATTER and isinstance(call.peer, Integral) and call.peer != rank
+    x = None if call.x is None or is_ignored else take(call.x, "x")
     out = None if call.out is None else take(call.out, "out")
     receiver = x if call.operation is RECV else out
     if receiver and receiver.is_number:
         raise ArgumentError(f"the number {receiver.original!r} cannot hold a result; pass an array")
-    if x and type(x.original) is int and not out and str(call.op).strip().lower() == "avg":
+    is_int = isinstance(call.x, int) and not isinstance(call.x, bool)
+    if x and is_int and not out and str(call.op).strip().lower() == "avg":
         x = x._replace(view=x.view.astype(np.float64))
     return x, out
 

@@ -94,7 +94,7 @@ def _sendrecv(core: "Core", args: Arguments) -> Request:
     if dst is NOBODY:
         return request
     x = args.array()
-    if request.parts and args.out is not None and sharing_of(x, args.out) is not Sharing.APART:
+    if request.parts and sharing_of(x, args.out) is not Sharing.APART:
         x = x.copy()
     return request._replace(parts=[*request.parts, send_part(core, x, dst, args.detail)])
 

@@ -31,7 +31,9 @@ def _dumps(obj: object) -> bytes:
             import cloudpickle
 
             data = cloudpickle.dumps(obj)
-    except (pickle.PicklingError, AttributeError, TypeError, RecursionError) as error:
+    except MemoryError:
+        raise
+    except Exception as error:  # An object's own __reduce__ may raise anything.
         raise ArgumentError(
             f"obj={reprlib.repr(obj)} cannot be pickled ({error}); send plain data instead"
         ) from error

@@ -14,9 +14,16 @@ import numpy as np
 
 from ccl.comm import collectives
 from ccl.comm.call import Call, show_counts
-from ccl.comm.checks import check_out, check_writable, checked_counts, rows_per_rank, sharing_of
+from ccl.comm.checks import (
+    Sharing,
+    check_out,
+    check_writable,
+    checked_counts,
+    rows_per_rank,
+    sharing_of,
+)
 from ccl.comm.collectives import Rows, as_rows, checked_root
-from ccl.comm.intake import Array, native_dtype
+from ccl.comm.intake import Array, as_kind, kind_of, native_dtype
 from ccl.comm.request import Arguments, Counted, Head, Operation, Part, Request
 from ccl.errors import ArgumentError
 
@@ -36,7 +43,11 @@ _NO_COUNTS = Counts(None)
 
 
 def deferred(core: "Core", call: Call, resolve: Callable[[], Part]) -> Part:
-    return Part(core.planner.deferred(call), resolve=resolve)
+    def resolve_fully() -> Part:
+        part = resolve()
+        return part.resolve() if part.resolve else part
+
+    return Part(core.planner.deferred(call), resolve=resolve_fully)
 
 
 def _stage(call: Call, what: str) -> Call:
@@ -78,11 +89,13 @@ class _LateResult:
 
     def make(self, rows: Rows) -> Array:
         out, shape = self._args.out, (sum(rows), *self._row_shape)
-        if out is None or out.size == math.prod(shape):
+        n_elems = math.prod(shape)
+        if out is None or out.size == n_elems > 0 or out.shape == shape:
             self.value = self._args.allocate(shape, self._dtype) if out is None else out
             return self.value
-        length, rest = divmod(math.prod(shape), max(1, math.prod(out.shape[1:])))
-        if rest or not out.ndim or out.size < math.prod(shape):
+        step_elems = math.prod(out.shape[1:])
+        length, rest = divmod(n_elems, step_elems) if step_elems else (shape[0], 0)
+        if rest or not out.ndim or out.size < n_elems:
             raise ArgumentError(
                 f"out has shape {out.shape}, but the ranks sent {show_counts(rows)} rows, for a "
                 f"result of shape {shape}; pass an out with enough rows, or none"
@@ -113,7 +126,8 @@ def _gather_to(core: "Core", args: Arguments, root: int | None) -> Request:
 
     def resolve() -> Part:
         rows = tuple(gathered.tolist())
-        return collectives.gather_part(core, call, x, result and result.make(rows), rows, root)
+        target = result.make(rows) if result else None
+        return collectives.gather_part(core, call, x, target, rows, root)
 
     request = Request(
         [first, deferred(core, call, resolve)], finish=lambda _: result and result.value
@@ -141,15 +155,14 @@ def _all_to_all(core: "Core", args: Arguments) -> Request:
 
     call = Call("all_to_all", native_dtype(x), (None, *x.shape[1:]), form="counts exchanged")
     result, arrived, ones = _LateResult(args, x), np.empty(core.size, np.int64), (1,) * core.size
-    if args.out is not None:
-        sharing_of(x, args.out)
+    is_in_place = sharing_of(x, args.out) is not Sharing.APART
     first = collectives.all_to_all_part(
         core, _stage(call, "lengths"), np.array(sent, np.int64), arrived, ones, ones
     )
 
     def resolve() -> Part:
         rows = tuple(arrived.tolist())
-        source = x.copy() if args.out is not None and np.may_share_memory(x, args.out) else x
+        source = x.copy() if is_in_place else x  # The result may fill only some of it.
         return collectives.all_to_all_part(core, call, source, result.make(rows), sent, rows)
 
     request = Request([first, deferred(core, call, resolve)], finish=lambda _: result.value)
@@ -169,7 +182,9 @@ def _scatter(core: "Core", args: Arguments) -> Request:
 
     if x is not None and rows is not None:
         check_out(out, native_dtype(x), (rows[root], *x.shape[1:]))
-    check_writable(out, "out")
+        sharing_of(x, out)  # Refuses a partial overlap now, while nothing has been sent.
+    else:
+        check_writable(out, "out")
     if rows is None or len(set(rows)) == 1:
         call = Call("scatter", native_dtype(out), (out.size * core.size,), root=root)
         part = collectives.scatter_part(core, call, x, out, (out.size,) * core.size, root)
@@ -192,19 +207,26 @@ def _scatter_with_shape(
     core: "Core", args: Arguments, x: Array | None, given_rows: Rows | None, root: int
 ) -> Request:
     call = Call("scatter", root=root, form="without out")
-    description = None if x is None else pickle.dumps((native_dtype(x), x.shape[1:], given_rows))
+    description = None
+    if x is not None:
+        kind = kind_of(args.original_x)
+        description = pickle.dumps((kind, native_dtype(x), x.shape[1:], given_rows))
     parts, described = broadcast_bytes(core, call, description, root)
-    results = []
+    share: Array
 
     def resolve() -> Part:
-        dtype, row_shape, rows = pickle.loads(described().data)
+        nonlocal kind, share
+        kind, dtype, row_shape, rows = pickle.loads(described().data)
         if given_rows not in (None, rows):
             raise ArgumentError(f"counts={list(given_rows or ())}, but the root has {list(rows)}")
-        results.append(args.allocate((rows[core.rank], *row_shape), dtype))
+        share = args.allocate((rows[core.rank], *row_shape), dtype)
         lengths = tuple(n_rows * math.prod(row_shape) for n_rows in rows)
-        return collectives.scatter_part(core, call, x, results[0], lengths, root)
+        return collectives.scatter_part(core, call, x, share, lengths, root)
 
-    return Request([*parts, deferred(core, call, resolve)], finish=lambda _: results[0])
+    def finish(_: object) -> object:
+        return share if x is not None else as_kind(share, kind, core.device)
+
+    return Request([*parts, deferred(core, call, resolve)], finish=finish)
 
 
 ALL_GATHER = Operation("all_gather", _all_gather)

@@ -31,6 +31,8 @@ class Arguments(NamedTuple):
     detail: Any
     """A tag, or counts."""
     allocate: Allocate
+    original_x: object
+    """x as the caller passed it."""
 
     def array(self) -> Array:
         """x, for a call that cannot do without."""

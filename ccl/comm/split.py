@@ -2,25 +2,15 @@
 
 from typing import NamedTuple
 
-from ccl.abort import POLL_INTERVAL_S
 from ccl.bootstrap.control import Mailbox
 from ccl.bootstrap.unique_id import derive_key
-from ccl.comm import init_job, objects
-from ccl.comm.call import Call
+from ccl.comm import init_job
 from ccl.comm.core import Core
-from ccl.comm.group import open_group
-from ccl.comm.issue import Invocation
-from ccl.comm.request import Operation
+from ccl.comm.wishes import Exchange, operation
 from ccl.config import Config, checked_int
-from ccl.engine import _engine as native
 from ccl.errors import ArgumentError, MismatchError, name_ranks
 
 _LIMIT = (1 << 63) - 1
-_SPLIT = Operation(
-    "split",
-    lambda core, args: objects.gather_objects(core, Call("split"), args.x),
-    takes_objects=True,
-)
 
 
 class _Wish(NamedTuple):
@@ -41,35 +31,26 @@ def adopt(child: Core, parent: Core, label: str, parent_ranks: list[int]) -> Non
 def split(parent: Core, color: object, key: object, config: Config | None) -> Core | None:
     """Take part in a split. The child's init job is started, here or when the open group ends."""
     parent.check_usable("split")
-    issuer = parent.issuer
-    with issuer.refusing(_SPLIT):
+    with parent.issuer.refusing(operation("split")):
         settings = init_job.check_config(parent.config if config is None else config)
-        wish = _Wish(
-            _checked_color(color), checked_int(key, "key", -_LIMIT, _LIMIT), settings.agreed
-        )
-        call = Invocation(_SPLIT, wish, None, None, None, None, None)
-        exchange = issuer.bind(issuer.build(call, wish, None), call, None, None)
-    issuer.start(exchange, async_op=wish.color is not None and not settings.config.blocking)
+        key = checked_int(key, "key", -_LIMIT, _LIMIT)
+        wish = _Wish(_checked_color(color), key, settings.agreed)
+    is_async = wish.color is not None and not settings.config.blocking
+    exchange = Exchange(parent, "split", wish, async_op=is_async)
     if wish.color is None:
         return None
 
     def muster(child: Core) -> None:
-        while not native.wait(exchange._runs, True, POLL_INTERVAL_S):
-            child.abort.check()
-        child.abort.check()
-        wishes: list[_Wish] = exchange._outcome()
+        wishes = exchange.wishes(child)
         ranks = [rank for rank, other in enumerate(wishes) if other.color == wish.color]
         _check_agreement(wish.color, {rank: wishes[rank].agreed for rank in ranks})
         ranks.sort(key=lambda rank: wishes[rank].key)
-        adopt(child, parent, f"split {exchange._runs[0].number} {wish.color}", ranks)
+        adopt(child, parent, f"split {exchange.number} {wish.color}", ranks)
 
     family = parent.family if parent.config.split_share else None
     child = init_job.new_core(settings.config, parent.device, family)
     child.is_child, child.least_ranks_per_core = True, parent.topology.ranks_per_core
-    if group := open_group():
-        group.late_starts.append(lambda: init_job.start(child, muster))
-    else:
-        init_job.start(child, muster)
+    exchange.start_init(child, muster)
     return child
 
 

@@ -56,24 +56,33 @@ def launch_among(entries: Sequence[Work | StreamedCall]) -> list[Work]:
         by_stream.setdefault(entry.stream, []).append(entry)
         if len(entries) > 1 and not entry.is_captured:
             issued[entry] = entry.issue()
-    for stream, calls in by_stream.items():
-        with streams.stream(stream) if stream else contextlib.nullcontext():
-            _launch(calls, issued)
-    return [entry for entry in entries if isinstance(entry, Work)]
+    works = [entry for entry in entries if isinstance(entry, Work)]
+    try:
+        for stream, calls in by_stream.items():
+            with streams.stream(stream) if stream else contextlib.nullcontext():
+                _launch(calls, issued)
+    except BaseException as error:
+        # These have places in the order that cannot be given back, and no job to let them go.
+        for call in issued:
+            call.call.core.abort_for(f"a call of its group could not be queued: {error!r}")
+        for work in works:
+            work._core.family.progress.wake()
+        raise
+    return works
 
 
 def _launch(calls: list[StreamedCall], issued: dict[StreamedCall, Work]) -> None:
     def issue() -> Callable[[], None]:
-        works = [issued.get(call) or call.issue() for call in calls]
+        works = [issued.pop(call, None) or call.issue() for call in calls]
         runs = [run for work in works for run in work._runs]
 
         def run_all() -> None:
             for run in runs:
                 run.hold(False)
             native.complete(runs)
-            for run in runs:
-                if run.state == native.RUN_FAILED:
-                    works[[run in work._runs for work in works].index(True)]._outcome()
+            for work in works:
+                if any(run.state == native.RUN_FAILED for run in work._runs):
+                    work._outcome()
 
         return run_all
 

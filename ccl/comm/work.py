@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import reprlib
 import time
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -58,9 +59,12 @@ class Work:
     def cancel(self) -> bool:
         """Withdraw a receive that no send has matched. False for any other call."""
         self._core.check_caller("Work.cancel")
-        if len(self._runs) != 1 or not self._runs[0].cancel():
+        if len(self._runs) != 1:
             return False
-        if self._runs[0].submitted:
+        (run,) = self._runs
+        if not run.cancel():
+            return run.state == native.RUN_CANCELLED
+        if run.submitted:
             native.wait(self._runs, True, math.inf)
         return True
 
@@ -120,20 +124,21 @@ class Work:
 
 def wait_any(works: Iterable[Work], timeout: float | None = None) -> int:
     """Block until one of the works is done, and give its index. Its `wait` gives the result."""
-    works, timeout_s = list(works), _checked_limit(timeout)
+    given, works = works, list(works) if isinstance(works, Iterable) else []
     if not works or not all(isinstance(work, Work) for work in works):
-        raise ArgumentError(f"wait_any: works={works!r}, expected one or more ccl.Work")
+        raise ArgumentError(
+            f"wait_any: works={reprlib.repr(given)}, expected a list of one or more ccl.Work"
+        )
     for work in works:
         work._check_waitable("wait_any")
-    deadline = time.monotonic() + timeout_s
+    deadline = time.monotonic() + _checked_limit(timeout)
     while True:
         pending = [work._pending_runs() for work in works]
         for index, runs in enumerate(pending):
             if not runs and works[index].done():
                 return index
-        if not native.wait(
-            [runs[0] for runs in pending], False, max(0, deadline - time.monotonic())
-        ):
+        rest_s = max(0, deadline - time.monotonic())
+        if not native.wait([runs[0] for runs in pending], False, rest_s):
             raise _not_done("wait_any", works, timeout)
 
 
@@ -141,7 +146,7 @@ def _checked_limit(timeout: Any) -> float:
     try:
         if timeout is None or timeout >= 0:
             return math.inf if timeout is None else float(timeout)
-    except TypeError:
+    except (TypeError, ValueError):
         pass
     raise ArgumentError(f"timeout={timeout!r}, expected seconds from 0, or None for no limit")
 
