@@ -28,6 +28,7 @@ VARIABLES = frozenset(
         "CCL_HOSTID",
         "CCL_SOCKET_IFNAME",
         "CCL_TOKEN",
+        "CCL_TRACE",
         # For the simulated devices.
         "CCL_NPU_CHECK",
         "CCL_NPU_CONFIG",

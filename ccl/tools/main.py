@@ -19,6 +19,11 @@ SUBCOMMANDS = {
     "root": "serve unique ids to jobs on any host",
     "topo": "show hosts, rings, trees and transports, or a schedule",
     "predict": "model the time of each algorithm on any cluster",
+    "tune": "time the algorithms here, and write a tuning file",
+    "trace": "summarise a job that CCL_TRACE recorded, and draw its timeline",
+    "replay": "make the calls of a recorded job again, without its program",
+    "status": "show what the ranks of your running jobs are doing",
+    "doctor": "check the install and the machine",
 }
 
 

@@ -1,0 +1,51 @@
+"""`ccl trace`: where a recorded job's time went, and a timeline of it."""
+
+import argparse
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from ccl.tools.main import Parser
+from ccl.tools.text import check_writable, plain, wrapped
+from ccl.tools.trace import summary, timeline
+from ccl.tools.trace.analysis import align_clocks
+from ccl.tools.trace.reader import Job, choose_job, read_jobs
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = Parser(prog="ccl trace", description="Summarise a job that CCL_TRACE recorded.")
+    add_trace_options(parser)
+    parser.add_argument(
+        "-o", "--timeline", type=Path, metavar="FILE", help="write a timeline for ui.perfetto.dev"
+    )
+    arguments = parser.parse_args(argv)
+    if arguments.timeline:
+        check_writable(arguments.timeline, "--timeline")
+    job, remark = load(arguments)
+    figures = summary.summarise(job)
+    if arguments.timeline:
+        timeline.write(job, arguments.timeline)
+    if arguments.json:
+        print(json.dumps(figures))
+        return 0
+    if remark:
+        print(wrapped(remark))
+    print(*summary.render(figures), "", sep="\n")
+    if arguments.timeline:
+        print(wrapped(f"Open {plain(arguments.timeline)} at https://ui.perfetto.dev."))
+    else:
+        print("For a timeline, add -o timeline.json.")
+    return 0
+
+
+def add_trace_options(parser: Parser) -> None:
+    parser.add_argument("folder", type=Path, metavar="DIR", help="the folder that CCL_TRACE named")
+    parser.add_argument("--job", type=int, metavar="N", help="of several, the Nth (default: last)")
+    parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
+
+
+def load(arguments: argparse.Namespace) -> tuple[Job, str]:
+    """The job that the options of `add_trace_options` name, and perhaps a remark on the choice."""
+    job, remark = choose_job(read_jobs(arguments.folder), arguments.job)
+    align_clocks(job)
+    return job, remark
