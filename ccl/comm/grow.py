@@ -50,14 +50,18 @@ def grow(parent: Core, nranks: Any, unique_id: Any, config: Config | None) -> Co
 
 def _check_in(child: Core, parent: Core, at_root: init_job.Muster, number: int) -> None:
     """Succeed on all members or on none, or some would go on in the child, some in the parent."""
-    parent.abort.listen(child.abort.set)  # The root would wait for a member that has died.
+
+    def abort_child(error: Error) -> None:
+        child.abort.set(error)
+
+    parent.abort.listen(abort_child)  # The root would wait for a member that has died.
     try:
         at_root(child)
     except Error as error:
         parent.survivors.veto(number, error)
         raise
     finally:
-        parent.abort.forget(child.abort.set)
+        parent.abort.forget(abort_child)
     parent.survivors.confirm(number, child)
 
 

@@ -239,6 +239,27 @@ def test_a_minority_may_go_on_once_the_silent_rank_is_known_dead():
     assert world.outcomes()[0].ranks == [0]
 
 
+def test_a_rank_that_accepted_and_was_cut_off_cannot_vote_again_with_others():
+    class DecisionIsLost(World):
+        def _put(self, source, target, word):
+            if target == 2 and source < 2 and word and word.outcome:
+                self.cuts |= {(source, 2), (2, source)}
+            super()._put(source, target, word)
+
+    world = DecisionIsLost(0, size=5)
+    for pair in itertools.product((0, 1, 2), (3, 4)):
+        world.cuts |= {pair, pair[::-1]}
+    for rank in (0, 1, 2):
+        world.plan(rank)
+    world.run()
+    assert world.calls[2][0].accepted and world.calls[2][0].outcome.error
+    world.cuts -= {(2, 3), (3, 2), (2, 4), (4, 2)}
+    for rank in (2, 3, 4):
+        world.plan(rank)
+    world.run()
+    assert list(memberships(world).values()) == [{0, 1}]
+
+
 def test_notes_survive_the_wire():
     world = World(0, size=3)
     world.kill(2)

@@ -154,8 +154,9 @@ def test_an_excluded_rank_does_not_go_on_alone_when_the_others_close_the_parent(
 
 def test_a_communicator_whose_ranks_never_met_cannot_shrink():
     lonely = config(blocking=False, init_timeout=0.05)
-    with ccl.comm_init_rank(2, ccl.get_unique_id(), 0, lonely) as comm:
-        pytest.raises(ccl.WaitTimeoutError, comm.shrink)
+    comm = ccl.comm_init_rank(2, ccl.get_unique_id(), 0, lonely)
+    with pytest.raises(ccl.WaitTimeoutError, match="never met"), comm:
+        comm.shrink()
 
 
 @pytest.mark.parametrize(("size", "blocking"), [(1, True), (3, True), (2, False)])
@@ -216,5 +217,6 @@ def test_a_grow_fails_on_all_members_if_one_misses_the_table(monkeypatch):
     monkeypatch.setattr("ccl.comm.init_job.check_in", lose_the_table_on_rank_1)
     with ccl.comm_init_rank(4, unique_id, 3, config(blocking=False)) as newcomer:
         each(work, comms)
-        pytest.raises(ccl.Error, newcomer.barrier)
+        with pytest.raises(ccl.Error):
+            newcomer.barrier()
     each(ccl.Communicator.close, comms)

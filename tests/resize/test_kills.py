@@ -123,8 +123,10 @@ def test_a_member_that_dies_in_a_grow_ends_it_at_once():
             init_job.check_in = lambda *_: die()
             comm.grow(3)
         with ccl.comm_init_rank(3, unique_id, 2, ccl.Config(blocking=False)) as newcomer:
-            pytest.raises(ccl.RankLostError, comm.grow, 3, unique_id)
-            pytest.raises(ccl.Error, newcomer.wait_ready)
+            with pytest.raises(ccl.RankLostError):
+                comm.grow(3, unique_id)
+            with pytest.raises(ccl.Error):
+                newcomer.wait_ready()
         with comm.shrink() as child:
             return check(child)
 
