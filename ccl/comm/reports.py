@@ -204,7 +204,8 @@ class Reports:
             for rank, report in reports.items()
             if report and not (report.call(number) or report.is_closing)
         ]:
-            if time.monotonic() + interval_s > deadline or core.abort.wait(interval_s):
+            time.sleep(interval_s)
+            if core.abort.error or time.monotonic() > deadline:
                 break
             again = self.survey(absent, number, deadline - time.monotonic(), everybody=False)
             reports |= {rank: report for rank, report in again.items() if report}

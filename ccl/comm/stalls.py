@@ -30,6 +30,7 @@ _CYCLE_AFTER_S = 2.0  # Hearsay must have had time to go round, and stale hearsa
 _WARN_AFTER_S = 30.0
 _REST_PER_STALL_S = 0.0005  # Ticks are skipped, so that many idle receives cost little CPU.
 _MOST_REST_S = 0.5
+_LONGEST_GAP_S = 1.0  # Past this between ticks, we were stopped ourselves: nobody else is late.
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -68,6 +69,9 @@ class Stalls:
         now = time.monotonic()
         if now < self._rest_until:
             return
+        if (stopped_s := now - self._rest_until - _LONGEST_GAP_S) > 0:
+            for stall in self._stalls.values():
+                stall.since += stopped_s
         self._update(now)
         self._rest_until = now + min(len(self._stalls) * _REST_PER_STALL_S, _MOST_REST_S)
         stalls = list(self._stalls.values())

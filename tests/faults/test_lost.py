@@ -3,6 +3,7 @@
 import ctypes
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -14,6 +15,7 @@ import pytest
 import ccl
 from ccl.bootstrap import hosting
 from ccl.comm import init_job
+from ccl.engine._engine import MESSAGE_LANE
 from support.every_call import COLLECTIVES, MESSAGES, then_barrier
 from support.faults import KILLED, caught, check, die, once_stalled, run, until
 from support.processes import state
@@ -264,11 +266,15 @@ def test_a_program_that_ends_without_closing(ending, remark):
 
 def test_a_slow_reader_gets_all_that_a_departed_rank_wrote_over_tcp():
     """The messages fit the sender's credit, but not the reader's socket."""
-    n_messages, n_elems = 7, 16_000
+    n_messages, n_elems = 4, 16_000
 
     def job(me):
         comm = me.join()
         comm.sendrecv(np.zeros(1), 1 - me.rank, np.zeros(1), 1 - me.rank)
+        sock = comm._core.links.open[1 - me.rank, MESSAGE_LANE].link._socket
+        sock.setsockopt(
+            socket.SOL_SOCKET, *[(socket.SO_SNDBUF, 1 << 20), (socket.SO_RCVBUF, 1 << 15)][me.rank]
+        )
         me.meet()
         if me.rank == 0:
             for number in range(n_messages):
@@ -292,7 +298,7 @@ def test_a_data_link_that_is_cut_while_both_ranks_live():
         comm = me.join()
         if me.rank == 0:
             link = comm._core.links.open[1, 0].link
-            once_stalled(comm, lambda: link._socket.shutdown(2))
+            once_stalled(comm, lambda: link._socket.shutdown(socket.SHUT_RDWR))
             return caught(comm.barrier)
         return until(lambda: comm.error)
 

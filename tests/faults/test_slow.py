@@ -67,6 +67,22 @@ def test_past_the_timeout_the_late_rank_is_named_with_its_last_call(placement, l
         assert whereabouts in line
 
 
+def test_time_spent_suspended_does_not_count_towards_the_timeout():
+    def job(me):
+        comm = me.join(timeout=3)
+        if me.rank == 0:
+            once_stalled(comm, lambda: me.post("waiting"))
+            return comm.barrier()
+        me.expect("waiting")
+        me.signal(0, signal.SIGSTOP)
+        time.sleep(3)
+        me.signal(0, signal.SIGCONT)
+        time.sleep(0.2)
+        return comm.barrier()
+
+    run(job, 2)
+
+
 def test_a_warning_comes_long_before_the_timeout_unless_that_is_infinite():
     def job(me):
         comm, patient = me.join(timeout=3), me.join(timeout=math.inf, name="patient")

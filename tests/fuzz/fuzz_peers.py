@@ -1,0 +1,210 @@
+"""Fuzz what a rank reads from the root and its peers: links, the rendezvous, control messages.
+
+    python tests/fuzz/fuzz_peers.py link|root|messages -max_total_time=30
+
+Needs `pip install atheris`. Any exception is a finding. The C has no coverage counters, so `link`
+builds its frames field by field; run it on a sanitized build, with
+`.ci/sanitize -m slow tests/fuzz`.
+"""
+
+import contextlib
+import functools
+import os
+import socket
+import struct
+import sys
+
+import atheris
+import numpy as np
+
+with atheris.instrument_imports(include=["ccl"]):
+    import ccl
+    from ccl.algorithms.selection import Selector
+    from ccl.algorithms.topology import Topology
+    from ccl.bootstrap import protocol
+    from ccl.bootstrap.control import frames
+    from ccl.bootstrap.protocol import Kind
+    from ccl.bootstrap.registry import Registry
+    from ccl.comm import dead_ends, deadlock, mismatch, overdue
+    from ccl.comm.call import Call
+    from ccl.comm.planner import Planner, Shape
+    from ccl.comm.reports import own_report
+    from ccl.comm.stalls import Stall
+    from ccl.engine import _engine as native
+    from ccl.engine.kernels import kernel_for
+    from ccl.errors import pack_error, unpack_error
+    from ccl.transports import _links
+
+
+def mutated(value, source):
+    """Plain data, with a few of its parts replaced."""
+    if source.ConsumeIntInRange(0, 15) == 15:
+        odd = [None, -1, 0, 1, 2, 1 << 63, True, 0.5, float("nan"), "", b"", [], {}, [value]]
+        choice = source.ConsumeIntInRange(0, len(odd))
+        return odd[choice] if choice < len(odd) else protocol.unpack(source.ConsumeBytes(8))
+    if isinstance(value, list | tuple):
+        return [mutated(item, source) for item in value]
+    if isinstance(value, dict):
+        return {key: mutated(item, source) for key, item in value.items()}
+    return value
+
+
+# ---- Frames on a stream link, into the engine ----
+
+HEADER, GRAIN_BYTES = struct.Struct("QQII"), 32
+LENGTHS = [0, 4, 16, 100, 8192, 8196, 65536, 65540, 70000]
+N_GUARD_BYTES, GUARD = 64, 0xA5
+SELECTOR = Selector(TOPOLOGY := Topology(["a", "b"], 1.0, True), 0)
+DOORBELL = os.eventfd(0, os.EFD_NONBLOCK)
+
+
+class Events:
+    def __init__(self, engine):
+        self.on_mismatch = self.on_no_memory = lambda *_: engine.abort()
+        self.on_tick = self.on_interrupt = lambda *_: None
+
+
+def guarded(nbytes, buffers):
+    buffers.append(np.full(nbytes + 2 * N_GUARD_BYTES, GUARD, np.uint8))
+    return buffers[-1][N_GUARD_BYTES:-N_GUARD_BYTES].view(np.int32)
+
+
+def post_call(engine, planner, lane, source, buffers):
+    x = guarded(source.PickValueInList(LENGTHS), buffers)[:: source.PickValueInList([1, 1, -1])]
+    if lane != native.MESSAGE_LANE:
+        shape = Shape("all_reduce", 4, x.size, x.size, 0, kernel_for(x.dtype, "sum", 2, False))
+        plan = planner.collective(Call("all_reduce", x.dtype, x.shape), shape, x, x)
+    elif kind := source.PickValueInList([native.PLAN_SEND, native.PLAN_RECEIVE, None]):
+        peer = native.ANY_PEER if kind == native.PLAN_RECEIVE and source.ConsumeBool() else 1
+        plan = planner.message(kind, Call("send", x.dtype, x.shape), peer, x)
+    else:
+        plan = planner.message(native.PLAN_RECEIVE_BYTES, Call("recv_object"), 1, None)
+    run = engine.bind(plan, x, x, None, source.ConsumeIntInRange(0, 1), 0.0)
+    native.submit([run])
+    return run
+
+
+def forged_frame(source, runs, position):
+    signature = source.PickValueInList([0, *(run.hash for run in runs)])
+    nbytes = source.PickValueInList([*LENGTHS, 0, 0, 16, 16, 3, (1 << 32) - 1])
+    header = HEADER.pack(
+        signature, source.ConsumeIntInRange(0, 2), nbytes, source.ConsumeUInt(1) % 7
+    )
+    offer = struct.pack("QQ", source.PickValueInList([*LENGTHS, 1 << 62]), source.ConsumeUInt(1))
+    padding = bytes(-(position + HEADER.size) % GRAIN_BYTES)
+    return padding + header + offer.ljust(min(nbytes, max(LENGTHS)), b"\1")[:nbytes]
+
+
+def fuzz_link(source):
+    engine, (ours, theirs) = native.Engine(DOORBELL), socket.socketpair()
+    engine.handler, link = Events(engine), _links.over_socket(ours)
+    lane = source.PickValueInList([0, native.MESSAGE_LANE, native.MESSAGE_LANE])
+    engine.attach(1, lane, link.capsule)
+    planner, runs, buffers, position = Planner(engine, SELECTOR, TOPOLOGY, 0, False), [], [], 0
+    theirs.setblocking(False)
+    with ours, theirs:
+        while source.remaining_bytes() and len(runs) < 16:
+            with contextlib.suppress(BlockingIOError):
+                match source.ConsumeIntInRange(0, 5):
+                    case 0 | 1:
+                        runs.append(post_call(engine, planner, lane, source, buffers))
+                    case 2 | 3:
+                        position += theirs.send(forged_frame(source, runs, position))
+                    case 4:  # A peer in the same calls would say just what the engine says.
+                        echo = bytearray(theirs.recv(1 << source.ConsumeIntInRange(0, 17)))
+                        echo[source.ConsumeUInt(1) % len(echo)] ^= source.ConsumeUInt(1) >> 7
+                        position += theirs.send(echo)
+                    case 5:
+                        position += theirs.send(source.ConsumeBytes(source.ConsumeUInt(1) % 40))
+            native.wait(runs, True, 0)
+        engine.close()
+    for buffer in buffers:
+        assert (buffer[:N_GUARD_BYTES] == GUARD).all() and (buffer[-N_GUARD_BYTES:] == GUARD).all()
+
+
+# ---- Requests to the root ----
+
+
+def fuzz_root(source):
+    def send(_, message):
+        if (answer := protocol.unpack(message))[0] == Kind.VERDICT:
+            assert type(unpack_error(answer[1])).__name__ == answer[1][0]
+
+    registry, now = Registry(send, ["root", "here"], lambda _: True), 0.0
+    while source.remaining_bytes():
+        peer, name = (bytes([source.ConsumeIntInRange(0, most)]) for most in (5, 1))
+        rank, process = source.ConsumeIntInRange(0, 2), source.PickValueInList(["root", "rank"])
+        request = source.PickValueInList(
+            [
+                [Kind.CHECK_IN, name, False, rank, 3, [process, "here"], {"setting": 1}, b"entry"],
+                [Kind.ASK, 2.0],
+                [Kind.WITHDRAW, name, rank, 3, [process, "here"], "why", False],
+                "raw",
+                "lose",
+            ]
+        )
+        if request == "lose":
+            registry.lose(peer, now)
+        else:
+            raw = source.ConsumeBytes(30) if request == "raw" else None
+            registry.receive(
+                peer, protocol.unpack(raw or protocol.pack(mutated(request, source))), now
+            )
+        registry.deliver(now := now + 0.3)
+
+
+# ---- Control messages to a communicator ----
+
+
+@functools.cache
+def waiting_rank():
+    """A real rank in a collective, which says nothing more and never fails; and sound messages."""
+    comms = ccl.comm_init_all(2)
+    work, core = comms[0].barrier(async_op=True, timeout=float("inf")), comms[0]._core
+    report, error = own_report(core, 1, 1), pack_error(ccl.AbortedError("why", [1]))
+    report = report._replace(waits_for=[0], chain=[("key", "line")] * 2, sends=report.collectives)
+    core.stalls.tick = lambda: None
+    core.links._in_thread = lambda *_: False
+    core.mailbox.send = lambda _, message, fds: frames.pack_message(message)
+    core.abort.set = lambda error: unpack_error(pack_error(error))
+    core.peers.wait_until = lambda condition, _: condition()
+    core.reports.survey_call = core.reports.survey
+    messages = [
+        {"kind": "report", "report": report},
+        {"kind": "farewell", "report": report, "error": None},
+        {"kind": "farewell", "report": None, "error": error},
+        {"kind": "failed", "error": error},
+        {"kind": "ask", "number": 1},
+        {"kind": "dial", "lane": 0},
+        {"kind": "knock"},
+        {"kind": "grow", "number": 1, "error": error},
+        {"kind": "shrink", "note": None},
+        *({"kind": kind, "lane": 0, "segment": 1} for kind in ("borrow", "segment", "freed")),
+    ]
+    return comms, core, work._runs[0], messages
+
+
+def fuzz_messages(source):
+    _, core, run, messages = waiting_rank()
+    core.peers.left = {}
+    message = frames.unpack_message(
+        frames.pack_message(
+            {k: mutated(v, source) for k, v in source.PickValueInList(messages).items()}
+        )
+    )
+    if message["kind"] == "farewell":
+        core.peers.on_farewell(1, message)
+    else:
+        core.peers.on_message(1, message, [])
+    stall = Stall(run, 0, 0.0, 1.0, [1])  # Whatever was kept must be fit for use.
+    dead_ends.find(core, stall, {})
+    overdue.explain(core, stall, "")
+    deadlock.chain_for(core, 1)
+    mismatch.explain_collective(core, 1, 1)
+    mismatch.explain_message(core, run, 1, 0)
+
+
+if __name__ == "__main__":
+    target = {"link": fuzz_link, "root": fuzz_root, "messages": fuzz_messages}[sys.argv.pop(1)]
+    atheris.Setup(sys.argv, lambda data: target(atheris.FuzzedDataProvider(data)))
+    atheris.Fuzz()
