@@ -36,6 +36,9 @@ WITHDRAW_S = 0.5
 _GOODBYE_S = 0.1  # The same during check-in, where an abort has to end the wait promptly.
 _MAX_REJECTIONS = 3  # A root that ends during the handshake looks like one with another key.
 
+Warn = Callable[[float, str | None], None]
+"""Takes the seconds waited, and `name_ranks` of the missing, or None if the root is silent."""
+
 
 def check_in(
     uid: UniqueId,
@@ -45,19 +48,20 @@ def check_in(
     agreed: Mapping[str, object],
     timeout_s: float,
     abort: AbortFlag,
+    warn: Warn | None = None,
 ) -> list[dict[str, Any]]:
     """Block until all ranks have checked in, and return their entries in rank order.
 
     `make_entry` is called once, with the IP address at which the others can reach this rank.
     `agreed` must be equal on all ranks. `timeout_s` counts from the latest arrival. Whatever ends
     this rank's wait ends the others' too; an abort that comes too late for that is left to the
-    caller. A rank whose process runs the root returns last.
+    caller. A rank whose process runs the root returns last. `warn` replaces the log's warnings.
     """
     if not 0 <= rank < nranks <= MAX_RANKS:
         raise ArgumentError(
             f"rank={rank}, nranks={nranks}: expected 0 <= rank < nranks <= {MAX_RANKS}"
         )
-    return _Visit(uid, rank, nranks, timeout_s, abort).run(make_entry, agreed)
+    return _Visit(uid, rank, nranks, timeout_s, abort, warn).run(make_entry, agreed)
 
 
 def withdraw(uid: UniqueId, rank: int, nranks: int, error: BaseException) -> None:
@@ -70,8 +74,15 @@ def withdraw(uid: UniqueId, rank: int, nranks: int, error: BaseException) -> Non
 
 class _Visit:
     def __init__(
-        self, uid: UniqueId, rank: int, nranks: int, timeout_s: float, abort: AbortFlag
+        self,
+        uid: UniqueId,
+        rank: int,
+        nranks: int,
+        timeout_s: float,
+        abort: AbortFlag,
+        warn: Warn | None = None,
     ) -> None:
+        self._warn = warn
         self._name, self._fields = name_of(uid), fields_of(uid)
         self._root = Address(self._fields.host, self._fields.port)
         self._rank, self._nranks = rank, nranks
@@ -184,7 +195,7 @@ class _Visit:
                     self._host_rank = host_rank
                 case [Kind.WAITING, float(idle_s), str(missing)]:
                     self._progress_at, asked_at = time.monotonic() - idle_s, None
-                    self._warn_if_due(f"{missing} of {self._nranks} to check in")
+                    self._warn_if_due(f"{missing} of {self._nranks} to check in", missing)
                 case None if asked_at and time.monotonic() > asked_at + ANSWER_S:
                     self._bear_with_root("to answer; is it stopped?", self._host_rank)
         return None
@@ -216,11 +227,14 @@ class _Visit:
             )
         self._warn_if_due(awaited)
 
-    def _warn_if_due(self, awaited: str) -> None:
+    def _warn_if_due(self, awaited: str, missing: str | None = None) -> None:
         idle_s = time.monotonic() - self._progress_at
         if idle_s >= self._warn_after_s:
-            logger.warning("rank %d: init has waited %.3g s for %s", self._rank, idle_s, awaited)
             self._warn_after_s = 3 * idle_s
+            if self._warn:
+                self._warn(idle_s, missing)
+                return
+            logger.warning("rank %d: init has waited %.3g s for %s", self._rank, idle_s, awaited)
 
     def _say_goodbye(self, connection: Connection, error: BaseException, limit_s: float) -> object:
         """Withdraw. If the root had already sent the table, return that message."""

@@ -64,7 +64,8 @@ class Root:
             bound = wanted if wanted.is_unix else Address(*listener.getsockname()[:2])
             self.address = Address(host, bound.port)
             self._key = key or (root_key_for(token, bound.port) if token else os.urandom(KEY_BYTES))
-            self._watched = sockets.WatchedSocket(zmq.ROUTER, bound, zmq.EVENT_DISCONNECTED)
+            events = zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+            self._watched = sockets.WatchedSocket(zmq.ROUTER, bound, events)
             self._router = self._watched.socket
             self._router.setsockopt(zmq.CURVE_SERVER, 1)
             self._router.setsockopt(zmq.CURVE_SECRETKEY, sockets.curve_secret(self._key))
@@ -76,6 +77,8 @@ class Root:
         self._registry = Registry(self._send, protocol.this_process(), sockets.make_room_for)
         self._peers_by_fd: dict[int, list[bytes]] = {}
         self._lost: list[bytes] = []
+        self.saw_wrong_key = False
+        """Whether it has turned away somebody with another key. Any thread may read it."""
         self._pid = os.getpid()
         self._closing = threading.Lock()  # Taken once, by whoever closes.
         self._stop_read, self._stop_write = os.pipe()
@@ -156,8 +159,11 @@ class Root:
         self._send(peer, _WELCOME)
 
     def _note_losses(self) -> None:
-        for _, fd in self._watched.events():
-            self._lost += self._peers_by_fd.pop(fd, [])
+        for event, value in self._watched.events():
+            if event == zmq.EVENT_DISCONNECTED:
+                self._lost += self._peers_by_fd.pop(value, [])
+            elif value == zmq.PROTOCOL_ERROR_ZMTP_CRYPTOGRAPHIC:
+                self.saw_wrong_key = True
 
     def _send(self, peer: bytes, message: bytes) -> None:
         self._router.send(peer, zmq.SNDMORE)  # A ROUTER never blocks: it drops what cannot go.

@@ -23,7 +23,7 @@ from ccl.bootstrap.root import Root
 from ccl.bootstrap.unique_id import UniqueId, derive_id
 from ccl.errors import TransportError, name_ranks
 from ccl.launch.loop import Loop
-from ccl.launch.rendezvous import Meeting
+from ccl.launch.rendezvous import Meeting, as_nodes
 from ccl.launch.spec import JobSpec
 from ccl.launch.variables import Placement, reserve_port
 from ccl.launch.verdict import Failure, abridge
@@ -94,7 +94,7 @@ class Nodes:
         if not self._is_hub:
             self._tell_peers({"ended": abridge(failures)})
         if not loop.run_until(lambda: not awaited(), _NOTICE_S):
-            nodes = name_ranks(awaited()).replace("rank", "node") if self._is_hub else "the others"
+            nodes = as_nodes(name_ranks(awaited())) if self._is_hub else "the others"
             say(f"this node's ranks have ended; waiting for {nodes}")
             loop.run_until(lambda: not awaited())
         if not self._is_hub:
@@ -138,7 +138,7 @@ class Nodes:
         self._inbox.append((rank, {"gone": f"was lost: {reason}"}))
 
     def on_trouble(self, rank: int, error: TransportError) -> None:
-        how = f"cannot be reached{str(error).partition(')')[2]}; check CCL_SOCKET_IFNAME"
+        how = f"cannot be reached ({error}); check CCL_SOCKET_IFNAME"
         self._inbox.append((rank, {"gone": how}))
 
     def on_connection(self, rank: int, hello: Message, sock: socket.socket) -> None:

@@ -1,39 +1,40 @@
 """How the launchers of a job's nodes find each other: they check in at a root, as ranks do."""
 
 import contextlib
-import logging
 import random
-import re
+import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ccl.abort import AbortFlag
+from ccl.abort import POLL_INTERVAL_S, AbortFlag
 from ccl.bootstrap.address import Address, AddressInUse, local_ip, resolve
-from ccl.bootstrap.checkin import check_in
+from ccl.bootstrap.checkin import check_in, withdraw
 from ccl.bootstrap.connection import Connection, State
 from ccl.bootstrap.ids import computed_id
 from ccl.bootstrap.root import Root
+from ccl.bootstrap.tokens import token_path
 from ccl.bootstrap.unique_id import Hosting, UniqueId, derive_id, fields_of, secret_of
 from ccl.config import Config
-from ccl.errors import ArgumentError, Error, TransportError
+from ccl.errors import (
+    AbortedError,
+    ArgumentError,
+    Error,
+    MismatchError,
+    RankLostError,
+    TransportError,
+    WaitTimeoutError,
+    name_ranks,
+)
 from ccl.launch.spec import Rendezvous
-from ccl.log import logger
 
 _REACH_S = 30.0  # For the master to come up, unless the user gave a time.
+_AFTER_WRONG_TOKEN_S = 10.0  # For the rest to come after all, unless the user gave a time.
 _NOTICE_S = 3.0
 _ANSWER_S = 5.0
 _HOW_TO_WAIT_LONGER = "--rdzv-conf join_timeout=SECONDS"
 
-# The root speaks of ranks and of init. Here its ranks are nodes.
-_NODE_TERMS = {
-    r"\brank(?=s?\b)": "node",
-    "world size": "--nnodes",
-    "reaches init with the same id": "has the same address and token",
-    "init_timeout": _HOW_TO_WAIT_LONGER,
-    r"\binit\b": "rendezvous",
-    r"\broot\b": "master",
-}
+Entry = dict[str, Any]
 
 
 class Meeting:
@@ -56,23 +57,36 @@ class Meeting:
         """Wait until the master answers, and give this node's rank."""
         if self.root:
             return 0
+        given, nnodes = self._plan.node_rank, self._plan.nnodes
         with self._in_node_terms():
             self._reach_master()
-            return self._plan.node_rank or self._claim_rank()
+            # At random: in order, each node would try all the ranks that are taken.
+            for rank in [given] if given else random.sample(range(1, nnodes), nnodes - 1):
+                if self._claim(rank):
+                    return rank
+        if not given:
+            raise self._full()
+        twice = AbortedError(
+            f"two launchers came to {self._address} with --node-rank {given}; give each node a "
+            f"number of its own from 0 to {nnodes - 1}, and each job a port of its own"
+        )
+        withdraw(self._uid, given, nnodes, twice)  # Or the others would wait for the one it meant.
+        raise twice
 
-    def gather(
-        self, node_rank: int, entry: dict[str, Any], agreed: Mapping[str, object]
-    ) -> list[dict[str, Any]]:
-        """Every node's entry, in order."""
-        with self._in_node_terms():
-            try:
-                return self._check_in(self._uid, node_rank, self._plan.nnodes, entry, agreed)
-            except ArgumentError:  # The id is spent.
-                raise self._full() from None
-            except Error:
-                if self.root and not self._abort.error:
-                    self.root.wait_for_late_comers()
-                raise
+    def gather(self, node_rank: int, entry: Entry, agreed: Mapping[str, object]) -> list[Entry]:
+        """Every node's entry, in order. `agreed` must be equal on all."""
+        entry = entry | {"agreed": dict(agreed)}
+        try:
+            with self._in_node_terms(), self._minding_tokens():
+                table = self._check_in(self._uid, node_rank, self._plan.nnodes, entry)
+        except ArgumentError:  # The id is spent.
+            raise self._full() from None
+        except Error:
+            if self.root and not self._abort.error:
+                self.root.wait_for_late_comers()
+            raise
+        _check_agreement([node["agreed"] for node in table])
+        return table
 
     def _try_to_host(self) -> Root | None:
         if self._plan.is_host is False:
@@ -110,24 +124,20 @@ class Meeting:
             if connection.state is not State.WELCOMED:
                 raise connection.explain(self._address)
 
-    def _claim_rank(self) -> int:
+    def _claim(self, rank: int) -> bool:
         """Only the first to use an id succeeds, so an id per rank is a lock per rank."""
-        ranks = range(1, self._plan.nnodes)
-        for rank in random.sample(ranks, len(ranks)):  # In order, each would try all taken ones.
-            with contextlib.suppress(ArgumentError):
-                self._check_in(derive_id(self._uid, f"node {rank}"), 0, 1, {}, {})
-                return rank
-        raise self._full()
+        try:
+            self._check_in(derive_id(self._uid, f"node {rank}"), 0, 1, {})
+        except ArgumentError:
+            return False
+        return True
 
-    def _check_in(
-        self,
-        uid: UniqueId,
-        rank: int,
-        size: int,
-        entry: dict[str, Any],
-        agreed: Mapping[str, object],
-    ) -> list[dict[str, Any]]:
-        return check_in(uid, rank, size, lambda _: entry, agreed, self._timeout_s, self._abort)
+    def _check_in(self, uid: UniqueId, rank: int, size: int, entry: Entry) -> list[Entry]:
+        def warn(waited_s: float, missing: str | None) -> None:
+            awaited = as_nodes(missing) if missing else f"the master at {self._address}"
+            self._say(f"has waited {waited_s:.3g} s for {awaited}")
+
+        return check_in(uid, rank, size, lambda _: entry, {}, self._timeout_s, self._abort, warn)
 
     def _full(self) -> ArgumentError:
         return ArgumentError(
@@ -136,23 +146,72 @@ class Meeting:
         )
 
     @contextlib.contextmanager
-    def _in_node_terms(self) -> Iterator[None]:
-        def relay(record: logging.LogRecord) -> bool:
-            if record.levelno == logging.WARNING:
-                self._say(_translate(record.getMessage()))
-            return record.levelno != logging.WARNING
+    def _minding_tokens(self) -> Iterator[None]:
+        """On node 0: cut the wait short for a node that was turned away, and so will not come.
 
-        logger.addFilter(relay)
+        It has proved nothing, and may be of another job. So the rest still get a while to arrive.
+        """
+        over = threading.Event()
+        problem = "a launcher with another token was turned away"
+
+        def watch(root: Root) -> None:
+            while not root.saw_wrong_key:
+                if over.wait(POLL_INTERVAL_S):
+                    return
+            limit_s = self._plan.timeout_s or _AFTER_WRONG_TOKEN_S
+            self._say(f"{problem}; waiting {limit_s:g} s more, in case it was of another job")
+            if not self._plan.timeout_s and not over.wait(limit_s):
+                verdict = AbortedError(
+                    f"nodes are missing at {self._address}, and {problem}. Give all nodes the "
+                    f"same CCL_TOKEN, or the same {token_path()}; if it was of another job, add "
+                    f"{_HOW_TO_WAIT_LONGER}"
+                )
+                withdraw(self._uid, 0, self._plan.nnodes, verdict)
+
+        with contextlib.ExitStack() as cleanup:
+            if self.root:
+                watcher = threading.Thread(target=watch, args=[self.root], name="ccl-tokens")
+                watcher.start()
+                cleanup.callback(watcher.join)
+                cleanup.callback(over.set)
+            yield
+
+    @contextlib.contextmanager
+    def _in_node_terms(self) -> Iterator[None]:
+        """The root speaks of ranks and of init. Its errors' types and `ranks` say all we need."""
+        nnodes = self._plan.nnodes
         try:
             yield
-        except Error as error:
-            raise type(error)(_translate(str(error))) from None
-        finally:
-            logger.removeFilter(relay)
+        except WaitTimeoutError as error:
+            raise WaitTimeoutError(
+                f"{as_nodes(name_ranks(error.ranks or [0]))} of {nnodes} did not come to "
+                f"{self._address} within {self._timeout_s:g} s. Check that all start with that "
+                f"address and the same token; to wait longer, add {_HOW_TO_WAIT_LONGER}"
+            ) from None
+        except MismatchError as error:
+            raise MismatchError(
+                f"nodes disagree on --nnodes: {as_nodes(name_ranks(error.ranks))} differs from "
+                f"those that came before it (here it is {nnodes}). Use the same on all"
+            ) from None
+        except RankLostError as error:
+            raise RankLostError(
+                f"the launcher of {as_nodes(name_ranks(error.ranks))} died, or its host fell "
+                "silent, before all nodes had come; start all of them again"
+            ) from None
+        except TransportError as error:
+            raise TransportError(f"the nodes cannot meet: {error}") from None
 
 
-def _translate(text: str) -> str:
-    for pattern, replacement in _NODE_TERMS.items():
-        # Not inside a flag, a path, a host's name or a quoted value.
-        text = re.sub(rf"(?<![-/.'])(?:{pattern})(?![-/']|\.\w)", replacement, text)
-    return text
+def as_nodes(named_ranks: str) -> str:
+    """'nodes 0-2' for what `name_ranks` calls 'ranks 0-2'."""
+    return "node" + named_ranks.removeprefix("rank")
+
+
+def _check_agreement(settings_by_node: Sequence[Mapping[str, object]]) -> None:
+    for node, settings in enumerate(settings_by_node):
+        for name, first in settings_by_node[0].items():
+            if settings.get(name) != first:
+                raise MismatchError(
+                    f"nodes disagree on {name}: node 0 has {first!r}, but node {node} has "
+                    f"{settings.get(name)!r}. Use the same on all"
+                )

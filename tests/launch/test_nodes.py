@@ -126,11 +126,34 @@ def test_nodes_that_disagree_on_the_size_are_both_told(node):
         assert "nodes disagree on --nnodes" in result.err.splitlines()[-1]
 
 
-def test_another_token_is_refused_and_harms_nobody(node):
+def test_nodes_that_disagree_on_a_flag_are_both_told(node):
+    job = shell("echo ran")
+    for result in run_together((*node(0), *job), (*node(1), "--max-restarts", 2, *job)):
+        assert (result.status, result.out) == (1, "")
+        assert "on --max-restarts: node 0 has 0, but node 1 has 2" in result.err.splitlines()[-1]
+
+
+def test_a_node_rank_given_twice_ends_all(node):
+    for result in run_together(*((*node(rank, 3), *shell("echo ran")) for rank in (0, 1, 1))):
+        assert (result.status, result.out) == (1, "")
+        assert "with --node-rank 1; give each" in result.err.splitlines()[-1]
+
+
+def test_the_master_soon_gives_up_on_a_node_with_another_token(node):
     with started(*node(0), *shell("echo ran"), env={"CCL_TOKEN": "ours"}) as master:
+        run(*node(1), *shell("echo ran"), env={"CCL_TOKEN": "theirs"})
+        result = finish(master)
+    assert (result.status, result.out) == (1, "")
+    assert "the same CCL_TOKEN" in result.err.splitlines()[-1]
+
+
+def test_another_token_is_refused_and_harms_nobody(node):
+    patient = "--rdzv-conf", "join_timeout=100"
+    with started(*node(0), *patient, *shell("echo ran"), env={"CCL_TOKEN": "ours"}) as master:
         stranger = run(*node(1), *shell("echo ran"), env={"CCL_TOKEN": "theirs"})
         assert (stranger.status, stranger.out) == (1, "")
         assert "CCL_TOKEN" in stranger.err and "theirs" not in stranger.err
+        assert any("another token was turned away" in line for line in master.stderr)
         assert run(*node(1), *shell("true"), env={"CCL_TOKEN": "ours"}).status == 0
         assert finish(master).status == 0
 
@@ -141,6 +164,7 @@ def test_another_token_is_refused_and_harms_nobody(node):
 def test_a_missing_node_is_named(node, rank, words):
     result = run(*node(rank), "--rdzv-conf", "join_timeout=0.2", *shell("echo ran"))
     assert (result.status, result.out) == (1, "")
+    assert "rank" not in result.err and "init" not in result.err
     last = result.err.splitlines()[-1]
     assert words in last and "join_timeout" in last
 
@@ -157,4 +181,4 @@ def test_a_master_with_no_route_is_refused_at_once():
         flags = ["--nnodes", 2, "--node-rank", 1, "--master-addr", "10.78.0.1"]
         result = run(*network.hosts[0].command(*CCL_RUN, *flags, *shell("echo ran")))
     assert (result.status, result.out, result.err.count("\n")) == (1, "", 1)
-    assert "no route to the master at 10.78.0.1:29500" in result.err
+    assert "no route to the root at 10.78.0.1:29500" in result.err
