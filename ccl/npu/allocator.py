@@ -95,8 +95,13 @@ class CachingAllocator:
         size = (nbytes + PADDING_BYTES + GRAIN_BYTES - 1) & -GRAIN_BYTES
         key = (pool_id, lane, size > MAX_SMALL_BYTES)
         with self._lock:
-            self._collect()
             bin = self._bins.get(key) or self._add_bin(*key)
+            # The steady state of a loop: merging this block would only have it split off again.
+            if len(self._returned) == 1:
+                last = self._returned[0]
+                if last.size == size and last.bin is bin and not last.users:
+                    return _renew(self._returned.popleft(), nbytes)
+            self._collect()
             if block := self._reuse(bin, size, nbytes):
                 return block
         return self._insist(
@@ -286,6 +291,19 @@ def _users_are_done(block: Block, thorough: bool) -> bool:
     if runtime.checker and not thorough and not runtime.checker.is_behind(users, block.bin.lane):
         return False
     return lanes.is_complete(users)
+
+
+def _renew(block: Block, nbytes: int) -> Block:
+    """Hand out a returned block as it is, and count that as one release and one allocation."""
+    gauges = block.bin.gauges
+    gauges.allocation.added += 1
+    gauges.active.added += 1
+    gauges.allocated_bytes.added += block.size
+    gauges.active_bytes.added += block.size
+    gauges.requested_bytes.current -= block.requested
+    gauges.requested_bytes.add(nbytes)
+    block.requested = nbytes
+    return block
 
 
 def _cache(block: Block) -> None:

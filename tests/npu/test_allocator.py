@@ -312,3 +312,17 @@ def test_any_sequence_of_calls(monkeypatch):
     monkeypatch.setenv("CCL_NPU_MEMORY", "128M")
     options = settings(max_examples=40, stateful_step_count=50, deadline=None, database=None)
     run_state_machine_as_test(AllocatorMachine, settings=options)
+
+
+def test_a_block_that_is_taken_again_at_once_is_counted_each_time():
+    assert len({take(nbytes).data_ptr() for nbytes in (100, 300, 200)}) == 1
+    stats = npu.memory_stats()
+    for name, total, peak in [
+        ("allocation", 3, 1),
+        ("active", 3, 1),
+        ("allocated_bytes", 1536, 512),
+        ("active_bytes", 1536, 512),
+        ("requested_bytes", 600, 300),
+    ]:
+        counts = [stats[f"{name}.all.{field}"] for field in ("allocated", "freed", "peak")]
+        assert counts == [total, total, peak], name
