@@ -10,8 +10,8 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from ccl.errors import ArgumentError
 from ccl.npu import jobs, plans
-from ccl.npu.arguments import is_number
-from ccl.npu.overflow import saturate
+from ccl.npu.arguments import FLOAT32, is_number
+from ccl.npu.overflow import is_extension_float, saturate
 from ccl.npu.runtime import runtime
 from ccl.npu.storage import Array, address_of
 
@@ -91,7 +91,7 @@ def reduce(
     axis: int | tuple[int, ...] | None,
     keepdims: bool,
 ) -> Tensor:
-    """Apply a numpy reduction."""
+    """Apply a numpy reduction. Narrower floats are accumulated in float32, and rounded once."""
     array = source._array
     try:
         axes = normalize_axis_tuple(range(array.ndim) if axis is None else axis, array.ndim)
@@ -100,10 +100,15 @@ def reduce(
     sizes = [
         1 if at in axes else n for at, n in enumerate(array.shape) if keepdims or at not in axes
     ]
+    # In its own type, a sum of bfloat16 ones would stop at 256.
+    is_narrow = array.dtype == np.float16 or is_extension_float(array.dtype)
+    accumulator = FLOAT32 if is_narrow else None
     out = source.new_empty(sizes, function(np.zeros(1, array.dtype)).dtype)
-    return _compute(
-        op_type, [source], out, lambda to: np.copyto(to, function(array, axes, keepdims=keepdims))
-    )
+
+    def kernel(output: Array) -> None:
+        output[...] = function(array, axes, accumulator, keepdims=keepdims)
+
+    return _compute(op_type, [source], out, kernel)
 
 
 def gather(source: Tensor, index: tuple[Any, ...]) -> Tensor:
@@ -118,6 +123,8 @@ def gather(source: Tensor, index: tuple[Any, ...]) -> Tensor:
 def copy_into(target: Tensor, source: Any, index: tuple[Any, ...] | None = None) -> None:
     """Assign a tensor or host values to `target`, or to the elements that `index` selects."""
     output = target._array
+    if index is not None and _is_tensor(source) and source.dtype != output.dtype:
+        source = source.astype(output.dtype)  # So that saturation spares the other elements.
     reads = [source] if _is_tensor(source) else []
     values = source._array if reads else host_values(source, output.dtype, copy=True)
     shape = output.shape if index is None else _selected_shape(output, index)
@@ -127,12 +134,11 @@ def copy_into(target: Tensor, source: Any, index: tuple[Any, ...] | None = None)
         raise ArgumentError(
             f"cannot copy shape {values.shape} into shape {shape} of {target!r}"
         ) from None
-    narrows = values.dtype != output.dtype
 
     def run() -> None:
         _put(output, values, ... if index is None else index)
 
-    if narrows and index is None:
+    if values.dtype != output.dtype:
         _compute("Cast", reads, target, lambda _: run())
     else:
         jobs.launch("Copy", target._device, reads, [target], lambda: run)

@@ -72,13 +72,13 @@ def read_config() -> dict[str, Any]:
         raise ArgumentError(f"{source}: larger than the limit of {_MAX_CONFIG_BYTES} bytes")
     expected = f"expected a JSON object with any of the keys {', '.join(Options._fields)}"
     try:
-        document = json.loads(content)  # From bytes, it takes UTF-8, -16 or -32 and any mark.
+        text = content.decode(json.detect_encoding(content))  # UTF-8, -16 or -32, with any mark.
+        document = json.loads(text if text.strip() else "{}", object_pairs_hook=_by_plain_keys)
     except (ValueError, RecursionError) as error:
         raise ArgumentError(f"{source}: {error}; {expected}") from None
     if not isinstance(document, dict):
         raise ArgumentError(f"{source}: holds a {type(document).__name__}; {expected}")
-    document = {key.strip().lower(): value for key, value in document.items()}
-    if (version := document.pop("version", CONFIG_VERSION)) != CONFIG_VERSION:
+    if _whole(version := document.pop("version", CONFIG_VERSION)) != CONFIG_VERSION:
         raise ArgumentError(f"{source}: version={version!r}: expected {CONFIG_VERSION}")
     try:
         return {name: parse_option(name, value) for name, value in document.items()}
@@ -96,6 +96,20 @@ def check_option_name(name: str) -> str:
 def parse_option(name: str, value: object) -> Any:
     """The value in the form that `Options` holds."""
     return _PARSERS[check_option_name(name)](value, name)
+
+
+def _by_plain_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    document: dict[str, object] = {}
+    for key, value in pairs:
+        if document.setdefault(key.strip().lower(), value) != value:
+            raise ValueError(f"the key {key!r} is given twice, with different values")
+    return document
+
+
+def _whole(value: object) -> int | None:
+    """16 for 16, 16.0 or "16"; None for anything else."""
+    match = re.fullmatch(r"([0-9]{1,18})(\.0*)?", str(value).strip())
+    return int(match[1]) if match else None
 
 
 def _path(value: object, what: str) -> str | None:
@@ -122,11 +136,9 @@ def _seconds(value: object, what: str) -> float:
 
 
 def _counts(value: object, what: str) -> tuple[int, ...]:
-    if not isinstance(value, list | tuple) or not all(
-        type(count) is int and 0 < count < 1 << 63 for count in value
-    ):
+    if not isinstance(value, list | tuple) or not all(map(_whole, value)):
         raise ArgumentError(f"{what}={value!r}: expected a list of element counts above 0")
-    return tuple(value)
+    return tuple(filter(None, map(_whole, value)))
 
 
 def _one_of(*choices: str) -> Callable[[object, str], str]:

@@ -74,12 +74,16 @@ class Storage:
 
     def __init__(self, data_ptr: DataPtr, nbytes: int, *, received: bool = False) -> None:
         """Wrap `nbytes` of memory at `data_ptr`, which must stay valid until its deleter runs."""
+        if not isinstance(data_ptr, DataPtr) or type(nbytes) is not int:
+            raise ArgumentError(f"Storage({data_ptr!r}, {nbytes!r}): expected a DataPtr and a size")
+        if (block := data_ptr._block) and not 0 <= nbytes <= block.requested:
+            raise ArgumentError(f"nbytes={nbytes}: that allocation has {block.requested} bytes")
         if data_ptr._buffer is None:
             if nbytes < 0 or data_ptr.address <= 0:
                 raise ArgumentError(f"cannot wrap {nbytes} bytes at address {data_ptr.address}")
             data_ptr.device = runtime.device(data_ptr.device).index
             data_ptr._buffer = bytes_at(data_ptr.address, nbytes, data_ptr._context)
-        self._resizable = data_ptr._block is not None or data_ptr.address == 0
+        self._resizable = block is not None or data_ptr.address == 0
         self._id = _new_id()
         self._pointer = data_ptr
         self._nbytes = nbytes

@@ -45,6 +45,8 @@ class Stream:
 
     def record_event(self, event: Event | None = None) -> Event:
         """Record `event`, or a new one, after the work so far."""
+        if not isinstance(event, Event | None):
+            raise ArgumentError(f"record_event({event!r}): expected a ccl.npu.Event, or nothing")
         event = event or Event()
         event.record(self)
         return event
@@ -116,7 +118,7 @@ class Event:
 
     def elapsed_time(self, end_event: Event) -> float:
         """Milliseconds from this event to `end_event`."""
-        if not (self._timed and end_event._timed):
+        if not (self._timed and isinstance(end_event, Event) and end_event._timed):
             raise UsageError("elapsed_time needs two events made with enable_timing=True")
         if not (self._reached_at and end_event._reached_at):
             raise UsageError("elapsed_time needs two finished events: record, then synchronize")

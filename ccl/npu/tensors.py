@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike
 from ccl.errors import ArgumentError
 from ccl.npu import jobs, operators
 from ccl.npu.arguments import ShapeLike, parse_dtype, parse_index, parse_shape
+from ccl.npu.gradients import NO_AUTOGRAD_DATA, GradientHolder
 from ccl.npu.identity import IdKind, id_generator
 from ccl.npu.operators import Operand
 from ccl.npu.runtime import DeviceLike, runtime
@@ -52,13 +53,25 @@ def _arithmetic(op_type: str) -> tuple[_Binary, _Binary, _Binary]:
     )
 
 
-class Tensor:
+def _equality(op_type: str) -> Any:
+    """`==` or `!=`. For an operand that both sides decline, Python compares identities."""
+    compare = _arithmetic(op_type)[0]
+
+    def method(self: Tensor, other: Operand) -> Tensor:
+        if isinstance(other, np.ndarray):
+            raise TypeError(f"cannot compare {self!r} with an array; use its numpy()")
+        return compare(self, other)
+
+    return method
+
+
+class Tensor(GradientHolder):
     """An array on a device. Operations go on the current stream, and follow numpy's rules.
 
     `Tensor(shape, dtype, name)` is uninitialised, like `empty`.
     """
 
-    __slots__ = ("__weakref__", "_array", "_device", "_grad", "_id", "_source", "_storage", "name")
+    __slots__ = ("__weakref__", "_array", "_device", "_id", "_source", "_storage", "name")
     __array_ufunc__ = None  # Makes numpy's scalars defer to the reflected methods.
 
     def __init__(
@@ -87,6 +100,8 @@ class Tensor:
         offset: int = 0,
     ) -> Tensor:
         """A tensor on existing storage. `strides` and `offset` count elements."""
+        if not isinstance(storage, Storage):
+            raise ArgumentError(f"storage={storage!r}: expected a Storage, such as t.storage()")
         sizes, dtype = parse_shape(shape), parse_dtype(dtype)
         steps = None if strides is None else tuple(step * dtype.itemsize for step in strides)
         pointer = storage._pointer
@@ -109,7 +124,7 @@ class Tensor:
         self._array = array  # Reading it waits for nothing.
         self._device = storage._pointer.device
         self._source: ViewInfo | None = None
-        self._grad: Tensor | None = None
+        self._autograd = NO_AUTOGRAD_DATA
         storage._adopt(self)
 
     def _alias(self, array: Array) -> Tensor:
@@ -132,6 +147,10 @@ class Tensor:
         """How many bytes of the storage it needs."""
         end = byte_bounds(self._array)[1]
         return end - self._storage._pointer.address if self._array.size else 0
+
+    def _fits_as_grad(self, other: object) -> bool:
+        layout = self.shape, self.dtype, self._device
+        return isinstance(other, Tensor) and (other.shape, other.dtype, other._device) == layout
 
     def __repr__(self) -> str:
         return f"<{self._describe()}: {self.dtype} {self.shape} on device {self._device}>"
@@ -172,19 +191,12 @@ class Tensor:
         """Rises with each write that is issued, through any view of the storage."""
         return self._storage._usage.version
 
-    @property
-    def grad(self) -> Tensor | None:
-        """A place for the gradient. Nothing computes it: there is no autograd."""
-        return self._grad
+    _version = version
 
-    @grad.setter
-    def grad(self, grad: Tensor | None) -> None:
-        if grad is not None and not (
-            isinstance(grad, Tensor)
-            and (grad.shape, grad.dtype, grad.device) == (self.shape, self.dtype, self.device)
-        ):
-            raise ArgumentError(f"grad={grad!r}: expected None, or a tensor like {self!r}")
-        self._grad = grad
+    @property
+    def _cdata(self) -> int:
+        """The address of the object that holds the layout: equal only for one and the same."""
+        return id(self)
 
     @property
     def data(self) -> Tensor:
@@ -325,6 +337,12 @@ class Tensor:
     def __float__(self) -> float:
         return float(self.item())
 
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ArgumentError(f"{self!r} would be copied; np.from_dlpack gives a view")
@@ -353,6 +371,8 @@ class Tensor:
     __pow__, __rpow__, __ipow__ = _arithmetic("Pow")
     __gt__, __lt__ = _arithmetic("Greater")[:2]
     __ge__, __le__ = _arithmetic("GreaterEqual")[:2]
+    __eq__, __ne__ = _equality("Equal"), _equality("NotEqual")
+    __hash__ = object.__hash__  # As in PyTorch, a tensor is a key by its identity.
 
     def __matmul__(self, other: Tensor) -> Tensor:
         return operators.matmul(self, other) if isinstance(other, Tensor) else NotImplemented

@@ -58,9 +58,9 @@ class OpTilingRegistry:
         A failure is logged and gives False. Loading a library again does nothing.
         """
         log.configure()
-        if not isinstance(path, str | os.PathLike) or not (name := os.fspath(path)):
+        if not isinstance(path, str | bytes | os.PathLike) or not (name := os.fsdecode(path)):
             return _refuse(f"no path was given ({path!r})")
-        if len(os.fsencode(name)) >= PATH_MAX:
+        if len(name.encode(errors="replace")) >= PATH_MAX:
             return _refuse(f"the path is too long: the limit is {PATH_MAX - 1} bytes")
         try:
             real_path = os.path.realpath(os.path.expanduser(name), strict=True)

@@ -2,12 +2,14 @@
 
 import math
 import operator
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from ccl.config import checked_int
 from ccl.errors import ArgumentError
 from ccl.npu.arguments import parse_dtype, parse_shape
 from ccl.npu.soc import SOCS, Soc, find_soc
@@ -37,7 +39,7 @@ class TilingData:
     """Up to `capacity` bytes for the kernel. `bytes(data)` reads them."""
 
     def __init__(self, capacity: int = 4096) -> None:
-        self.capacity = capacity
+        self.capacity = checked_int(capacity, "TilingData: capacity", 0, sys.maxsize)
         self._content = b""
 
     def append(self, data: bytes) -> None:
@@ -53,7 +55,7 @@ class Workspace:
     """Up to `capacity` sizes of scratch memory, in bytes. `list(workspace)` reads them."""
 
     def __init__(self, capacity: int = 16) -> None:
-        self.capacity = capacity
+        self.capacity = checked_int(capacity, "Workspace: capacity", 0, sys.maxsize)
         self._sizes: list[int] = []
 
     def append(self, nbytes: int) -> None:
@@ -174,7 +176,7 @@ class ContextBuilder:
 
 
 def _parse_counts(what: str, counts: Sequence[int]) -> tuple[int, ...]:
-    if not all(type(count) is int and count >= 0 for count in counts):
+    if not isinstance(counts, Sequence) or not all(type(n) is int and n >= 0 for n in counts):
         raise ArgumentError(f"{what}: {counts!r}: expected whole numbers, 0 or more")
     return tuple(counts)
 

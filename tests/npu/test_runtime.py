@@ -150,6 +150,8 @@ def test_a_bad_variable_is_named_and_can_be_mended(monkeypatch, name, bad, messa
         ('{"dump_path": 3}', "folder"),
         ('{"dump_path": "/proc/nowhere"}', "cannot write"),
         ('{"version": 2}', "version=2"),
+        ('{"op_timeout": 1, "OP_TIMEOUT": 2}', "'OP_TIMEOUT' is given twice"),
+        ('{"compile_sizes": [1.5]}', "element counts"),
     ],
     ids=lambda text: text[:20],
 )
@@ -341,3 +343,19 @@ def test_utilization_tells_busy_from_idle():
     npu.utilization()
     assert (npu.utilization(), npu.utilization(1)) == (100, 0)
     gate.set()
+
+
+@pytest.mark.parametrize(
+    ("content", "sizes"),
+    [('{"version": "1", "compile_sizes": [16.0, " 32"]}', (16, 32)), ("\ufeff\r\n", (1, 2))],
+)
+def test_config_numbers_in_other_forms_and_a_blank_file(config, content, sizes):
+    config.write_text(content, "utf-8")
+    assert npu.get_option("compile_sizes")[:2] == sizes
+
+
+def test_saturation_clamps_what_index_arrays_assign_and_nothing_else():
+    npu.set_option("overflow_mode", "saturation")
+    t = npu.tensor([0, np.inf], np.float16)
+    t[[0]] = npu.full(1, 1e9)
+    assert (t.tolist(), npu.get_npu_overflow_flag()) == ([65504, np.inf], True)

@@ -107,6 +107,11 @@ def test_factories():
         lambda: npu.from_dlpack([1]),
         lambda: npu.Tensor.from_storage(npu.ones(2).storage(), 3, np.float32),
         lambda: setattr(npu.ones(2), "grad", npu.ones(3)),
+        lambda: setattr(npu.ones(2), "_grad_fn", 3),
+        lambda: npu.Tensor.from_storage(npu.ones(2), 2, np.float32),
+        lambda: npu.Storage(4096, 8),
+        lambda: npu.Storage(npu.ones(2).storage().data_ptr, 9),
+        lambda: npu.Stream().record_event(npu.Stream()),
     ],
 )
 def test_bad_arguments(call):
@@ -254,3 +259,41 @@ def test_import_shares_memory_unless_it_is_read_only():
     host.flags.writeable = False
     npu.from_dlpack(host).zero_()
     assert host.any()
+
+
+def test_autograd_data_is_absent_until_the_program_sets_it():
+    t, grad = npu.ones(2), npu.zeros(2)
+    assert (t.grad, t.grad_fn, t.is_leaf, t.retains_grad) == (None, None, True, False)
+    t._grad = grad
+    assert t.grad is grad and not t.retains_grad
+    t._grad_fn = print
+    assert (t.grad_fn, t.is_leaf, t.retains_grad) == (print, False, True)
+    assert t.data.is_leaf and t.data.grad is None
+    t += 1
+    assert t._version == 1 and t._cdata == t._cdata != grad._cdata
+    for name in ("_cdata", "_version", "grad_fn", "is_leaf", "retains_grad"):
+        with pytest.raises(AttributeError):
+            setattr(t, name, None)
+
+
+def test_equality_is_by_element_and_keys_are_by_identity():
+    host = np.array([3, 0, 5, 0])
+    t = npu.tensor(host)
+    same(t != t[::-1] * 0, host != 0)
+    t[t == 0] = 7
+    assert t.tolist() == [3, 7, 5, 7]
+    assert len({t, t, t.clone()}) == 2 and t not in (None, "t")
+    with pytest.raises(TypeError, match="numpy"):
+        assert host == t
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_narrow_floats_are_summed_in_float32(dtype):
+    host = rng.integers(0, 8, (5000, 2))
+    t = npu.tensor(host, dtype)
+    same(t.sum(0), host.sum(0).astype(dtype))
+    same(t.mean(0), host.mean(0).astype(dtype))
+
+
+def test_one_element_converts_and_formats_as_a_number():
+    assert f"{npu.tensor([0.5, 0.25]).sum():.1f} {complex(npu.tensor(2j))}" == "0.8 2j"

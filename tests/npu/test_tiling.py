@@ -129,6 +129,9 @@ def test_each_failure_has_its_own_line(tmp_path, monkeypatch, caplog, name, cont
         (lambda: reference_case().add_input_td(2, int, "ND", "ND", 1), "index=2"),
         (lambda: reference_case().add_input_td(0, int, "XY", "ND", 1), "'XY'.*ND"),
         (lambda: reference_case().add_platform_info("H100"), "'H100'.*Ascend910B1"),
+        (lambda: reference_case().ir_instance_num(2), "whole numbers"),
+        (lambda: reference_case().tiling_data(npu.TilingData(-1)), "capacity=-1"),
+        (lambda: reference_case().workspace(npu.Workspace("4")), "capacity='4'"),
     ],
 )
 def test_builder_misuse(builder, message):
@@ -204,3 +207,9 @@ def test_a_conflict_is_logged(caplog):
     assert not caplog.messages
     replace_add(id)
     assert "Add was already registered" in caplog.text
+
+
+@pytest.mark.parametrize("path", ["\ud800.py", b"missing.py"], ids=["surrogate", "bytes"])
+def test_loading_an_odd_path_does_not_raise(path, caplog):
+    assert npu.OpTilingRegistry().load_tiling_library(path) is False
+    assert "does not resolve" in caplog.text

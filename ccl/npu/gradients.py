@@ -1,0 +1,67 @@
+"""A tensor's autograd data, under PyTorch's names. It is kept for the program, never computed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ccl.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from ccl.npu.tensors import Tensor
+
+
+class AutogradData(NamedTuple):
+    grad: Tensor | None = None
+    grad_fn: Callable[..., Any] | None = None
+
+
+NO_AUTOGRAD_DATA = AutogradData()
+
+
+class GradientHolder:
+    """The base of `Tensor`: where a hand-written backward pass keeps its gradients and nodes."""
+
+    __slots__ = ("_autograd",)
+    _autograd: AutogradData
+
+    def _fits_as_grad(self, other: object) -> bool:
+        raise NotImplementedError
+
+    @property
+    def grad(self) -> Tensor | None:
+        """None, or a tensor of the same shape, dtype and device."""
+        return self._autograd.grad
+
+    @grad.setter
+    def grad(self, grad: Tensor | None) -> None:
+        if grad is not None and not self._fits_as_grad(grad):
+            raise ArgumentError(f"grad={grad!r}: expected None, or a tensor like {self!r}")
+        self._autograd = self._autograd._replace(grad=grad)
+
+    _grad = grad
+
+    @property
+    def _grad_fn(self) -> Callable[..., Any] | None:
+        return self._autograd.grad_fn
+
+    @_grad_fn.setter
+    def _grad_fn(self, function: Callable[..., Any] | None) -> None:
+        if function is not None and not callable(function):
+            raise ArgumentError(f"_grad_fn={function!r}: expected None or a function")
+        self._autograd = self._autograd._replace(grad_fn=function)
+
+    @property
+    def grad_fn(self) -> Callable[..., Any] | None:
+        """What was assigned to `_grad_fn`."""
+        return self._autograd.grad_fn
+
+    @property
+    def is_leaf(self) -> bool:
+        """Whether it has no `grad_fn`."""
+        return self._autograd.grad_fn is None
+
+    @property
+    def retains_grad(self) -> bool:
+        """Whether it holds a gradient although it is no leaf."""
+        return not self.is_leaf and self._autograd.grad is not None
