@@ -88,6 +88,10 @@ def _find_family() -> _Family | None:
             return family
     if _in_slurm_step():
         return _Family("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", _slurm_id)
+    # Some frameworks set these for a lone process too, but then to values that say so.
+    for name, when_alone in [("LOCAL_RANK", ("0", "-1")), ("LOCAL_WORLD_SIZE", ("1",))]:
+        if read(name) not in (None, *when_alone):
+            _require(name, "RANK", "WORLD_SIZE")
     return None
 
 

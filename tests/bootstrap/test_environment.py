@@ -40,6 +40,7 @@ def root_of(*settings):
     [
         "",
         "RANK= WORLD_SIZE=",
+        "LOCAL_RANK=0 LOCAL_WORLD_SIZE=1",
         "MASTER_ADDR=node0 MASTER_PORT=1",
         "SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_JOB_ID=7",
         f"{SRUN} SLURM_STEP_ID=4294967290",
@@ -61,6 +62,8 @@ def test_the_innermost_family_wins():
     [
         ("RANK=0", "WORLD_SIZE missing beside RANK"),
         (f"WORLD_SIZE=2 {SRUN}", "RANK missing"),
+        ("LOCAL_RANK=1", "RANK and WORLD_SIZE missing beside LOCAL_RANK"),
+        ("LOCAL_RANK=0 LOCAL_WORLD_SIZE=2", "missing beside LOCAL_WORLD_SIZE"),
         ("PMI_SIZE=2", "PMI_RANK missing"),
         ("CCL_JOB_ID=x", "RANK and WORLD_SIZE missing"),
         (f"CCL_JOB_ID=x {TORCHRUN}", "CCL_JOB_ID is not"),
