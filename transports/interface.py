@@ -98,7 +98,10 @@ class StreamLink(Link):
 
     @abc.abstractmethod
     def read_into(self, buffer: memoryview) -> int:
-        """Fill some of `buffer` and return how many bytes; 0 if none have arrived."""
+        """Fill some of `buffer` and return how many bytes; 0 if none have arrived.
+
+        Raises once the peer has closed its end, and all that it wrote has been read.
+        """
 
     @abc.abstractmethod
     def wait_for(self, reading: bool, writing: bool) -> tuple[int, int]:

@@ -50,8 +50,10 @@ def find_tuner(text: str, supervisor: Supervisor) -> TunerFactory | None:
     if name in _factories or not name.isidentifier():
         return _factories.get(name)
     loaded = plugins.load(_GROUP, name, supervisor)
-    if loaded is None or callable(loaded):
-        return loaded
+    if loaded is None:
+        return None
+    if callable(loaded):  # Kept, so that the init job never waits for its own caller's import.
+        return _factories.setdefault(name, loaded)
     raise ArgumentError(f"the {_GROUP} plugin {name!r} is {loaded!r}, expected a subclass of Tuner")
 
 

@@ -1,0 +1,135 @@
+"""`ccl tune`: time every algorithm on real ranks, and write a file for `Config(tuner=...)`."""
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import ccl
+from ccl import settings
+from ccl.algorithms.collectives import COLLECTIVES, collective_named
+from ccl.algorithms.tuning_file import Shape, Tuning, write_tuning
+from ccl.config import checked_int
+from ccl.errors import ArgumentError
+from ccl.tools import text
+from ccl.tools.main import Parser
+
+if TYPE_CHECKING:
+    from ccl.algorithms import Topology
+    from ccl.algorithms.fitting import Timings
+
+_SMALLEST_BYTES = 64
+_LARGEST_BYTES = 1 << 30
+_SIZE_FACTOR = 4
+_SUSPECT_FACTOR = 2.0
+_OVERRIDES = ("CCL_ALGORITHM", "CCL_TUNER", "CCL_DETERMINISTIC")  # Would decide the contest.
+
+
+class _Order(NamedTuple):
+    collectives: list[str]
+    sizes: list[int]
+    seconds: float
+    output: Path
+
+
+def main(argv: Sequence[str]) -> int:
+    arguments = _parser().parse_args(argv)
+    names = [collective_named(name, "--collectives") for name in arguments.collectives.split(",")]
+    max_bytes = settings.parse_size(arguments.max_bytes, "--max-bytes")
+    checked_int(max_bytes, "--max-bytes", _SMALLEST_BYTES, _LARGEST_BYTES)
+    seconds = settings.parse_seconds(arguments.seconds, "--seconds")
+    if not 0 < seconds < math.inf:
+        raise ArgumentError(f"--seconds {arguments.seconds}: expected a time above 0, such as 30")
+    sizes = [max_bytes]
+    while sizes[0] >= _SIZE_FACTOR * _SMALLEST_BYTES:
+        sizes.insert(0, sizes[0] // _SIZE_FACTOR)
+    order = _Order(list(dict.fromkeys(names)), sizes, seconds, arguments.output.expanduser())
+    for variable in _OVERRIDES:
+        os.environ.pop(variable, None)
+
+    if arguments.ranks is None:
+        with ccl.init() as comm:
+            report = _tune(comm, order)
+    else:
+        checked_int(arguments.ranks, "--ranks", 2, settings.MAX_RANKS)
+        text.check_writable(order.output, "--output")
+        report = ccl.spawn(_tune, arguments.ranks, order)[0]
+    if report:
+        print(report)
+    return 0
+
+
+def _parser() -> Parser:
+    parser = Parser(
+        prog="ccl tune",
+        description="Time every algorithm, and write the winners and the links' figures to a file "
+        "for Config(tuner=FILE). With no --ranks, it measures the ranks of the launcher that "
+        "started this command, and rank 0 writes the file.",
+    )
+    parser.add_argument("--ranks", "-n", type=int, help="start this many ranks here")
+    parser.add_argument(
+        "--output", "-o", type=Path, default="ccl-tuning.json", help="default %(default)s"
+    )
+    parser.add_argument(
+        "--collectives", default=",".join(COLLECTIVES), metavar="NAME[,NAME...]", help="default all"
+    )
+    parser.add_argument("--max-bytes", default="16M", help="the largest buffer (default 16M)")
+    parser.add_argument(
+        "--seconds", default="30", help="about how long to measure (default 30); large calls add"
+    )
+    return parser
+
+
+def _tune(comm: "ccl.Communicator", order: _Order) -> str | None:
+    """Rank 0 writes the file, and returns what to say of it."""
+    from ccl.algorithms import fitting  # These bring numpy, which `--help` can do without.
+    from ccl.tools import contest
+
+    if comm.size == 1:
+        raise ArgumentError(
+            "one rank has nothing to measure; give --ranks, or start this under your launcher, "
+            "as in `ccl run -n 4 -m ccl tune`"
+        )
+    if comm.rank == 0:
+        text.check_writable(order.output, "--output")
+    topology = comm.topology
+    cells = {
+        (collective, nbytes): contest.entrants(collective, topology)
+        for collective in order.collectives
+        for nbytes in contest.whole_sizes(collective, order.sizes, comm.size)
+    }
+    timings = dict(contest.time_algorithms(comm, cells, order.seconds))
+    if comm.rank:
+        return None
+    figures = fitting.fit_figures(timings, topology)
+    tuning = Tuning(Shape.of(topology), figures, fitting.find_rules(timings))
+    write_tuning(order.output, tuning)
+    return "\n".join(_report(tuning, timings, topology, order.output))
+
+
+def _report(
+    tuning: Tuning, timings: "Timings", topology: "Topology", output: Path
+) -> Iterator[str]:
+    from ccl.algorithms.fitting import log_errors
+
+    rows = [
+        [collective, f"up to {limit} B" if limit is not None else "any other size", algorithm]
+        for collective, rules in tuning.rules.items()
+        for limit, algorithm in rules
+    ]
+    yield f"Measured on {tuning.shape}:\n\n{text.table(rows, '<<')}\n"
+    spans_hosts = len(topology.hosts) > 1
+    in_use = {
+        "shm": len(topology.hosts) < topology.size and not topology.network_only,
+        "tcp": spans_hosts or topology.network_only,
+        "network": spans_hosts,
+    }
+    for kind in filter(in_use.__getitem__, in_use):
+        yield "{}: {:g} us, {:g} GB/s".format(kind, *getattr(tuning.figures, kind))
+    factor = math.exp(abs(log_errors(timings, topology, tuning.figures)).mean())
+    yield f"With these figures the model is out by a factor of {factor:.2f} on average."
+    if factor > _SUSPECT_FACTOR:
+        yield "That is a lot. If other programs were running, measure again without them."
+    path = text.plain(output)
+    yield f"Wrote {path}. Use it with Config(tuner={path!r}), or CCL_TUNER."
