@@ -5,6 +5,8 @@ them, as PowerSGD's do. So each completion gets a thread to itself, and the coll
 must be kept in one order with the caller's on every rank.
 """
 
+import atexit
+import os
 import sys
 import threading
 from collections.abc import Callable
@@ -41,6 +43,8 @@ class Futures:
         self._overlaps_backward = overlaps_backward
         self._callbacks_communicate = False
         self._pool = ThreadPoolExecutor(sys.maxsize, THREAD_PREFIX + "future")  # Reuses idle ones.
+        self._pid = os.getpid()
+        atexit.register(self._settle_at_exit)  # It runs before the earlier hook that closes comms.
 
     def make(
         self, result: Result, when_over: Callable[[Callable[[], None]], None], is_collective: bool
@@ -58,7 +62,6 @@ class Futures:
             self.unsettled.add(settled)
 
         def complete() -> None:
-            _thread.is_completing = threading.get_ident() != caller or _thread.is_completing
             try:
                 trigger.set_result(None)
             finally:
@@ -67,12 +70,12 @@ class Futures:
 
         def hand_over() -> None:
             if threading.get_ident() == caller:  # Over already, and with no callbacks yet.
-                return complete()
-            try:
-                self._pool.submit(complete)
-            except RuntimeError:  # The interpreter is exiting, and starts no more threads.
                 complete()
-            return None
+                return
+            try:
+                self._pool.submit(_as_completer, complete)
+            except RuntimeError:  # The interpreter is exiting, and starts no more threads.
+                _as_completer(complete)
 
         when_over(hand_over)
         return future
@@ -86,13 +89,24 @@ class Futures:
 
     def settle(self) -> None:
         """Wait for the collectives' futures. Each ends by the communicator's own timeout."""
-        if not _thread.is_completing:
+        if self._pid == os.getpid() and not _thread.is_completing:
             for settled in list(self.unsettled):
                 settled.wait()
 
     def close(self) -> None:
         """After the communicator has closed, so that every future is due."""
-        self._pool.shutdown(wait=not _thread.is_completing)
+        atexit.unregister(self._settle_at_exit)
+        if self._pid == os.getpid():
+            self._pool.shutdown(wait=not _thread.is_completing)
+
+    def _settle_at_exit(self) -> None:
+        if not hasattr(sys, "last_value"):  # After an uncaught exception, work is aborted instead.
+            self.settle()
+
+
+def _as_completer(complete: Callable[[], None]) -> None:
+    _thread.is_completing = True
+    complete()
 
 
 def _in_backward() -> bool:

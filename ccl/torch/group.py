@@ -12,7 +12,6 @@ import torch
 import torch.distributed as dist
 import typing_extensions
 from torch import Tensor
-from torch._C import _distributed_c10d as c10d
 
 from ccl.comm.communicator import Communicator
 from ccl.comm.messages import ANY, Peer
@@ -20,9 +19,9 @@ from ccl.engine._engine import LIBRARY_FOLDERS
 from ccl.errors import ArgumentError, Error, UsageError
 from ccl.log import logger
 from ccl.torch import requests
+from ccl.torch.forms import Options, any_form
 from ccl.torch.futures import Futures
 from ccl.torch.registration import BACKEND_NAME
-from ccl.torch.views import view
 from ccl.torch.work import Batch, Done, Pending
 
 Tensors: TypeAlias = list[Tensor]
@@ -55,7 +54,7 @@ class ProcessGroup(dist.ProcessGroup):
     """Torch calls these methods from Python and from C++, and passes ranks within the group."""
 
     def __init__(self, comm: Communicator) -> None:
-        super().__init__(comm.rank, comm.size)  # type: ignore[call-arg, arg-type]
+        super().__init__(comm.rank, comm.size)  # type: ignore[call-arg]
         # Checkpointing asks for our devices. With no backend object, a call that we lack raises.
         self._register_backend(torch.device("cpu"), self.BackendType.CUSTOM, None)
         self._comm = comm
@@ -84,82 +83,74 @@ class ProcessGroup(dist.ProcessGroup):
 
     # ---- Collectives ----
 
-    def allreduce(self, tensors: Tensors | Tensor, opts: Any = None) -> Done:
-        if not isinstance(opts, c10d.AllreduceOptions):  # Such as `group.allreduce(tensor, op)`.
-            opts = _options(c10d.AllreduceOptions(), "reduceOp", opts)
-        tensors, op = _listed(tensors), opts.reduceOp
+    @any_form(1, then="op")
+    def allreduce(self, tensors: Tensors, opts: Options) -> Done:
+        op = opts.reduceOp
         return self._run(requests.all_reduce, [(tensor, op) for tensor in tensors], tensors, opts)
 
     allreduce_coalesced = allreduce
 
-    def broadcast(self, tensors: Tensors | Tensor, opts: Any = None) -> Done:
-        if not isinstance(opts, c10d.BroadcastOptions):
-            opts = _options(c10d.BroadcastOptions(), "rootRank", opts)
-        tensors, root = _listed(tensors), opts.rootRank
+    @any_form(1, then="root")
+    def broadcast(self, tensors: Tensors, opts: Options) -> Done:
+        root = opts.rootRank
         return self._run(requests.broadcast, [(tensor, root) for tensor in tensors], tensors, opts)
 
-    def reduce(self, tensors: Tensors, opts: Any = c10d.ReduceOptions()) -> Done:
+    @any_form(1, then="root op")
+    def reduce(self, tensors: Tensors, opts: Options) -> Done:
         each = [(tensor, opts.reduceOp, opts.rootRank) for tensor in tensors]
         return self._run(requests.reduce, each, tensors, opts)
 
-    def barrier(self, opts: Any = c10d.BarrierOptions()) -> Done:
+    @any_form()
+    def barrier(self, opts: Options) -> Done:
         return self._run(requests.barrier, [()], [], opts)
 
-    def allgather(
-        self, outs: list[Tensors], xs: Tensors, opts: Any = c10d.AllgatherOptions()
-    ) -> Done:
+    @any_form(2, 1)
+    def allgather(self, outs: list[Tensors], xs: Tensors, opts: Options) -> Done:
         return self._run(requests.all_gather, _paired(outs, xs), _chained(outs), opts)
 
-    def allgather_coalesced(
-        self, outs_by_rank: list[Tensors], xs: Tensors, opts: Any = c10d.AllgatherOptions()
-    ) -> Done:
+    @any_form(2, 1)
+    def allgather_coalesced(self, outs_by_rank: list[Tensors], xs: Tensors, opts: Options) -> Done:
         each = ((outs, x) for *outs, x in _paired(*outs_by_rank, xs))
         return self._run(requests.all_gather, each, _chained(outs_by_rank), opts)
 
-    def all_gather_single(
-        self, out: Tensor, x: Tensor, opts: Any = c10d.AllgatherOptions()
-    ) -> Done:
+    @any_form(0, 0)
+    def all_gather_single(self, out: Tensor, x: Tensor, opts: Options) -> Done:
         return self._run(requests.all_gather_single, [(out, x)], [out], opts)
 
-    def all_gather_single_coalesced(
-        self, outs: Tensors, xs: Tensors, opts: Any = c10d.AllgatherOptions()
-    ) -> Done:
+    @any_form(1, 1)
+    def all_gather_single_coalesced(self, outs: Tensors, xs: Tensors, opts: Options) -> Done:
         return self._run(requests.all_gather_single, _paired(outs, xs), outs, opts)
 
-    def reduce_scatter(
-        self, outs: Tensors, xs: list[Tensors], opts: Any = c10d.ReduceScatterOptions()
-    ) -> Done:
+    @any_form(1, 2, then="op")
+    def reduce_scatter(self, outs: Tensors, xs: list[Tensors], opts: Options) -> Done:
         each = ((*pair, opts.reduceOp) for pair in _paired(outs, xs))
         return self._run(requests.reduce_scatter, each, outs, opts)
 
-    def reduce_scatter_single(
-        self, out: Tensor, x: Tensor, opts: Any = c10d.ReduceScatterOptions()
-    ) -> Done:
+    @any_form(0, 0, then="op")
+    def reduce_scatter_single(self, out: Tensor, x: Tensor, opts: Options) -> Done:
         return self._run(requests.reduce_scatter_single, [(out, x, opts.reduceOp)], [out], opts)
 
-    def reduce_scatter_single_coalesced(
-        self, outs: Tensors, xs: Tensors, opts: Any = c10d.ReduceScatterOptions()
-    ) -> Done:
+    @any_form(1, 1, then="op")
+    def reduce_scatter_single_coalesced(self, outs: Tensors, xs: Tensors, opts: Options) -> Done:
         each = ((*pair, opts.reduceOp) for pair in _paired(outs, xs))
         return self._run(requests.reduce_scatter_single, each, outs, opts)
 
-    def gather(self, outs: list[Tensors], xs: Tensors, opts: Any = c10d.GatherOptions()) -> Done:
+    @any_form(2, 1, then="root")
+    def gather(self, outs: list[Tensors], xs: Tensors, opts: Options) -> Done:
         outputs = _chained(outs)
         return self._run(requests.gather, [(outputs, xs[0], opts.rootRank)], outputs, opts)
 
-    def scatter(self, outs: Tensors, xs: list[Tensors], opts: Any = c10d.ScatterOptions()) -> Done:
+    @any_form(1, 2, then="root")
+    def scatter(self, outs: Tensors, xs: list[Tensors], opts: Options) -> Done:
         return self._run(requests.scatter, [(outs[0], _chained(xs), opts.rootRank)], outs, opts)
 
-    def alltoall(self, outs: Tensors, xs: Tensors, opts: Any = c10d.AllToAllOptions()) -> Done:
+    @any_form(1, 1)
+    def alltoall(self, outs: Tensors, xs: Tensors, opts: Options) -> Done:
         return self._run(requests.all_to_all, [(outs, xs)], outs, opts)
 
+    @any_form(0, 0, 0, 0)
     def all_to_all_single(
-        self,
-        out: Tensor,
-        x: Tensor,
-        out_rows: list[int],
-        x_rows: list[int],
-        opts: Any = c10d.AllToAllOptions(),
+        self, out: Tensor, x: Tensor, out_rows: list[int], x_rows: list[int], opts: Options
     ) -> Done:
         return self._run(requests.all_to_all_single, [(out, x, out_rows, x_rows)], [out], opts)
 
@@ -208,7 +199,7 @@ class ProcessGroup(dist.ProcessGroup):
         build: Callable[..., requests.Request],
         each: Iterable[Sequence[Any]],
         outputs: Tensors,
-        opts: Any,
+        opts: Options,
     ) -> Done:
         """Make the calls that `build` gives for each set of arguments."""
         comm = self._comm
@@ -241,9 +232,10 @@ class ProcessGroup(dist.ProcessGroup):
     ) -> Done:
         if len(tensors) != 1:
             raise ArgumentError(f"{call.__name__}: got {len(tensors)} tensors, expected one")
+        array = requests.view(tensors[0])
         if self._batch is None and _caller_blocks():
-            return Done(tensors, call(view(tensors[0]), peer, tag=tag))
-        work = call(view(tensors[0]), peer, tag=tag, async_op=True)
+            return Done(tensors, call(array, peer, tag=tag))
+        work = call(array, peer, tag=tag, async_op=True)
         return self._noted(Pending(tensors, [([work], None)], self._futures, is_collective=False))
 
     def _noted(self, work: Pending) -> Pending:
@@ -258,18 +250,6 @@ def _caller_blocks() -> bool:
         return sys._getframe(4).f_code in _BLOCKING_MESSAGES
     except ValueError:  # The stack is not that deep.
         return False
-
-
-def _options(opts: Any, field: str, given: Any) -> Any:
-    if hasattr(given, "asyncOp"):
-        return given
-    if given is not None:
-        setattr(opts, field, given)
-    return opts
-
-
-def _listed(tensors: Tensors | Tensor) -> Tensors:
-    return [tensors] if isinstance(tensors, Tensor) else tensors
 
 
 def _chained(lists: Iterable[Tensors]) -> Tensors:

@@ -2,10 +2,11 @@
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import GradBucket
 
 
 def bfloat16_hook(
-    group: dist.ProcessGroup | None, bucket: dist.GradBucket
+    group: dist.ProcessGroup | None, bucket: GradBucket
 ) -> torch.futures.Future[torch.Tensor]:
     """Average gradients as bfloat16: `model.register_comm_hook(None, ccl.torch.bfloat16_hook)`.
 

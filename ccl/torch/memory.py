@@ -4,7 +4,9 @@ import functools
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import GradBucket
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.dlpack import from_dlpack
 
 from ccl import npu
 from ccl.errors import ArgumentError
@@ -32,8 +34,8 @@ def keep_gradients_on_device(module: torch.nn.Module) -> None:
     """From now on, have backward leave the module's dense gradients in device memory.
 
     For a DistributedDataParallel this moves its buckets, and takes its one communication hook.
-    Any other module gets a `.grad` for each parameter, which backward adds to in place. If that is
-    set to None, as `zero_grad()` does by default, the next gradient costs one copy.
+    In any other module, a gradient is copied to its place there when it is first made, and then
+    added to in place. So use `zero_grad(set_to_none=False)`, or each step costs that copy.
     """
     if not isinstance(module, torch.nn.Module):
         raise ArgumentError(f"keep_gradients_on_device: got {_describe(module)}, expected a Module")
@@ -44,7 +46,8 @@ def keep_gradients_on_device(module: torch.nn.Module) -> None:
         if parameter.requires_grad:
             home = to_device_memory(torch.zeros_like(parameter))
             _bring_home(home, parameter)
-            parameter.register_post_accumulate_grad_hook(functools.partial(_bring_home, home))
+            hook = functools.partial(_bring_home, home)
+            parameter.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
 
 
 def _bring_home(home: torch.Tensor, parameter: torch.Tensor) -> None:
@@ -56,7 +59,7 @@ def _bring_home(home: torch.Tensor, parameter: torch.Tensor) -> None:
 
 
 def _average_on_device(
-    group: dist.ProcessGroup, bucket: dist.GradBucket
+    group: dist.ProcessGroup, bucket: GradBucket
 ) -> torch.futures.Future[torch.Tensor]:
     gradients = bucket.buffer()
     if not gradients.is_sparse and gradients.numel() and not _is_on_device(gradients):
@@ -70,7 +73,7 @@ def _average_on_device(
 
 
 def _device_bytes(nbytes: int) -> torch.Tensor:
-    return torch.from_dlpack(npu.empty(nbytes, "uint8"))
+    return from_dlpack(npu.empty(nbytes, "uint8"))
 
 
 def _is_on_device(tensor: torch.Tensor) -> bool:

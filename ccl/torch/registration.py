@@ -7,7 +7,7 @@ BACKEND_NAME = "ccl"
 
 
 def register() -> None:
-    """Give torch the backend's name, unless it is taken: by an earlier call, or by another package."""
+    """Give torch the backend's name, unless an earlier call or another package has taken it."""
     try:
         import torch.distributed as dist
 

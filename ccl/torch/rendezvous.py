@@ -12,7 +12,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
+from torch.distributed.constants import default_pg_timeout
 
 from ccl import machine, settings
 from ccl.abort import POLL_INTERVAL_S
@@ -43,7 +44,7 @@ def _config_for(options: Any, given: object) -> Config:
     if not isinstance(given, Config | None):
         raise ArgumentError(f"pg_options={given!r}, expected a ccl.Config or None")
     config = given or Config()
-    if given is None or options.timeout != dist.constants.default_pg_timeout:
+    if given is None or options.timeout != default_pg_timeout:
         timeout_s = options.timeout.total_seconds()
         config = dataclasses.replace(config, timeout=timeout_s, init_timeout=timeout_s)
     # Errors give ranks within the group, so a subgroup's name says who its members are.
@@ -53,7 +54,7 @@ def _config_for(options: Any, given: object) -> Config:
 
 
 class _Meeting:
-    def __init__(self, store: dist.Store, rank: int, size: int, config: Config) -> None:
+    def __init__(self, store: Store, rank: int, size: int, config: Config) -> None:
         self._store, self._rank, self._size, self._config = store, rank, size, config
         self._write(rank, _HERE + machine.namespace_id("net"))
 
@@ -126,11 +127,11 @@ def _receipt(uid: UniqueId) -> str:
     return f"got {name_of(uid).hex()}"
 
 
-def _outward_address(store: dist.Store) -> str:
+def _outward_address(store: Store) -> str:
     """For ranks on several hosts: the interface that leads to the store, which they all reach."""
-    while isinstance(store, dist.PrefixStore):
+    while isinstance(store, PrefixStore):
         store = store.underlying_store
-    if isinstance(store, dist.TCPStore) and not settings.read("CCL_SOCKET_IFNAME"):
+    if isinstance(store, TCPStore) and not settings.read("CCL_SOCKET_IFNAME"):
         server = Address(store.host, store.port)
         if not Address(ip := local_ip(server, resolve(server))).is_loopback:
             return ip

@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
+from ccl.comm import torch_views
 from ccl.comm.checks import check_writable
 from ccl.comm.communicator import Communicator
 from ccl.comm.intake import Array
 from ccl.engine.ops import OpLike, premul_sum
 from ccl.errors import ArgumentError
-from ccl.torch.views import flat, view
 
 Finish: TypeAlias = Callable[..., object]
 Request: TypeAlias = tuple[Sequence[Callable[..., Any]], Finish | None]
@@ -39,10 +39,21 @@ _OPS = {
 _same_premul_sum = functools.lru_cache(premul_sum)  # The call cache knows an op by its identity.
 
 
+def view(tensor: Tensor) -> Array:
+    """The elements in place: as one axis if they are contiguous, else in the tensor's shape."""
+    return torch_views.view(tensor, "an argument", flatten=True)
+
+
+def flat(tensor: Tensor) -> Array:
+    """The elements as one axis, to be read. Torch asks ranks to agree on sizes, not on shapes."""
+    array = view(tensor)
+    return array if array.ndim == 1 else array.reshape(-1)
+
+
 def _op(op: Any) -> OpLike:
     if name := _OPS.get(op.op.value):
         return name
-    if op.op != ReduceOp.RedOpType.PREMUL_SUM:
+    if op.op != ReduceOp.PREMUL_SUM:
         raise ArgumentError(f"op={op.op}, expected a reduction such as ReduceOp.SUM")
     return _same_premul_sum(premul_sum(op.factor).factor)
 
@@ -125,8 +136,10 @@ def all_to_all_single(
     comm: Communicator, out: Tensor, x: Tensor, out_rows: Sequence[int], x_rows: Sequence[int]
 ) -> Request:
     sent, received = _split(comm, x, x_rows, "input"), _split(comm, out, out_rows, "output")
-    counts = {"send_counts": sent, "recv_counts": received} if x_rows or out_rows else {}
-    return [partial(comm.all_to_all, flat(x), out=view(out), **counts)], None
+    call = partial(comm.all_to_all, flat(x), out=view(out))
+    if x_rows or out_rows:
+        call = partial(call, send_counts=sent, recv_counts=received)
+    return [call], None
 
 
 def _split(comm: Communicator, tensor: Tensor, rows: Sequence[int], what: str) -> list[int]:
@@ -175,8 +188,9 @@ def all_to_all(comm: Communicator, outs: Sequence[Tensor], xs: Sequence[Tensor])
     sources, targets = _shares(comm, xs, "input"), _shares(comm, outs, "output")
     source = _joined(sources, sources[0].dtype)
     staged, finish = _staged(targets, source.dtype)
-    counts = {"send_counts": _sizes(sources), "recv_counts": _sizes(targets)}
-    return [partial(comm.all_to_all, source, out=staged, **counts)], finish
+    sent, received = _sizes(sources), _sizes(targets)
+    call = partial(comm.all_to_all, source, out=staged, send_counts=sent, recv_counts=received)
+    return [call], finish
 
 
 def _shares(comm: Communicator, tensors: Sequence[Tensor], what: str) -> list[Array]:

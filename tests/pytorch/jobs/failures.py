@@ -1,0 +1,244 @@
+"""Errors and lifetimes. Ranks are forked, so that each case has new ones without a new import."""
+
+import atexit
+import contextlib
+import inspect
+import os
+import signal
+import tempfile
+import threading
+import traceback
+from datetime import timedelta
+
+import pytest
+import torch
+import torch._dynamo  # Else DDP imports it in every rank.
+import torch.distributed as dist
+from harness import batch, case, network, run_cases, same, values
+from torch.nn.parallel import DistributedDataParallel
+
+import ccl
+import ccl.torch.group
+from ccl.bootstrap.unique_id import Fields
+
+DEADLINE_S = 100
+
+
+def forked(function, *args, size=2, killed=(), init=True):
+    """Run `function(rank, *args)` on each rank. They leave as a script does, hooks and all."""
+    path, pids = tempfile.mktemp(), []
+    for rank in range(size):
+        if pid := os.fork():
+            pids.append(pid)
+            continue
+        signal.alarm(DEADLINE_S)
+        try:
+            if init:
+                dist.init_process_group("ccl", f"file://{path}", rank=rank, world_size=size)
+            function(rank, *args)
+            threading._shutdown()
+            atexit._run_exitfuncs()
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+        os._exit(0)
+    statuses = [os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in pids]
+    assert statuses == [-signal.SIGKILL if rank in killed else 0 for rank in range(size)], statuses
+
+
+def next_line():
+    return f"failures.py:{inspect.currentframe().f_back.f_lineno + 1}"
+
+
+def text_of(caught):
+    return "".join(traceback.format_exception_only(caught.value))
+
+
+def group_on(n_hosts, rank):
+    os.environ["CCL_HOSTID"] = f"host{rank % n_hosts}"
+    return dist.new_group()
+
+
+@case
+def mismatch_cites_the_users_lines():
+    def job(rank):
+        with pytest.raises(ccl.MismatchError) as caught:
+            line = next_line()
+            dist.all_reduce(torch.ones(4 + rank))
+        assert str(caught.value).count(line) == 2, caught.value
+        assert "float32[4]" in str(caught.value) and "float32[5]" in str(caught.value)
+        dist.destroy_process_group()
+
+    forked(job)
+
+
+@case
+def mismatch_inside_backward():
+    def job(rank, n_hosts):
+        group = group_on(n_hosts, rank)
+        model = DistributedDataParallel(network(), process_group=group)
+        loss = model(batch(0, rank)).sum()
+        with pytest.raises(ccl.MismatchError if n_hosts == 1 or rank else Exception) as caught:
+            line = next_line()
+            dist.barrier(group) if rank else loss.backward()
+        assert "MismatchError" in text_of(caught) and text_of(caught).count(line) >= 2
+
+    for n_hosts in (1, 2):
+        forked(job, n_hosts)
+
+
+@case
+def death_inside_backward():
+    def job(rank, n_hosts):
+        group = group_on(n_hosts, rank)
+        model = DistributedDataParallel(network(), process_group=group)
+        loss = model(batch(0, rank)).sum()
+        if rank == 0:
+            loss.register_hook(lambda _: dist.send(torch.ones(1), 1))
+        else:
+            dist.recv(torch.ones(1), 0)
+            os.kill(os.getpid(), signal.SIGKILL)
+        with pytest.raises((ccl.RankLostError, RuntimeError)) as caught:
+            loss.backward()
+        assert "RankLostError" in text_of(caught) and "rank 1" in text_of(caught), text_of(caught)
+
+    for n_hosts in (1, 2):
+        forked(job, n_hosts, killed=[1])
+
+
+@case
+def a_failed_future_raises():
+    def job(rank):
+        if rank:
+            dist.recv(torch.ones(1), 0)
+            os.kill(os.getpid(), signal.SIGKILL)
+        line = next_line()
+        work = dist.all_reduce(torch.ones(4), async_op=True)
+        future = work.get_future()
+        with contextlib.suppress(ccl.RankLostError):
+            dist.send(torch.ones(1), 1)
+        with pytest.raises(RuntimeError, match=f"(?s)RankLostError.*{line}"):
+            future.wait()
+        assert work.is_completed() and not work.is_success() and work.exception().ranks == (1,)
+
+    forked(job, killed=[1])
+
+
+@case
+def a_lone_refusal_is_a_mismatch():
+    def job(rank):
+        with pytest.raises(ccl.MismatchError, match="on meta"):
+            with contextlib.suppress(ccl.ArgumentError):
+                dist.all_reduce(torch.ones(4, device="meta" if rank else "cpu"))
+            dist.all_reduce(torch.ones(4))
+
+    forked(job)
+
+
+@case
+def timeouts():
+    def job(rank):
+        brief, patient = dist.new_group(timeout=timedelta(seconds=40)), dist.new_group()
+        assert ccl.torch.communicator(brief).config.timeout == 40
+        if rank == 0:
+            with pytest.raises(ccl.WaitTimeoutError) as caught:
+                dist.barrier(patient, timeout=timedelta(seconds=0.2))
+            assert caught.value.ranks == (1,)
+        dist.barrier()
+
+    forked(job)
+
+
+@case
+def a_missing_member_is_named():
+    def job(rank):
+        if rank < 2:
+            with pytest.raises(ccl.WaitTimeoutError, match="for rank 2 to join"):
+                if rank == 0:  # Rank 1 is there before this rank's time starts to run.
+                    dist.distributed_c10d._get_default_store().wait(["1//cpu//ccl/1"])
+                dist.new_group(timeout=timedelta(seconds=0.3))
+        dist.barrier()
+
+    forked(job, size=3)
+
+
+@case
+def abort_wakes_every_rank():
+    def job(rank):
+        group = dist.new_group()
+        dist.barrier()
+        if rank == 0:
+            dist.distributed_c10d._abort_process_group(group)
+        else:
+            with pytest.raises(ccl.AbortedError, match="rank 0 aborted"):
+                dist.recv(torch.ones(1), 0, group)
+        dist.barrier()
+
+    forked(job)
+
+
+@case
+def init_again_on_a_store_with_old_keys():
+    def job(rank, path):
+        store = dist.FileStore(path, -1)
+        for attempt in range(5):
+            dist.init_process_group("ccl", store=store, rank=rank, world_size=2)
+            dist.all_reduce(x := values(rank + attempt, 4))
+            same(x, values(attempt, 4) + values(attempt + 1, 4))
+            dist.destroy_process_group()
+
+    # What a job leaves if it is killed while it meets: a dead id, or a dead rank's greeting.
+    dead_id = Fields("127.0.0.1", 1, bytes(16), bytes(16)).to_id()
+    for stale in (str(dead_id), f"here {ccl.machine.namespace_id('net')}"):
+        path = tempfile.mktemp()
+        for rank in range(2):
+            dist.FileStore(path, -1).set(f"default_pg/0//cpu//ccl/{rank}", stale)
+        forked(job, path, init=False)
+
+
+@case
+def destroying_ends_the_threads():
+    def job(rank):
+        def cycle():
+            group = dist.new_group()
+            dist.all_reduce(torch.ones(1 << 16), group=group, async_op=True).get_future().wait()
+            dist.destroy_process_group(group)
+            dist.barrier()
+            return threading.active_count()
+
+        assert cycle() == cycle() == cycle()
+
+    forked(job)
+
+
+@case
+def exit_with_callbacks_to_come():
+    def job(rank, path):
+        def note(done):
+            dist.all_reduce(x := done.value()[0], async_op=True).get_future().wait()
+            with open(f"{path}{rank}", "w") as file:
+                file.write(str(x.sum().item()))
+
+        dist.all_reduce(torch.ones(1 << 20), async_op=True).get_future().then(note)
+
+    forked(job, path := tempfile.mktemp())
+    for rank in range(2):
+        with open(f"{path}{rank}") as file:
+            assert float(file.read()) == 4 << 20
+
+
+@case
+def a_world_of_one_and_bad_options():
+    def job(rank):
+        dist.all_reduce(x := values(0, 4), dist.ReduceOp.AVG)
+        same(x, values(0, 4))
+        with pytest.raises(ccl.ArgumentError, match=r"pg_options=3, expected a ccl\.Config"):
+            dist.new_group(pg_options=3)
+        dist.destroy_process_group()
+        with pytest.raises(ccl.UsageError, match="init_process_group"):
+            ccl.torch.communicator()
+
+    forked(job, size=1)
+
+
+run_cases()

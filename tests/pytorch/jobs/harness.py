@@ -1,0 +1,68 @@
+"""What the jobs share. A job runs its cases in order on every rank, or those that argv names."""
+
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+CASES = []
+
+
+def case(function):
+    CASES.append(function)
+    return function
+
+
+def run_cases(speaks=True):
+    chosen = [each for each in CASES if each.__name__ in sys.argv[1:] or not sys.argv[1:]]
+    for function in chosen:
+        began = time.monotonic()
+        function()
+        if speaks:
+            print(f"{function.__name__}: {time.monotonic() - began:.1f} s", flush=True)
+    if speaks:
+        print(f"all {len(chosen)} cases passed")
+
+
+def run_on_world():
+    dist.init_process_group("ccl")
+    run_cases(speaks=dist.get_rank() == 0)
+    dist.destroy_process_group()
+
+
+def values(rank, *shape, dtype=torch.float32, high=1000):
+    """Whole numbers that differ by rank and by element."""
+    generator = torch.Generator().manual_seed(rank)
+    return torch.randint(1, high, shape, generator=generator).to(dtype)
+
+
+def same(actual, expected):
+    """Exactly. `assert_close` would cost each rank seconds of imports."""
+    if isinstance(expected, list):
+        for pair in zip(actual, expected, strict=True):
+            same(*pair)
+    elif actual is not expected:
+        assert actual.dtype == expected.dtype and actual.equal(expected), (actual, expected)
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(
+        nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 8)
+    )
+
+
+def batch(step, rank):
+    return torch.randn(4, 8, generator=torch.Generator().manual_seed(100 * step + rank))
+
+
+def train(model, ranks, n_steps=3):
+    """SGD on the batches of these ranks together."""
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    for step in range(n_steps):
+        optimizer.zero_grad()
+        model(torch.cat([batch(step, rank) for rank in ranks])).square().mean().backward()
+        optimizer.step()
+    return model

@@ -1,0 +1,33 @@
+import importlib.util
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from support.launching import CCL_RUN, finish, run, started
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def test_ddp_training_learns():
+    result = run(*CCL_RUN, "-n", 2, EXAMPLES / "train_ddp.py")
+    assert result.status == 0, result.err
+    accuracies = [float(text) for text in re.findall(r"accuracy ([\d.]+)%", result.out)]
+    assert accuracies[0] < 90 < accuracies[-1]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("nranks", [2, 5])
+def test_a_split_model_generates_the_whole_models_tokens(nranks, monkeypatch, tmp_path_factory):
+    """Downloads distilgpt2. 5 ranks get unequal shares."""
+    monkeypatch.setenv(
+        "HF_HOME", os.environ.get("HF_HOME", f"{tmp_path_factory.getbasetemp()}/hub")
+    )
+    if not importlib.util.find_spec("transformers"):
+        pytest.skip('needs transformers: pip install ".[test-all]"')
+    with started(*CCL_RUN, "-n", nranks, EXAMPLES / "generate_tensor_parallel.py") as process:
+        result = finish(process, 580)
+    assert result.status == 0, result.err
+    assert f"{nranks} ranks gave the same 30 tokens as the whole model" in result.out
