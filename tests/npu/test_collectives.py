@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import threading
 from pathlib import Path
@@ -237,6 +238,19 @@ def a_collective_refused_on_one_rank_never_meets_the_next_call(comm):
     child.close()
 
 
+def a_group_that_cannot_be_queued_fails_its_communicator(comm):
+    child, t, streams = comm.split(0), npu.ones(4), [npu.Stream(), npu.Stream()]
+    with pytest.raises((npu.RaceError, ccl.AbortedError)), ccl.group():
+        for stream in streams:  # Neither waits for the other.
+            with npu.stream(stream):
+                child.all_reduce(t)
+    with pytest.raises(ccl.AbortedError, match="RaceError"):
+        child.barrier(timeout=20)
+    with contextlib.suppress(ccl.AbortedError):
+        streams[0].synchronize()
+    child.close()
+
+
 def test_collectives_on_tensors():
     run_cases(
         *COMMON, saturation_clamps_reductions, determinism_is_the_default_of_later_communicators
@@ -247,6 +261,7 @@ def test_collectives_under_the_checker():
     run_cases(
         *COMMON,
         buffers_in_flight_are_reported_even_if_the_collective_is_over,
+        a_group_that_cannot_be_queued_fails_its_communicator,
         a_collective_refused_on_one_rank_never_meets_the_next_call,
         env={"CCL_NPU_CHECK": "1"},
     )

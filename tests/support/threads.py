@@ -14,7 +14,7 @@ def config(**fields):
 
 
 def each(function, comms, *args):
-    """`function(comm, *args)` on a thread for each rank. The first failure aborts, and is raised."""
+    """`function(comm, *args)` on a thread for each rank. The first failure is raised."""
     failures = []
 
     def run_rank(comm):

@@ -1,0 +1,126 @@
+import threading
+
+import numpy as np
+import pytest
+
+import ccl
+from support import ranks
+from support.oracle import refused
+from support.processes import wait_until
+from support.threads import as_ranks, config, each, on_threads
+
+
+def split_in_every_way(comm):
+    colors, keys = [7, 1 << 40, 7, None, 7], [2, 0, -1, 0, 2]
+    child = comm.split(colors[comm.rank], keys[comm.rank])
+    if child is None:
+        return None
+    with child, child.split(child.rank // 2) as grandchild:
+        assert child.all_gather(comm.rank).tolist() == child.parent_ranks
+        assert child.parent_ranks[child.rank] == comm.rank
+        assert child.device == comm.device
+        family = grandchild.all_gather(comm.rank).tolist()
+        return child.parent_ranks, child.local_size, family
+
+
+def test_ranks_are_ordered_by_key_and_then_by_rank():
+    assert ranks.run(split_in_every_way, 5, placement="mixed") == [
+        ([2, 0, 4], 2, [2, 0]),
+        ([1], 1, [1]),
+        ([2, 0, 4], 2, [2, 0]),
+        None,
+        ([2, 0, 4], 1, [4]),
+    ]
+
+
+def test_a_hash_is_common_to_one_childs_ranks_and_to_no_other():
+    def hashes(comm):
+        with comm.split(comm.rank // 2) as first, comm.split(comm.rank // 2) as second:
+            return comm.hash, first.hash, second.hash
+
+    table = on_threads(hashes, 4)
+    assert (table[0], table[2]) == (table[1], table[3])
+    assert len({*table[0], *table[2]}) == 5
+
+
+@as_ranks(2, transport="tcp", deterministic=True)
+def test_a_child_inherits_the_config_unless_it_is_given_one(comm):
+    with comm.split(0) as heir, comm.split(0, config=ccl.Config(name="own")) as other:
+        assert (heir.config, heir.transport_to(1 - comm.rank)) == (comm.config, "tcp")
+        assert (other.config.name, other.transport_to(1 - comm.rank)) == ("own", "shm")
+
+
+@pytest.mark.parametrize("split_share", [False, True])
+def test_a_child_outlives_its_parent(split_share):
+    def outlive(comm):
+        with comm.split(0) as child:
+            comm.close()
+            return child.all_reduce(np.ones(99_999), async_op=True).wait()[-1]
+
+    assert on_threads(outlive, 3, split_share=split_share) == [3] * 3
+
+
+@as_ranks(2)
+def test_parent_and_child_fail_on_their_own(comm):
+    with comm.split(0) as doomed, comm.split(0) as sibling:
+        if comm.rank == 0:
+            doomed.abort()
+        with pytest.raises(ccl.AbortedError):
+            doomed.barrier()
+        assert comm.all_reduce(1) == 2
+        sibling.barrier()
+        comm.abort()
+        assert sibling.all_reduce(1) == 2
+
+
+@as_ranks(2, split_share=True)
+def test_split_share_shares_the_abort_flag(comm):
+    with comm.split(comm.rank, config=config()) as child:  # The parent's setting decides.
+        comm.barrier()
+        if comm.rank == 0:
+            comm.recv(np.zeros(1), 1)
+            child.abort("all of us")
+        else:
+            comm.send(0.0, 0)
+        wait_until(lambda: child.error)
+        with pytest.raises(ccl.AbortedError, match="all of us"):
+            comm.barrier()
+
+
+@pytest.mark.parametrize(("split_share", "n_threads"), [(False, 3), (True, 1)])
+def test_split_share_shares_the_progress_thread(split_share, n_threads):
+    before = set(threading.enumerate())
+
+    def count(comm):
+        with comm.split(0) as first, comm.split(0) as second:
+            family = [comm, first, second][:: 1 - 2 * comm.rank]
+            works = [member.all_reduce(np.ones(99_999), async_op=True) for member in family]
+            wait_until(lambda: all(work.done() for work in works))
+            comm.barrier()
+            names = [thread.name for thread in set(threading.enumerate()) - before]
+            comm.barrier()
+            return names.count("ccl-progress")
+
+    assert on_threads(count, 2, split_share=split_share) == [2 * n_threads] * 2
+
+
+def test_a_split_that_does_not_block_lets_one_thread_make_every_child():
+    comms = ccl.comm_init_all(2, config(blocking=False))
+    children = [comms[0].split(0)]
+    assert children[0].state == "initializing"
+    children.append(comms[1].split(0))
+    with ccl.group():
+        works = [child.all_reduce(child.rank + 1) for child in children]
+    assert [work.wait() for work in works] == [3, 3]
+    each(lambda comm: comm.close(), children + comms)
+
+
+@as_ranks(2)
+def test_a_bad_split_leaves_the_parent_usable(comm):
+    refused("color=-1.*None", comm.split, -1)
+    refused("color='a'", comm.split, "a")
+    refused("key=0.5", comm.split, 0, 0.5)
+    refused("expected a ccl.Config", comm.split, 0, config={})
+    with pytest.raises(ccl.MismatchError, match="differ in deterministic"):
+        comm.split(0, config=ccl.Config(deterministic=comm.rank == 0))
+    assert comm.all_reduce(1) == 2
