@@ -1,0 +1,65 @@
+"""The manual's code runs, and its tables agree with the code.
+
+A python block is run if the line above it is `<!-- runs -->` or `<!-- runs on N ranks -->`.
+"""
+
+import ast
+import dataclasses
+import inspect
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import ccl
+from ccl import settings
+from ccl.comm.init_job import check_config
+
+PROJECT = Path(__file__).parents[1]
+PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^<!-- runs(?: on (\d+) ranks?)? -->\n```python\n(.*?)^```", re.M | re.S)
+
+
+def blocks():
+    for page in PAGES:
+        for number, match in enumerate(BLOCK.finditer(page.read_text()), 1):
+            yield pytest.param(*match.groups(), id=f"{page.name}-{number}")
+
+
+@pytest.mark.parametrize(("nranks", "code"), list(blocks()))
+def test_a_marked_block_runs(nranks, code, tmp_path):
+    (tmp_path / "block.py").write_text(code)
+    launcher = ["-P", "-m", "ccl", "run", "-n", nranks] if nranks else []
+    subprocess.run([sys.executable, *launcher, "block.py"], cwd=tmp_path, check=True)
+
+
+def test_no_mark_is_misspelt_or_misplaced():
+    for page in PAGES:
+        text = page.read_text()
+        assert len(re.findall(r"^<!-- *run", text, re.M)) == len(BLOCK.findall(text)), page
+
+
+def test_the_table_of_settings_has_every_field_and_variable():
+    table = (PROJECT / "docs/settings.md").read_text().split("|---|---|---|---|\n")[1]
+    rows = [line.replace("`", "").split("|")[1:4] for line in table.split("\n\n")[0].splitlines()]
+    rows = [[cell.strip() for cell in row] for row in rows]
+    assert sorted(variable for _, variable, _ in rows if variable) == sorted(settings.VARIABLES)
+    defaults = {field.rstrip("*"): ast.literal_eval(default) for field, _, default in rows if field}
+    assert defaults == dataclasses.asdict(ccl.Config())
+    for field, variable, _ in rows:
+        assert field in ("", "name") or variable == f"CCL_{field.rstrip('*').upper()}"
+    must_agree = {field[:-1] for field, _, _ in rows if field.endswith("*")}
+    assert must_agree == check_config(None).agreed.keys() & defaults.keys()
+
+
+def test_the_interface_page_has_every_public_name():
+    text = (PROJECT / "docs/interface.md").read_text()
+    names = [*ccl.__all__, *vars(ccl.Communicator), *vars(ccl.Work)]
+    code = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", text))))
+    assert {name for name in names if not name.startswith("_")} <= code
+    for name, shown in re.findall(r"^\| `(?:comm\.)?(\w+)\((.*?)\)`", text, re.M):
+        function = getattr(ccl.Communicator, name, None) or getattr(ccl, name)
+        parameters = set(inspect.signature(function).parameters) - {"self", "timeout", "async_op"}
+        assert "..." in shown or set(re.findall(r"(?:^|, )(\w+)", shown)) == parameters, name
