@@ -105,10 +105,16 @@ def read_tuning(path: str | os.PathLike[str]) -> Tuning:
     if len(data) > _MAX_FILE_BYTES:
         raise _damaged(what, f"it is larger than {_MAX_FILE_BYTES >> 20} MiB")
     try:
-        document = json.loads(data)  # From bytes, it takes UTF-8 and UTF-16, with or without a BOM.
+        # From bytes, it takes UTF-8 and UTF-16, with or without a byte-order mark.
+        document = json.loads(data, parse_float=_number)
     except (ValueError, RecursionError) as error:
         raise _damaged(what, f"it is not JSON ({error})") from None
     return _decode(document, what)
+
+
+def _number(text: str) -> float:
+    """Some programs write 4096 as 4096.0."""
+    return int(number) if (number := float(text)).is_integer() else number
 
 
 def _encode(tuning: Tuning) -> dict[str, object]:

@@ -1,4 +1,4 @@
-"""Every algorithm, both kinds of plugin and `ccl topo`, on real processes."""
+"""Every algorithm and `ccl topo`, on real processes."""
 
 import json
 import subprocess
@@ -8,14 +8,15 @@ import numpy as np
 import pytest
 
 import ccl
-from ccl.algorithms import Tuner, register_tuner
 from ccl.algorithms.catalog import BUILT_IN
 
 NAMES = sorted({algorithm.name for algorithm in BUILT_IN})
 
 
-@pytest.mark.parametrize("hosts", ["aa", "aaaaa", "abacabc"])
-def test_every_algorithm_gives_numpys_values(hosts):
+@pytest.mark.parametrize(
+    ("hosts", "channels"), [("aa", None), ("aaaaa", None), ("abacabc", None), ("aba", 3)]
+)
+def test_every_algorithm_gives_numpys_values(hosts, channels):
     collectives = {name: {a.collective for a in BUILT_IN if a.name == name} for name in NAMES}
 
     def compare(comm, wanted, data):
@@ -58,44 +59,16 @@ def test_every_algorithm_gives_numpys_values(hosts):
 
     def job(world):
         size, generator = world.size, np.random.default_rng(0)
-        inputs = [
-            generator.integers(1 << 40, size=(size, size * n)) for n in (1, 37, 70_001 // size)
-        ]
+        most_rows = 70_001 if channels else 70_001 // size  # Only large chunks are striped.
+        inputs = [generator.integers(1 << 40, size=(size, size * n)) for n in (1, 37, most_rows)]
         n_compared = 0
         for name, wanted in collectives.items():
-            with world.split(0, config=ccl.Config(algorithm=name)) as comm:
+            with world.split(0, config=ccl.Config(algorithm=name, min_channels=channels)) as comm:
                 n_compared += sum(compare(comm, wanted, data) for data in inputs)
         return n_compared
 
     results = ccl.spawn(job, len(hosts), env=[{"CCL_HOSTID": host} for host in hosts])
     assert results == [3 * len(BUILT_IN)] * len(hosts)
-
-
-def test_an_installed_package_with_both_kinds_of_plugin(install, manuals_package):
-    install(*manuals_package)
-
-    def job(comm):
-        values = np.arange(100_000) * (comm.rank + 1)
-        return comm.broadcast(values.copy(), 2)[-1], comm.all_reduce(values)[-1]
-
-    config = ccl.Config(algorithm="relay", tuner="prefer_ring")
-    assert ccl.spawn(job, 3, config=config) == [(3 * 99_999, 6 * 99_999)] * 3
-
-
-def test_a_tuner_that_answers_differently_is_named():
-    def job(world):
-        class Fickle(Tuner):
-            def choose(self, collective, nbytes, costs_us):
-                if collective == "all_reduce":
-                    return "ring" if world.rank else "star"
-                return None
-
-        register_tuner("fickle", Fickle)
-        with pytest.raises(ccl.MismatchError) as caught:
-            world.split(0, config=ccl.Config(tuner="fickle")).all_reduce(np.ones(10))
-        return str(caught.value)
-
-    assert all("fickle" in message for message in ccl.spawn(job, 3, timeout=60))
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ def test_rules_decide_and_the_model_fills_the_gaps(path):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_reads_the_same_however_it_was_saved(path, encoding):
     agreed = check_settings(None, str(path))
-    text = path.read_text().replace("\n", "\r\n").replace("1.0", "1")
+    text = path.read_text().replace("\n", "\r\n").replace("1.0", "1").replace("1024", "1024.0")
     text = text.replace('"all_reduce"', '"AllReduce"').replace('"star"', '" Star"')
     other = path.with_name("other")
     other.write_bytes(text.encode(encoding))
