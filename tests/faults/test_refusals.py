@@ -13,12 +13,15 @@ import numpy as np
 import pytest
 
 import ccl
+from ccl.comm import methods
+from ccl.engine import _engine as native
 from ccl.segment import Segment
 from support.faults import caught, check, run, until
 from support.ranks import PLACEMENTS, values
 
 everywhere = pytest.mark.parametrize("placement", PLACEMENTS)
 N_LENT = 1 << 19
+N_IN_ONE_TILE = 1 << 16
 
 SYSTEM_CALLS = {
     "x86_64": {"process_vm_readv": 310, "memfd_create": 319, "pidfd_open": 434},
@@ -40,6 +43,12 @@ def forbid(name):
     prctl, no_new_privileges, set_seccomp, as_filter = ctypes.CDLL(None).prctl, 38, 22, 2
     assert prctl(no_new_privileges, *map(ctypes.c_ulong, (1, 0, 0, 0))) == 0
     assert prctl(set_seccomp, ctypes.c_ulong(as_filter), program) == 0
+
+
+def always_lend():
+    """Otherwise the engine lends only if it finds that faster."""
+    loans = (native.WAY_PULLED, native.WAY_MAPPED)
+    methods.Trial = lambda *ways: native.Trial(next((w for w in ways if w in loans), ways[0]))
 
 
 def move_a_lot(me, comm):
@@ -93,6 +102,7 @@ def spare_address_space(nbytes):
 )
 def test_a_forbidden_system_call(name, transport):
     def job(me):
+        always_lend()
         if me.rank == 0:
             forbid(name)
         with me.join() as comm:
@@ -130,6 +140,7 @@ def test_without_dev_shm():
 @pytest.mark.parametrize("lack", ["address space", "descriptors here", "descriptors there"])
 def test_a_segment_that_cannot_be_mapped_is_copied(lack):
     def job(me):
+        always_lend()
         comm, x = me.join(), values(me.rank, N_LENT)
         comm.broadcast(x.copy())
         if me.rank == 0:
@@ -159,6 +170,7 @@ def test_a_loan_that_was_taken_back_is_never_a_result(memory):
     """The owner aborts and reuses its buffer, and the reader has not yet heard of that."""
 
     def job(me):
+        always_lend()
         comm, keep = me.join(), []
         x = values(me.rank, N_LENT)
         x = in_segment(x, keep) if memory == "segment" else x
@@ -167,7 +179,7 @@ def test_a_loan_that_was_taken_back_is_never_a_result(memory):
         me.meet()
         if me.rank == 0:
             me.expect("deaf")
-            work = comm.broadcast(x, async_op=True)
+            work = comm.broadcast(x[:N_IN_ONE_TILE], async_op=True)
             until(comm._core.stalls.live)
             comm.abort()
             caught(work.wait)
@@ -177,7 +189,7 @@ def test_a_loan_that_was_taken_back_is_never_a_result(memory):
         hearing = threading.Event()
         comm._core.mailbox.call_later(0, lambda: (me.post("deaf"), hearing.wait()))
         me.expect("reused")
-        work = comm.broadcast(x, async_op=True)
+        work = comm.broadcast(x[:N_IN_ONE_TILE], async_op=True)
         until(lambda: comm._core.stalls.live() or work.done())
         hearing.set()
         error = caught(work.wait)
