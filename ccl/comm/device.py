@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ccl.comm.collectives import BROADCAST, REDUCE
-from ccl.comm.group import open_group
+from ccl.comm.group import open_group, open_groups
 from ccl.comm.intake import Array
 from ccl.comm.issue import Invocation, present, take_operands
 from ccl.comm.ragged import GATHER, SCATTER
@@ -186,7 +186,7 @@ class _Progress:
             return True
         if any(run.submitted or run.state == native.RUN_DONE for run in self._runs):
             return False
-        entries = group.entries if (group := open_group()) else ()
+        entries = (entry for group in open_groups() for entry in group.entries)
         return not any(isinstance(work, Work) and work._runs is self._runs for work in entries)
 
 

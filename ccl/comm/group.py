@@ -82,12 +82,17 @@ def open_group() -> Group | None:
     return _thread.group
 
 
+def open_groups() -> Iterator[Group]:
+    """That group, and those around it."""
+    group = _thread.group
+    while group:
+        yield group
+        group = group.outer
+
+
 def check_not_awaiting_group(core: "Core", call: str) -> None:
     """Refuse to use a child whose init cannot start before this thread's group ends."""
-    group = _thread.group
-    while group and core not in group.late_starts:
-        group = group.outer
-    if group:
+    if any(core in group.late_starts for group in open_groups()):
         raise UsageError(f"{call}: a split in a group is ready when the group ends; use it then")
 
 
