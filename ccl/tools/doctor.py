@@ -188,7 +188,7 @@ def _variables() -> Iterator[Finding]:
         check_config(None)
     finally:
         logger.disabled = False
-    yield Finding("ok", " ".join(ours) or "no setting is changed")
+    yield Finding("ok", " ".join(ours) or "no ccl setting is set")
 
 
 def _transports() -> Iterator[Finding]:
@@ -209,9 +209,7 @@ def _transports() -> Iterator[Finding]:
         else:
             small_s, large_s = map(max, *results)
             rate = f"{_PROBE_BYTES / large_s / 1e9:.2f} GB/s at {_PROBE_BYTES >> 20} MiB"
-            yield Finding(
-                "ok", f"{name}: 2 ranks reduce rightly; {duration(small_s)} at 8 B, {rate}"
-            )
+            yield Finding("ok", f"{name}: all_reduce works; {duration(small_s)} at 8 B, {rate}")
 
 
 def _probe(comm: "ccl.Communicator") -> list[float] | None:

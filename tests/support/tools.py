@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 
 from ccl.tools.main import main
 from support.launching import Result
@@ -20,3 +21,15 @@ def refusal(*arguments):
     assert result.status == 2, result
     assert len(result.err.splitlines()) == 1, result.err
     return result.err
+
+
+def read_records(folder):
+    """Each process's records, ordered by its rank in its first communicator."""
+    files = [list(map(json.loads, path.read_text().splitlines())) for path in folder.iterdir()]
+    return sorted(files, key=lambda records: next(r["rank"] for r in records if "rank" in r))
+
+
+def calls_in(records):
+    """Each call's record, with those of its end added under 'end'."""
+    ends = {record["id"]: record for record in records if record["record"] == "end"}
+    return [r | {"end": ends.get(r["id"])} for r in records if r["record"] == "call"]

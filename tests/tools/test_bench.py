@@ -1,5 +1,6 @@
 import contextlib
 import io
+import itertools
 import json
 import re
 import statistics
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 import ccl
+from ccl.bootstrap import environment
 from ccl.tools import bench
 from ccl.tools.bench import options
 from ccl.tools.bench.table import Screen
@@ -137,9 +139,10 @@ def test_corrupted_results_are_counted_and_fail_a_launched_job(tmp_path):
         sys.exit(main("bench all_gather -b 128 -e 256 -f 2 -n 1".split()))
         """,
     )
-    result = launching.run(*launching.CCL_RUN, "-n", 2, script)
+    no_labels = {"TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE": ""}
+    result = launching.run(*launching.CCL_RUN, "-n", 2, script, env=no_labels)
     assert result.status == 1
-    rows = rows_of(re.sub(r"(?m)^\[0\] ?", "", result.out))
+    rows = rows_of(result.out)
     assert [(row[8], row[12]) for row in rows] == [("0", "0"), ("3", "3")]
     assert "# Out of bounds values : 2 FAILED" in result.out
 
@@ -197,6 +200,14 @@ def test_a_narrow_terminal_gets_a_bar_and_lines_that_fit(flags):
 def test_bad_flags(flags, complaint, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert complaint in refusal("bench", *flags.split())
+
+
+def test_ranks_are_not_started_twice(monkeypatch):
+    launched = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
+    for name, value in launched.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(environment, "_calls", itertools.count())
+    assert "leave out --ranks" in refusal("bench", "-g", 2)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 
 import ccl
+from ccl.bootstrap.environment import discover
 from ccl.errors import ArgumentError
 from ccl.launch.cores import claim_cores
 from ccl.tools.bench import plot, results
@@ -29,6 +30,8 @@ def main(argv: Sequence[str]) -> int:
             if comm.rank == 0:
                 _check_outputs(options)
             return run(comm, options, screen)
+    if (placement := discover()) and placement.nranks > 1:
+        raise ArgumentError("a launcher has started the ranks already; leave out --ranks and -g")
     _check_outputs(options)
     with claim_cores(options.nranks) as cores:
         arguments_of_rank = options, screen, cores

@@ -32,7 +32,8 @@ def draw(curves: Sequence[Curve], path: Path) -> None:
 
     def label(curve: Curve, shared: bool) -> str:
         pairs = zip(curve.traits, is_shared, strict=True)
-        return ", ".join(trait for trait, is_common in pairs if trait and is_common == shared)
+        traits = [trait for trait, is_common in pairs if trait and is_common == shared]
+        return ", ".join(dict.fromkeys(traits))
 
     # A file's name is text, even with dollar signs in it.
     with matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none"}):

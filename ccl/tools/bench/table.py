@@ -54,6 +54,7 @@ _MEASURED = [
     _Column("nwrong", "#wrong", "", 6),
 ]
 _PERCENTILES = [_Column("p50_us", "median", "(us)", 7), _Column("p99_us", "p99", "(us)", 7)]
+_TIGHT = {"size": 11, "root": 4}
 
 
 class Table:
@@ -117,13 +118,14 @@ class Table:
         )
 
     def _fit(self, width: int) -> None:
-        """Give up the wide gaps, then what follows from other columns, then the first half."""
+        """Give up spare room, then what follows from other columns, then the first half."""
 
         def is_too_wide() -> bool:
             return len(self._line([""] * len(self._columns))) > width
 
         if is_too_wide():
             self._gap = " "
+            self._columns = [c._replace(width=_TIGHT.get(c.key, c.width)) for c in self._columns]
         for unwanted in ("count", "alg_bw"), ("out_of_place",):
             if is_too_wide():
                 self._columns = [

@@ -149,8 +149,9 @@ class _Player:
 
     def close(self) -> None:
         for comm in reversed(self._communicators.values()):
-            with contextlib.suppress(ccl.Error):
-                comm.close()
+            if comm.state != "closed":
+                with contextlib.suppress(ccl.Error):
+                    comm.close()
 
     def _begin_init(self, call: Call) -> Callable[[], None]:
         member, began = call.member, time.perf_counter()

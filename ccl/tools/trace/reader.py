@@ -153,7 +153,7 @@ def _read_process(path: Path) -> Process | None:
 def _damaged(path: Path, line: int, why: str) -> ArgumentError:
     return ArgumentError(
         f"{plain(path)}, line {line}, is not as CCL_TRACE writes it ({plain(why)}); "
-        "cut the file off there, or record it again"
+        f"{'cut the file off there, or ' if line > 1 else ''}record it again"
     )
 
 
@@ -204,7 +204,9 @@ def _add(process: Process, record: Record, line: int) -> None:
             began_ns=began_ns,
             began_line=line,
         )
-    elif kind == "end" and (call := process.calls[number]).ended_line is None:
+    elif kind == "end":
+        if (call := process.calls[number]).ended_line is not None:
+            return  # Two threads saw it end.
         call.ended_ns, call.ended_line = _field(record, "ns", int), line
         call.algorithm = _optional(record, "algorithm", str) or ""
         call.sender = _optional(record, "sender", int)
@@ -222,6 +224,8 @@ def _add(process: Process, record: Record, line: int) -> None:
             member.rank = _field(record, "rank", int)
             if not 0 <= member.rank < member.size <= MAX_RANKS:
                 raise ValueError(f"it has rank {member.rank} of {member.size}")
+    else:
+        raise ValueError(f"there is no record {kind!r}")
 
 
 def _sort_into_jobs(processes: Sequence[Process]) -> list[Job]:
