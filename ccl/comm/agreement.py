@@ -15,30 +15,13 @@ Notes between two ranks must arrive in order. They may be late, and from some po
 """
 
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ccl.errors import (
-    Error,
-    MismatchError,
-    RankLostError,
-    WaitTimeoutError,
-    name_ranks,
-    pack_error,
-    unpack_error,
-)
+from ccl.comm.notes import Note, Outcome, Proposal, Wish
+from ccl.errors import Error, MismatchError, RankLostError, WaitTimeoutError, name_ranks
 
 _BEATS_PER_SILENCE = 8
 _DISPUTE_S = 1.0  # For ranks that only some of the differing lists expect, and may never call.
-
-
-class Wish(NamedTuple):
-    """The arguments of a call, which must be the same on all ranks."""
-
-    exclude: tuple[int, ...] | None
-    settings: Mapping[str, object]
-
-    def ranks(self, size: int) -> set[int]:
-        return set(range(size)).difference(self.exclude or ())
 
 
 class Limits(NamedTuple):
@@ -46,60 +29,6 @@ class Limits(NamedTuple):
     """For a rank that does not answer at all."""
     patience_s: float
     """For one that answers, but has not called."""
-
-
-class Outcome(NamedTuple):
-    """A membership; or, with an error, the calls that end in it."""
-
-    tickets: tuple[int, ...]
-    """By rank, with 0 for those that have no part."""
-    is_final: bool = False
-    """The others are left out of every later shrink too."""
-    error: Error | None = None
-
-    @property
-    def ranks(self) -> list[int]:
-        return [rank for rank, ticket in enumerate(self.tickets) if ticket]
-
-
-class Proposal(NamedTuple):
-    leader: int
-    epoch: int
-    outcome: Outcome
-
-
-class Note(NamedTuple):
-    ticket: int
-    wish: Wish
-    wants_final: bool
-    leader: int
-    dead: frozenset[int]
-    silent: frozenset[int]
-    accepted: Proposal | None
-    outcome: Outcome | None
-
-    def pack(self) -> list[object]:
-        """As plain data."""
-        accepted = self.accepted and [*self.accepted[:2], _pack(self.accepted.outcome)]
-        outcome = self.outcome and _pack(self.outcome)
-        return [*self[:4], list(self.dead), list(self.silent), accepted, outcome]
-
-    @classmethod
-    def unpack(cls, data: list[Any]) -> "Note":
-        ticket, (exclude, settings), wants_final, leader, dead, silent, accepted, outcome = data
-        wish = Wish(None if exclude is None else tuple(exclude), settings)
-        accepted = accepted and Proposal(accepted[0], accepted[1], _unpack(accepted[2]))
-        outcome = outcome and _unpack(outcome)
-        dead, silent = frozenset(dead), frozenset(silent)
-        return cls(ticket, wish, wants_final, leader, dead, silent, accepted, outcome)
-
-
-def _pack(outcome: Outcome) -> list[object]:
-    return [outcome.tickets, outcome.is_final, outcome.error and pack_error(outcome.error)]
-
-
-def _unpack(data: list[Any]) -> Outcome:
-    return Outcome(tuple(data[0]), data[1], data[2] and unpack_error(data[2]))
 
 
 def has_quorum(n_members: int, n_silent: int, size: int) -> bool:
@@ -182,6 +111,8 @@ class Attempt:
             self._dispute(is_overdue)
         elif error := self._obstacle(is_overdue):
             self.fail(error)
+        elif self.wish.exclude is not None and self.alive != self.invited:
+            return
         elif (leader := min(self.alive)) == self.rank:
             self._lead()
         elif leader in self.notes:
@@ -211,7 +142,9 @@ class Attempt:
             )
         # Once it has accepted, a follower goes by its leader, who may have decided by now.
         is_bound = self.accepted and self.accepted.leader in alive - {self.rank}
-        if (lost := self.invited - alive) and not is_bound:
+        # Even a doomed call waits for the others', or its retry would be paired with those.
+        is_paired = is_overdue or alive <= {self.rank, *self.notes}
+        if (lost := self.invited - alive) and is_paired and not is_bound:
             return RankLostError(
                 f"shrink: rank {self.rank} has lost {name_ranks(lost)}, which "
                 f"exclude={list(self.wish.exclude)} keeps. Exclude more, or pass no list",

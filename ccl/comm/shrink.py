@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from ccl.comm import init_job
-from ccl.comm.agreement import Limits, Wish
+from ccl.comm.agreement import Limits
 from ccl.comm.core import Core
+from ccl.comm.notes import Wish
 from ccl.comm.split import adopt
 from ccl.config import Config, checked_int
 from ccl.errors import ArgumentError, RankLostError, UsageError, name_ranks

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from ccl.abort import POLL_INTERVAL_S, AbortFlag
 from ccl.bootstrap.control.probe import known_ended
-from ccl.comm.agreement import Agreement, Attempt, Limits, Note, Wish
+from ccl.comm.agreement import Agreement, Attempt, Limits
 from ccl.comm.group import check_not_awaiting_group
+from ccl.comm.notes import Note, Wish
 from ccl.errors import AbortedError, Error, UsageError, name_ranks, pack_error, unpack_error
 from ccl.log import logger
 

@@ -8,7 +8,8 @@ import msgpack
 import pytest
 
 import ccl
-from ccl.comm.agreement import Agreement, Limits, Note, Wish, has_quorum
+from ccl.comm.agreement import Agreement, Limits, has_quorum
+from ccl.comm.notes import Note, Wish
 
 LIMITS = Limits(silence_s=3, patience_s=8)  # A tick is a second.
 MOST_TICKS = 60
@@ -225,6 +226,18 @@ def test_a_list_that_keeps_a_dead_rank_ends():
         assert len(memberships(world)) <= 1, seed
         for outcome in world.outcomes().values():
             assert not (outcome and outcome.error) or type(outcome.error) is ccl.RankLostError, seed
+
+
+def test_a_list_that_keeps_a_dead_rank_can_be_put_right():
+    for seed in range(100):
+        world = World(seed, size=4)
+        world.kill(seed % 4)
+        for rank in world.ranks:
+            world.plan(rank, ())
+            world.plan(rank, (seed % 4,))
+        world.run()
+        assert {outcome.error.ranks for outcome in world.outcomes(0).values()} == {(seed % 4,)}
+        assert list(memberships(world).values()) == [set(world.ranks)], seed
 
 
 def test_a_minority_may_go_on_once_the_silent_rank_is_known_dead():
