@@ -13,7 +13,7 @@ def sequence(records):
     members = {r["id"]: (r["rank"], r["size"]) for r in records if "rank" in r}
     calls = []
     for call in calls_in(records):
-        arguments = call["arguments"]
+        arguments = dict(call["arguments"])
         for name in "obj", "objs", "config":  # A stand-in's pickle is a few bytes longer.
             arguments.pop(name, None)
         if "error" in call["end"]:

@@ -25,6 +25,14 @@ def main(argv: Sequence[str]) -> int:
         )
         return 0
     options, screen = parse(arguments), Screen.of_this_process()
+    try:
+        return _join_or_spawn(options, screen)
+    except BaseException:
+        screen.redraw("")
+        raise
+
+
+def _join_or_spawn(options: Options, screen: Screen) -> int:
     if options.nranks is None:
         with ccl.init(options.config) as comm:
             if comm.rank == 0:

@@ -31,6 +31,10 @@ class Screen(NamedTuple):
         can_redraw = terminals and os.environ.get("TERM") != "dumb"
         return cls(terminal_columns(), terminals[0] if can_redraw else None)
 
+    def redraw(self, bar: str) -> None:
+        if self.bar_stream:
+            print(_ERASE_LINE + bar, end="", file=getattr(sys, self.bar_stream), flush=True)
+
 
 class _Column(NamedTuple):
     key: str
@@ -101,7 +105,7 @@ class Table:
     def show_progress(self, case: Case, fraction_done: float) -> None:
         filled = "=" * int(fraction_done * _BAR_CELLS)
         bar = f"[{filled:{_BAR_CELLS}}] {fraction_done:4.0%}  {case.nbytes} B of {case.dtype}"
-        self._redraw(bar[: (self._screen.columns or 80) - 1])
+        self._screen.redraw(bar[: (self._screen.columns or 80) - 1])
 
     def add(self, row: dict[str, Any]) -> None:
         cells = [_cell((row[c.half] if c.half else row)[c.key], c.width) for c in self._columns]
@@ -153,12 +157,8 @@ class Table:
                 self._print(f"# {part}".rstrip())
 
     def _print(self, line: str) -> None:
-        self._redraw("")
+        self._screen.redraw("")
         print(line, flush=True)
-
-    def _redraw(self, bar: str) -> None:
-        if name := self._screen.bar_stream:
-            print(_ERASE_LINE + bar, end="", file=getattr(sys, name), flush=True)
 
 
 def _cell(value: object, width: int) -> str:
