@@ -6,6 +6,7 @@ that was asked for is imported.
 
 import argparse
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -51,6 +52,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     try:
         status: int = importlib.import_module(f"ccl.tools.{name}").main(arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:  # As after `| head`. Python would fail again on flushing at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except Error as error:
         print(f"ccl {name}: {error}", file=sys.stderr)
         return 2 if isinstance(error, ArgumentError) else 1
