@@ -10,7 +10,7 @@ import pytest
 
 import ccl
 from ccl.bootstrap import checkin
-from support.every_call import COLLECTIVES, MESSAGES, then_barrier
+from support.every_call import COLLECTIVES, MESSAGES, share_of, then_barrier
 from support.faults import caught, check, once_stalled, run, until
 from support.ranks import PLACEMENTS, values
 
@@ -26,7 +26,7 @@ def press_ctrl_c():
 @pytest.mark.parametrize("way", ["ctrl-c", "abort"])
 def test_every_kind_of_wait_can_be_ended(placement, way):
     """Rank 0 is interrupted while rank 1 makes the same call, and rank 2 none."""
-    calls = list(CALLS.values())[PLACEMENTS.index(placement) :: len(PLACEMENTS)]
+    calls = share_of(CALLS, placement).values()
 
     def job(me):
         errors = []

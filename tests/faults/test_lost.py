@@ -14,9 +14,9 @@ import pytest
 
 import ccl
 from ccl.bootstrap import hosting
-from ccl.comm import init_job
+from ccl.comm import dead_ends, init_job
 from ccl.engine._engine import MESSAGE_LANE
-from support.every_call import COLLECTIVES, MESSAGES, then_barrier
+from support.every_call import COLLECTIVES, MESSAGES, share_of, then_barrier
 from support.faults import KILLED, caught, check, die, once_stalled, run, until
 from support.processes import state
 from support.ranks import PLACEMENTS, values
@@ -69,7 +69,7 @@ def test_killed_in_the_middle_of_a_transfer(placement):
 
 @everywhere
 def test_a_kill_ends_every_kind_of_wait(placement):
-    calls = COLLECTIVES | MESSAGES
+    calls = share_of(COLLECTIVES | MESSAGES, placement)
 
     def job(me):
         comms = [me.join() for _ in calls]
@@ -179,7 +179,8 @@ def test_a_stranger_that_left_in_good_order_is_missed_only_when_needed():
 
 @everywhere
 def test_leaving_one_call_early(placement):
-    calls = COLLECTIVES | {name: call for name, call in MESSAGES.items() if "any" not in name}
+    calls = share_of(COLLECTIVES | MESSAGES, placement)
+    calls.pop("recv from any", None)  # Another rank may yet send.
 
     def job(me):
         errors = []
@@ -295,7 +296,7 @@ def test_a_slow_reader_gets_all_that_a_departed_rank_wrote_over_tcp():
 
 def test_a_data_link_that_is_cut_while_both_ranks_live():
     def job(me):
-        comm = me.join()
+        comm, dead_ends._BROKEN_GRACE_S = me.join(), 0.2
         if me.rank == 0:
             link = comm._core.links.open[1, 0].link
             once_stalled(comm, lambda: link._socket.shutdown(socket.SHUT_RDWR))

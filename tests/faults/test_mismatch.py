@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import ccl
-from support.every_call import COLLECTIVES
+from support.every_call import COLLECTIVES, share_of
 from support.faults import caught, check, run
 from support.ranks import PLACEMENTS
 
@@ -75,14 +75,16 @@ def test_arguments_that_differ(placement):
 
 
 def test_every_collective_against_another(placement):
+    calls = share_of(COLLECTIVES, placement)
+
     def odd(comm):
         comm.broadcast(ones(5), root=1)
 
     def job(me):
-        return [disagree(me, call, odd) for call in COLLECTIVES.values()]
+        return [disagree(me, call, odd) for call in calls.values()]
 
     for errors in run(job, 3, placement=placement):
-        for error, name in zip(errors, COLLECTIVES, strict=True):
+        for error, name in zip(errors, calls, strict=True):
             check(
                 error, ccl.MismatchError, None, f": {name.split()[0]}(", "1: broadcast(float32[5]"
             )

@@ -16,7 +16,7 @@ import ccl
 from ccl.bootstrap.unique_id import derive_id
 from ccl.comm import objects
 from ccl.settings import MAX_RANKS
-from support.faults import KILLED, caught, check, die, once_stalled, run, until
+from support.faults import DEADLINE_S, KILLED, caught, check, die, once_stalled, run, until
 from support.ranks import PLACEMENTS
 
 everywhere = pytest.mark.parametrize("placement", PLACEMENTS)
@@ -44,7 +44,9 @@ def use(comm):
 
 
 @everywhere
-@pytest.mark.parametrize("n_cycles", [15, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "n_cycles", [15, pytest.param(1000, marks=[pytest.mark.slow, pytest.mark.timeout(1200)])]
+)
 def test_cycles_give_everything_back(placement, n_cycles):
     def job(me):
         job_id = me.new_id()
@@ -69,7 +71,7 @@ def test_cycles_give_everything_back(placement, n_cycles):
         settle_at(before)
         return me.warnings
 
-    assert run(job, 2, placement=placement) == [[], []]
+    assert run(job, 2, placement=placement, deadline_s=DEADLINE_S + n_cycles) == [[], []]
 
 
 @pytest.mark.parametrize("placement", ["shm", pytest.param("tcp", marks=pytest.mark.slow)])

@@ -4,7 +4,7 @@
 
 Needs `pip install atheris`. Any exception is a finding. The C has no coverage counters, so `link`
 builds its frames field by field; run it on a sanitized build, with
-`.ci/sanitize -m slow tests/fuzz`.
+`.ci/sanitize -m slow tests/fuzz -k link`. Its input is then random, with no guidance.
 """
 
 import contextlib

@@ -3,6 +3,7 @@
 import numpy as np
 
 import ccl
+from support.ranks import PLACEMENTS
 
 
 def _x(n_rows=6):
@@ -52,6 +53,11 @@ MESSAGES = {
 
 def _first_of(works):
     return works[ccl.wait_any(works)].wait()
+
+
+def share_of(calls, placement):
+    """Every third call, so that a test on all placements makes each call once."""
+    return dict(list(calls.items())[PLACEMENTS.index(placement) :: len(PLACEMENTS)])
 
 
 def then_barrier(call, comm):

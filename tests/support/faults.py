@@ -116,7 +116,7 @@ def check(error, kind, ranks=None, *fragments):
         assert fragment in str(error)
 
 
-def run(function, size, *args, placement="shm"):
+def run(function, size, *args, placement="shm", deadline_s=DEADLINE_S):
     """The results of `function(Rank, *args)` in `size` processes. An exception fails the test."""
     call, shipped = shipping.pack_call((function, args))
     with tempfile.TemporaryDirectory(prefix="ccl-test-") as name:
@@ -128,7 +128,7 @@ def run(function, size, *args, placement="shm"):
         try:
             for process in processes:
                 process.start()
-            _wait_for(processes, folder)
+            _wait_for(processes, folder, time.monotonic() + deadline_s)
         finally:
             for process in processes:
                 if process.is_alive():
@@ -137,8 +137,7 @@ def run(function, size, *args, placement="shm"):
         return [_outcome(folder / f"result-{r}", p, shipped) for r, p in enumerate(processes)]
 
 
-def _wait_for(processes, folder):
-    deadline = time.monotonic() + DEADLINE_S
+def _wait_for(processes, folder, deadline):
     while True:
         alive = [rank for rank, process in enumerate(processes) if process.is_alive()]
         if failure := next(folder.glob("failure-*"), None):
