@@ -2,7 +2,7 @@
 
     python benchmarks/torch_backend.py [--ranks 2] [--rewrite] [--only cells ddp generate]
 
-One torchrun job makes a group of each backend, and they take turns. A figure is the slowest rank's
+One job makes a group of each backend, and they take turns. A figure is the slowest rank's
 mean in a batch, then the median of a round's batches, then the median of the rounds. The lead is
 Gloo's time over ours. The status is 1 if a target is missed.
 """
@@ -12,7 +12,6 @@ import copy
 import functools
 import itertools
 import os
-import socket
 import statistics
 import subprocess
 import sys
@@ -43,14 +42,10 @@ def parse_arguments():
 
 
 def launch():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    flags = [f"--nproc-per-node={ARGS.ranks}", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    command = [sys.executable, "-P", "-m", "torch.distributed.run", *flags, *sys.argv]
-    return subprocess.call(
-        command, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    )
+    # Unbound, as under torchrun: Gloo's threads would suffer from one core to a rank.
+    command = [sys.executable, "-P", "-m", "ccl", "run", "-n", str(ARGS.ranks), "--bind=none"]
+    variables = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    return subprocess.call([*command, *sys.argv], env=os.environ | variables)
 
 
 def say(line=""):
@@ -195,4 +190,4 @@ def measure():
 
 if __name__ == "__main__":
     ARGS = parse_arguments()
-    sys.exit(measure() if dist.is_torchelastic_launched() else launch())
+    sys.exit(measure() if "RANK" in os.environ else launch())

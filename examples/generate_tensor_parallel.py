@@ -1,7 +1,7 @@
 """Generates text with GPT-2 split across the ranks, and checks it against the whole model.
 
     pip install transformers
-    ccl run -n 2 examples/generate_tensor_parallel.py "The fastest way to"
+    ccl run -n 2 examples/generate_tensor_parallel.py "Once upon a time"
 
 Each rank keeps some of every layer's attention heads and hidden units, and some of the output
 layer's vocabulary. So a token costs two all_reduces for each layer, and one all_gather.
@@ -78,21 +78,23 @@ def split(model, group):
     return model
 
 
-@torch.no_grad()
-def generate(model, tokens, n_new):
-    """The tokens, and the likeliest next one `n_new` times."""
-    tokens, cache = list(tokens), None
-    for _ in range(n_new):
-        unseen = tokens if cache is None else tokens[-1:]
-        output = model(torch.tensor([unseen]), past_key_values=cache, use_cache=True)
-        tokens.append(int(output.logits[0, -1].argmax()))
-        cache = output.past_key_values
-    return tokens
+def generate(model, prompt, n_new):
+    """The prompt's tokens and `n_new` more: each the likeliest that repeats no pair."""
+    tokens = torch.tensor([prompt])
+    return model.generate(
+        tokens,
+        attention_mask=torch.ones_like(tokens),
+        min_new_tokens=n_new,
+        max_new_tokens=n_new,
+        do_sample=False,
+        no_repeat_ngram_size=2,
+        pad_token_id=model.config.eos_token_id,
+    )[0].tolist()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("prompt", nargs="?", default="The fastest way to train a model is")
+    parser.add_argument("prompt", nargs="?", default="Once upon a time, in a small village,")
     parser.add_argument("--tokens", type=int, default=30, help="how many to generate")
     parser.add_argument("--model", default=MODEL, help="a GPT-2 on the hub, or in a folder")
     args = parser.parse_args()

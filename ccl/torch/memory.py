@@ -68,7 +68,7 @@ def _average_on_device(
         storage = gradients.untyped_storage()
         moved = _device_bytes(storage.nbytes()).untyped_storage()
         moved.copy_(storage)
-        storage._swap_data_ptr_(moved)
+        storage._swap_data_ptr_(moved)  # type: ignore[attr-defined]
     return average(group, gradients)
 
 

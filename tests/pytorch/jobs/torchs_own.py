@@ -8,9 +8,11 @@ import os
 import tempfile
 import unittest
 
-os.environ |= {"BACKEND": "ccl", "WORLD_SIZE": "3", "TEMP_DIR": tempfile.mkdtemp()}
+os.environ |= {"BACKEND": "ccl", "WORLD_SIZE": "4", "TEMP_DIR": tempfile.mkdtemp()}
 
 from torch.testing._internal.common_distributed import DistTestCases
+
+import ccl.torch.group  # noqa: F401 (Once, rather than in every rank.)
 
 for feature in ("ddp", "subgroup", "plugin"):
     DistTestCases.backend_feature[feature].add("ccl")
