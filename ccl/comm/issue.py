@@ -18,7 +18,7 @@ from ccl.comm.group import open_group
 from ccl.comm.intake import Operand, take
 from ccl.comm.messages import RECV, SEND, SENDRECV
 from ccl.comm.ragged import SCATTER
-from ccl.comm.request import Allocate, Arguments, Counted, Head, Operation, Request
+from ccl.comm.request import Allocate, Arguments, Counted, Head, Operation, Part, Request
 from ccl.comm.work import Work
 from ccl.config import checked_seconds
 from ccl.engine import _engine as native
@@ -136,17 +136,8 @@ class Issuer:
         if is_ragged or has_fields or request.finish or any(p.resolve for p in request.parts):
             return
         for part in request.parts:
-            key: Sequence[object] = call[:5]
-            if call.operation is SENDRECV:  # As a send and a receive.
-                dst, src = call.peer
-                is_send = part.target is None
-                key = (
-                    (SEND, call.x, None, None, dst)
-                    if is_send
-                    else (RECV, call.out, None, None, src)
-                )
             if part.source is None or part.source is call.x:
-                self._engine.remember(*key, part.plan, part.target)
+                self._engine.remember(*_cache_key(call, part), part.plan, part.target)
 
     def _recall(self, call: Sequence[Any]) -> Work | None:
         """The call's work, if it is in the cache."""
@@ -160,6 +151,16 @@ class Issuer:
         if receive and send and not np.may_share_memory(x, out):
             return Work(self._core, (receive, send), src)
         return None
+
+
+def _cache_key(call: Invocation, part: Part) -> Sequence[object]:
+    """A sendrecv is kept as a send and a receive."""
+    if call.operation is not SENDRECV:
+        return call[:5]
+    dst, src = call.peer
+    if part.target is None:
+        return SEND, call.x, None, None, dst
+    return RECV, call.out, None, None, src
 
 
 def take_operands(call: Invocation, rank: int) -> tuple[Operand | None, Operand | None]:

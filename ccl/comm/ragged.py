@@ -207,9 +207,8 @@ def _scatter_with_shape(
     core: "Core", args: Arguments, x: Array | None, given_rows: Rows | None, root: int
 ) -> Request:
     call = Call("scatter", root=root, form="without out")
-    description = None
+    kind, description = kind_of(args.original_x), None
     if x is not None:
-        kind = kind_of(args.original_x)
         description = pickle.dumps((kind, native_dtype(x), x.shape[1:], given_rows))
     parts, described = broadcast_bytes(core, call, description, root)
     share: Array

@@ -73,7 +73,7 @@ def launch_among(entries: Sequence[Work | StreamedCall]) -> list[Work]:
 
 def _launch(calls: list[StreamedCall], issued: dict[StreamedCall, Work]) -> None:
     def issue() -> Callable[[], None]:
-        works = [issued.pop(call, None) or call.issue() for call in calls]
+        works = [issued.pop(call) if call in issued else call.issue() for call in calls]
         runs = [run for work in works for run in work._runs]
 
         def run_all() -> None:

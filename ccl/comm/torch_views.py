@@ -75,6 +75,7 @@ def _numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
     if name.startswith(("bfloat", "float8")):
         import ml_dtypes
 
-        return np.dtype(getattr(ml_dtypes, name))
+        scalar_type: type[np.generic] = getattr(ml_dtypes, name)
+        return np.dtype(scalar_type)
     # What numpy lacks can still be moved, though not reduced.
     return np.dtype(name if name in np.sctypeDict else f"V{dtype.itemsize}")
