@@ -205,6 +205,7 @@ with socket.socket(socket.AF_UNIX) as sock:
     sock.connect(name); sock.sendall(request); result = sock.recv(99)
 """
     here, there = start_all(local(0), remote(1))
+    greet(there, 1, here, 0)  # Only then is it sure that the control thread has started it.
     names = {"name": here.contact.socket_name, "request": call(Purpose.STATUS, bytes(16))}
     assert b"rank" in there.run(ask, uid=0, **names)
     assert there.run(ask, uid=65534, **names) == b""
