@@ -134,9 +134,9 @@ def test_every_rank_and_every_run_gets_the_same_bits(transport):
     assert all(results == first[0] for results in first + second)
 
 
-def compare_in_rank_order(comm):
+def compare_in_rank_order(comm, narrow):
     for length in 1, 35, 5000, 100_000:
-        for dtype, op in (np.float32, "sum"), (np.float16, "avg"), (ml_dtypes.bfloat16, "prod"):
+        for dtype, op in (np.float32, "sum"), (narrow, "avg"), (narrow, "prod"):
             inputs = inputs_of(comm, (length,), dtype)
             check(comm, "all_reduce", inputs, op, lay=layouts.unaligned)
             for name in REDUCTIONS if length % comm.size == 0 else []:
@@ -144,8 +144,9 @@ def compare_in_rank_order(comm):
 
 
 def test_deterministic_reduces_in_rank_order_wherever_the_ranks_are():
-    ranks.run(compare_in_rank_order, 5, placement="mixed", config=ccl.Config(deterministic=True))
-    on_threads(compare_in_rank_order, 5, deterministic=True)
+    config = ccl.Config(deterministic=True)
+    ranks.run(compare_in_rank_order, 5, np.float16, placement="mixed", config=config)
+    on_threads(compare_in_rank_order, 5, ml_dtypes.bfloat16, deterministic=True)
 
 
 def test_deterministic_refuses_an_algorithm_that_cannot_keep_the_order():
