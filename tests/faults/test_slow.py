@@ -47,7 +47,7 @@ def test_past_the_timeout_the_late_rank_is_named_with_its_last_call(placement, l
         comm.all_reduce(np.zeros(7))
         me.meet()
         if me.rank == 2:
-            me.expect("failed-0"), me.expect("failed-1")
+            until(lambda: comm.error)  # Else it might finish on what the others had sent.
             return caught(comm.barrier)
         if late == "stopped":
             me.signal(2, signal.SIGSTOP)
