@@ -1,6 +1,6 @@
 """Torch's own `distributed_test` cases on our backend. It takes unittest's arguments.
 
-Ranks are forked, since spawning would import torch anew for each of hundreds of cases.
+Its subgroup cases need 8 ranks. They are forked, as spawning would import torch in each, each time.
 """
 
 import multiprocessing
@@ -8,7 +8,7 @@ import os
 import tempfile
 import unittest
 
-os.environ |= {"BACKEND": "ccl", "WORLD_SIZE": "4", "TEMP_DIR": tempfile.mkdtemp()}
+os.environ |= {"BACKEND": "ccl", "WORLD_SIZE": "8", "TEMP_DIR": tempfile.mkdtemp()}
 
 from torch.testing._internal.common_distributed import DistTestCases
 
