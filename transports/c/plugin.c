@@ -16,6 +16,16 @@ static void keep_error(PluginStream *self) {
     Py_XDECREF(traceback);
 }
 
+/* The memory was on loan for one call, so a view that was kept, in a traceback too, must fail. */
+static void take_back(PyObject *view) {
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    Py_XDECREF(PyObject_CallMethod(view, "release", NULL));
+    Py_DECREF(view);
+    if (type)
+        PyErr_Restore(type, error, traceback);
+}
+
 static ssize_t transfer(PluginStream *self, const char *method, char *bytes, size_t nbytes,
                         int access) {
     PyGILState_STATE gil = PyGILState_Ensure();
@@ -23,15 +33,13 @@ static ssize_t transfer(PluginStream *self, const char *method, char *bytes, siz
     if (!PyErr_Occurred() && !self->error) {
         PyObject *view = PyMemoryView_FromMemory(bytes, nbytes, access);
         PyObject *result = view ? PyObject_CallMethod(self->object, method, "O", view) : NULL;
-        /* The memory is on loan for the call alone, so a view that was kept must stop working. */
-        PyObject *released = result ? PyObject_CallMethod(view, "release", NULL) : NULL;
-        moved = released ? PyNumber_AsSsize_t(result, NULL) : -1;
+        moved = result ? PyNumber_AsSsize_t(result, NULL) : -1;
         if (!PyErr_Occurred() && (moved < 0 || (size_t)moved > nbytes))
             PyErr_Format(PyExc_ValueError, "%s() returned %zd for %zu bytes", method, moved,
                          nbytes);
-        Py_XDECREF(released);
         Py_XDECREF(result);
-        Py_XDECREF(view);
+        if (view)
+            take_back(view);
         if (PyErr_Occurred()) {
             keep_error(self);
             moved = 0;

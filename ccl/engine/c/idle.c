@@ -12,6 +12,7 @@ enum {
     YIELD_NS = 1000 * 1000,
     TICK_NS = 50 * 1000 * 1000, /* How often Python gets to see signals, deadlines and stalls. */
     SPINS_PER_CLOCK_READ = 16,
+    SHUNNING_FACTOR = 8,
 };
 
 /* Followers, who wait for runs that another thread drives, sleep until this changes. */
@@ -188,6 +189,17 @@ static Pass doze(Waiter *waiter, int64_t span_ns) {
     return pass;
 }
 
+/* Beside a process that computes, a yield costs a whole time slice, whereas a sleeper is woken at
+ * once. So after such a yield this thread sleeps instead, for some times as long as it lost. */
+static _Thread_local int64_t shuns_yields_until_ns;
+
+static void yield(int64_t now) {
+    sched_yield();
+    int64_t lost_ns = now_ns() - now;
+    if (lost_ns > YIELD_NS)
+        shuns_yields_until_ns = now + SHUNNING_FACTOR * (lost_ns < TICK_NS ? lost_ns : TICK_NS);
+}
+
 static void start_clocks(Waiter *waiter, int64_t now) {
     waiter->tick_ns = now + TICK_NS;
     if (!waiter->deadline_ns)
@@ -217,8 +229,8 @@ WaitOutcome drive(Waiter *waiter) {
         if (pass == PASS_MOVED || (waiter->n_driving && !crowded && idle_ns < SPIN_NS))
             continue;
         n_spins = 0;
-        if (waiter->n_driving && idle_ns < YIELD_NS)
-            sched_yield();
+        if (waiter->n_driving && idle_ns < YIELD_NS && now >= shuns_yields_until_ns)
+            yield(now);
         else if ((pass = doze(waiter, waiter->tick_ns - now)) >= PASS_OVER)
             break;
         else if (pass == PASS_MOVED)
