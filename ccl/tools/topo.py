@@ -5,13 +5,13 @@ import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from ccl import settings
 from ccl.algorithms import Topology, catalog, check
 from ccl.algorithms.collectives import collective_named
 from ccl.config import checked_int
 from ccl.errors import ArgumentError, name_ranks
 from ccl.tools.main import Parser
 from ccl.tools.predict import add_shape_options, shape_from
+from ccl.tools.ranks import check_own_ranks
 
 if TYPE_CHECKING:
     from ccl.comm.communicator import Communicator
@@ -81,7 +81,7 @@ def _survey_real_ranks(n_ranks: int | None) -> tuple[Topology, Transports] | Non
     if n_ranks is None:
         with ccl.init() as comm:
             return _survey(comm)
-    checked_int(n_ranks, "--ranks", 1, settings.MAX_RANKS)
+    check_own_ranks(n_ranks)
     surveyed: tuple[Topology, Transports] = ccl.spawn(_survey, n_ranks)[0]
     return surveyed
 

@@ -14,6 +14,7 @@ from ccl.config import checked_int
 from ccl.errors import ArgumentError
 from ccl.tools import text
 from ccl.tools.main import Parser
+from ccl.tools.ranks import check_own_ranks, on_launched_ranks
 
 if TYPE_CHECKING:
     from ccl.algorithms import Topology
@@ -49,10 +50,11 @@ def main(argv: Sequence[str]) -> int:
         os.environ.pop(variable, None)
 
     if arguments.ranks is None:
-        with ccl.init() as comm:
-            report = _tune(comm, order)
+        report = on_launched_ranks(
+            lambda comm: _check(comm, order), lambda comm: _tune(comm, order)
+        )
     else:
-        checked_int(arguments.ranks, "--ranks", 2, settings.MAX_RANKS)
+        check_own_ranks(arguments.ranks, fewest=2)
         text.check_writable(order.output, "--output")
         report = ccl.spawn(_tune, arguments.ranks, order)[0]
     if report:
@@ -81,18 +83,20 @@ def _parser() -> Parser:
     return parser
 
 
-def _tune(comm: "ccl.Communicator", order: _Order) -> str | None:
-    """Rank 0 writes the file, and returns what to say of it."""
-    from ccl.algorithms import fitting  # These bring numpy, which `--help` can do without.
-    from ccl.tools import contest
-
+def _check(comm: "ccl.Communicator", order: _Order) -> None:
     if comm.size == 1:
         raise ArgumentError(
             "one rank has nothing to measure; give --ranks, or start this under your launcher, "
             "as in `ccl run -n 4 -m ccl tune`"
         )
-    if comm.rank == 0:
-        text.check_writable(order.output, "--output")
+    text.check_writable(order.output, "--output")
+
+
+def _tune(comm: "ccl.Communicator", order: _Order) -> str | None:
+    """Rank 0 writes the file, and returns what to say of it."""
+    from ccl.algorithms import fitting  # These bring numpy, which `--help` can do without.
+    from ccl.tools import contest
+
     topology = comm.topology
     cells = {
         (collective, nbytes): contest.entrants(collective, topology)

@@ -2,6 +2,7 @@ import contextlib
 import io
 import itertools
 import json
+import os
 import re
 import statistics
 
@@ -15,6 +16,7 @@ from ccl.tools.bench import options
 from ccl.tools.bench.table import Screen
 from ccl.tools.bench.values import DTYPES, OPS, Values
 from support import launching, ranks
+from support.namespaces import Network
 from support.tools import command, refusal
 
 # For 4 ranks: bus over algorithm bandwidth, and shares in a size.
@@ -202,12 +204,49 @@ def test_bad_flags(flags, complaint, tmp_path, monkeypatch):
     assert complaint in refusal("bench", *flags.split())
 
 
-def test_ranks_are_not_started_twice(monkeypatch):
+@pytest.mark.parametrize("line", ["bench -g 2", "tune --ranks 2", "topo --ranks 2"])
+def test_ranks_are_not_started_twice(monkeypatch, line):
     launched = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
     for name, value in launched.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(environment, "_calls", itertools.count())
-    assert "leave out --ranks" in refusal("bench", "-g", 2)
+    assert "leave out --ranks" in refusal(*line.split())
+
+
+@pytest.mark.parametrize("tool", ["bench", "tune", "topo"])
+def test_too_many_ranks_are_not_started(monkeypatch, tool):
+    monkeypatch.setattr(ccl, "spawn", None)
+    assert "..4096" in refusal(tool, "--ranks", 5000)
+
+
+def test_the_buffers_of_all_ranks_must_fit_together(monkeypatch):
+    monkeypatch.setattr(ccl, "spawn", None)
+    memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    assert "for 8 ranks" in refusal("bench", "--ranks", 8, "-b", memory_bytes // 8)
+
+
+@pytest.mark.parametrize("line", ["bench -e 1K -J", "tune -o"])
+def test_a_launched_job_refuses_a_bad_file_once(tmp_path, line):
+    tool = "-m", "ccl", *line.split(), tmp_path / "nowhere" / "out.json"
+    result = launching.run(*launching.CCL_RUN, "-n", 2, *tool)
+    assert result.status == 2
+    assert "expected a file" in result.err and "rank 1" not in result.err
+
+
+def test_across_two_hosts(tmp_path):
+    tool = "-m", "ccl", "bench", "-b", "1K", "-e", "1M", "-f", 32, "-n", 1, "-J", tmp_path / "json"
+    with Network(2) as network:
+        nodes = "--nnodes", 2, "--master-addr", network.hosts[0].ip, "--node-rank"
+        first, second = launching.run_together(
+            *(
+                host.command(*launching.CCL_RUN, *nodes, node, *tool)
+                for node, host in enumerate(network.hosts)
+            )
+        )
+    assert (first.status, second.status, second.out) == (0, 0, ""), first.err + second.err
+    document = json.loads((tmp_path / "json").read_text())
+    assert document["config"]["hosts"] == 2
+    assert [row["in_place"]["nwrong"] for row in document["results"]] == [0, 0, 0]
 
 
 @pytest.mark.parametrize(

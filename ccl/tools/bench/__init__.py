@@ -4,13 +4,13 @@ import os
 from collections.abc import Sequence
 
 import ccl
-from ccl.bootstrap.environment import discover
 from ccl.errors import ArgumentError
 from ccl.launch.cores import claim_cores
 from ccl.tools.bench import plot, results
 from ccl.tools.bench.measure import Bench
-from ccl.tools.bench.options import Options, parse, parser
+from ccl.tools.bench.options import Options, check_memory, parse, parser
 from ccl.tools.bench.table import Screen, Table
+from ccl.tools.ranks import check_own_ranks, on_launched_ranks
 from ccl.tools.text import check_writable
 
 
@@ -34,13 +34,14 @@ def main(argv: Sequence[str]) -> int:
 
 def _join_or_spawn(options: Options, screen: Screen) -> int:
     if options.nranks is None:
-        with ccl.init(options.config) as comm:
-            if comm.rank == 0:
-                _check_outputs(options)
-            return run(comm, options, screen)
-    if (placement := discover()) and placement.nranks > 1:
-        raise ArgumentError("a launcher has started the ranks already; leave out --ranks and -g")
-    _check_outputs(options)
+        status = on_launched_ranks(
+            lambda comm: _check_host(options, comm.local_size),
+            lambda comm: run(comm, options, screen),
+            options.config,
+        )
+        return status or 0
+    check_own_ranks(options.nranks)
+    _check_host(options, options.nranks)
     with claim_cores(options.nranks) as cores:
         arguments_of_rank = options, screen, cores
         return int(ccl.spawn(_run_on, options.nranks, *arguments_of_rank, config=options.config)[0])
@@ -78,7 +79,8 @@ def _run_on(
     return run(comm, options, screen)
 
 
-def _check_outputs(options: Options) -> None:
+def _check_host(options: Options, n_local_ranks: int) -> None:
+    check_memory(options.sizes[-1], n_local_ranks)
     if options.json_path:
         check_writable(options.json_path, "-J")
     if options.plot_path:

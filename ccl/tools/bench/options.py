@@ -13,6 +13,7 @@ from ccl.errors import ArgumentError
 from ccl.tools.bench.values import DTYPES, OPS
 from ccl.tools.bench.workloads import WORKLOADS
 from ccl.tools.main import Parser
+from ccl.tools.text import counted
 
 AVERAGES = ("rank 0", "mean", "min", "max")
 
@@ -126,6 +127,16 @@ def parse(arguments: argparse.Namespace) -> Options:
     )
 
 
+def check_memory(nbytes: int, n_local_ranks: int) -> None:
+    """Allocating too much would succeed, and filling it would wake the out-of-memory killer."""
+    memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if 2 * nbytes * n_local_ranks > memory_bytes:
+        raise ArgumentError(
+            f"each rank needs two buffers of {nbytes} bytes, and this machine has {memory_bytes} "
+            f"for {counted(n_local_ranks, 'rank')}; ask for a smaller size"
+        )
+
+
 def _count(text: str, flag: str, lowest: int, highest: int = _MOST_ITERATIONS) -> int:
     return checked_int(settings.parse_int(text, flag), flag, lowest, highest)
 
@@ -161,12 +172,7 @@ def _range(first: str | None, last: str | None) -> tuple[int, int]:
 
 
 def _sizes(min_bytes: int, max_bytes: int, step_bytes: int, step_factor: int) -> Sequence[int]:
-    memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if 2 * max_bytes > memory_bytes:
-        raise ArgumentError(
-            f"each rank needs two buffers of {max_bytes} bytes, and this machine has "
-            f"{memory_bytes} in all; ask for a smaller size"
-        )
+    check_memory(max_bytes, 1)
     if step_factor > 1:
         sizes = [min_bytes]
         while (following := sizes[-1] * step_factor or 1) <= max_bytes:
