@@ -34,7 +34,13 @@ def main(argv: Sequence[str]) -> int:
     arguments = parser.parse_args(argv)
     timeout_s = settings.parse_seconds(arguments.timeout, "--timeout")
     status = survey(timeout_s, arguments.pid and _with_descendants(arguments.pid))
-    print(json.dumps(status) if arguments.json else "\n".join(_render(status)).lstrip("\n"))
+    if arguments.json:
+        print(json.dumps(status))
+    elif status["communicators"] or status["other_processes"]:
+        print("\n".join(_render(status)).lstrip("\n"))
+    else:
+        where = "under --pid; leave that out to see all" if arguments.pid else "on this host"
+        print(f"No running job of yours was found {where}.")
     return 0
 
 
@@ -113,8 +119,6 @@ def _odd_ones_out(ranks: list[Entry]) -> list[int]:
 
 
 def _render(status: Entry) -> Iterator[str]:
-    if not status["communicators"] and not status["other_processes"]:
-        yield "No running job of yours was found on this host."
     for each in status["communicators"]:
         name = f" {each['name']!r}" if each["name"] else ""
         size = counted(each["size"], "rank")

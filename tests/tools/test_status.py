@@ -81,9 +81,24 @@ def test_ranks_that_cannot_be_asked_are_said_to_be_missing(launcher):
     assert "Not seen here: ranks 1, 2" in command("status", "--pid", pid, "--timeout", 30).out
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="becoming another user needs root")
+def test_another_user_sees_nothing(launcher):
+    script = (
+        "import os, sys; from ccl.tools.status import main\n"
+        "main(sys.argv[1:]); os.setuid(65534); main(sys.argv[1:])"
+    )
+    flags = "--json", "--timeout", 30, "--pid", launcher.pid
+    result = launching.run(sys.executable, "-P", "-c", script, *flags)
+    owners, strangers = map(json.loads, result.out.splitlines())
+    assert owners["communicators"]
+    assert strangers["communicators"] == strangers["other_processes"] == []
+
+
 def test_no_job_and_bad_flags():
     with subprocess.Popen([sys.executable, "-S", "-c", "input()"], stdin=subprocess.PIPE) as idle:
-        assert command("status", "--pid", idle.pid).out.startswith("No running job")
+        assert command("status", "--pid", idle.pid).out.startswith(
+            "No running job of yours was found under --pid"
+        )
         idle.communicate(b"\n")
     assert "--pid" in refusal("status", "--pid", "me")
     assert "--timeout='soon'" in refusal("status", "--timeout", "soon")
