@@ -167,7 +167,7 @@ class ZmqLink(StreamLink):
                 poller.register(source, zmq.POLLIN)
             while awaited:
                 meeting.abort.check()
-                ready = {source for source, _ in poller.poll(1000 * POLL_INTERVAL_S)}
+                ready = {source for source, _ in poller.poll(round(1000 * POLL_INTERVAL_S))}
                 if meeting.socket.fileno() in ready:
                     meeting.receive()
                 if self._incoming in ready:
