@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import hashlib
 import os
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
@@ -71,7 +72,7 @@ class Core:
         self.family = family or Family()
         self.abort = self.family.abort
         self.pid = os.getpid()
-        self.creating_thread = threading.get_ident()
+        self._creating_thread = threading.get_ident()
         self.hash = 0
         self.is_child = False
         self.least_ranks_per_core = 0.0
@@ -115,6 +116,11 @@ class Core:
     @property
     def others(self) -> list[int]:
         return [rank for rank in range(self.size) if rank != self.rank]
+
+    @property
+    def calling_thread(self) -> int:
+        """The thread that the next call is expected from."""
+        return self.engine.last_thread or self._creating_thread
 
     @property
     def state(self) -> State:
@@ -184,6 +190,7 @@ class Core:
         if self.pid != os.getpid():
             return
         self.check_caller("close")
+        remark = remark or lifetime.remark_on(sys.exception(), "handling")
         with self._closing:
             if self.is_closed:
                 return

@@ -26,7 +26,7 @@ def chain_for(core: "Core", number: int) -> Chain:
     if 0 < number <= core.engine.n_collectives:  # We have made that call too, so we only pass on.
         stalls = [stall for stall in core.stalls.live() if 0 < stall.number <= number]
         return _heard(core, stalls[0]) if stalls else ()
-    thread = core.engine.last_thread or core.creating_thread
+    thread = core.calling_thread
     chains = [
         _chain_from(other, stall)
         for other in lifetime.live_cores()

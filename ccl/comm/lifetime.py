@@ -5,6 +5,7 @@ import functools
 import os
 import sys
 import threading
+import traceback
 from typing import TYPE_CHECKING
 
 from ccl.comm.progress import THREAD_PREFIX, start_thread
@@ -14,6 +15,8 @@ from ccl.log import logger
 
 if TYPE_CHECKING:
     from ccl.comm.core import Core
+
+_MAX_REMARK_CHARS = 200
 
 _live: "dict[Core, None]" = {}
 os.register_at_fork(after_in_child=_live.clear)
@@ -30,6 +33,15 @@ def add(core: "Core") -> None:
 
 def remove(core: "Core") -> None:
     _live.pop(core, None)
+
+
+def remark_on(error: BaseException | None, how: str) -> str:
+    """Such as ', on an uncaught KeyError: 3'; empty for no error, or for an orderly exit."""
+    if error is None or (isinstance(error, SystemExit) and not error.code):
+        return ""
+    summary = traceback.TracebackException(type(error), error, None)  # Survives a bad __str__.
+    first_line = str(summary).partition("\n")[0][:_MAX_REMARK_CHARS]
+    return f", {how} {type(error).__name__}: {first_line}".removesuffix(": ")
 
 
 def close_dropped(core: "Core") -> None:
@@ -67,7 +79,7 @@ def _close_all_in_child() -> None:
 
 
 def _close_all(uncaught: BaseException | None) -> None:
-    remark = f", on an uncaught {type(uncaught).__name__}" if uncaught else ""
+    remark = remark_on(uncaught, "on an uncaught")
     for core in reversed(live_cores()):
         if uncaught and core.engine.busy:
             core.abort_for(f"it is exiting{remark}")

@@ -17,7 +17,10 @@ _MOST_LINES = 8
 
 
 def explain(core: "Core", stall: "Stall", advice: str) -> tuple[str, list[int]]:
-    """The text, and the ranks that are late. Takes a moment if some rank does not answer."""
+    """The text, and the ranks that are late. Takes a moment if some rank does not answer.
+
+    The advice is about waiting, and is left out where no amount of that would help.
+    """
     waited_s = stall.age_s
     late, reports = _find_late(core, stall)
     lines = [
@@ -25,13 +28,15 @@ def explain(core: "Core", stall: "Stall", advice: str) -> tuple[str, list[int]]:
         f"in {describe(stall.run)}",
         *(f"  {_whereabouts(core, rank, reports.get(rank))}" for rank in late[:_MOST_LINES]),
     ]
+    if not stall.number and not stall.run.call.is_send:
+        lines += _sends_with_other_tags(core, reports)
     if cycle := deadlock.cycle_behind(core, stall):
         lines.append("This is a deadlock. In this cycle, each waits for the next:")
         lines += [f"  {line}" for line in cycle]
         lines.append("Make the calls in one order everywhere, or use async_op or ccl.group().")
-    elif suspicion := core.links.suspicion:
-        lines.append(suspicion)
-    return "\n".join([*lines, advice]), late
+    else:
+        lines += filter(None, [core.links.suspicion, advice])
+    return "\n".join(lines), late
 
 
 def _find_late(core: "Core", stall: "Stall") -> tuple[list[int], dict[int, Report | None]]:
@@ -60,7 +65,20 @@ def _whereabouts(core: "Core", rank: int, report: Report | None) -> str:
         return f"{who} is in {report.last_call}"
     if report.chain:
         return f"{who} is held up elsewhere: {report.chain[0][1]}"
-    return f"{who} is outside any call; its last was {report.last_call or 'init'}"
+    now = f"; it is now {report.position}" if report.position else ""
+    return f"{who} is outside any call here; its last was {report.last_call or 'init'}{now}"
+
+
+def _sends_with_other_tags(core: "Core", reports: dict[int, Report | None]) -> list[str]:
+    """For a late receive: recent sends to this rank under a tag that it has not asked for."""
+    messages = [run for run in core.engine.runs(True) if run.call.is_message]
+    asked_for = {run.tag for run in messages if not run.call.is_send}
+    return [
+        f"  check the tags: rank {rank} made {send.text}, tag {send.number}, {send.site}"
+        for rank, report in reports.items()
+        for send in (report.sends if report else ())
+        if send.number not in asked_for
+    ][-_MOST_LINES:]
 
 
 def _last_known_call(core: "Core", rank: int) -> str:

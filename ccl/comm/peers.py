@@ -71,7 +71,7 @@ class Peers:
         core = self._core
         core.abort.forget(self._spread)
         farewell = {
-            "report": own_report(core)._replace(remark=remark) if self._started else None,
+            "report": own_report(core, remark=remark) if self._started else None,
             "error": core.abort.error and _pack(core.abort.error),
         }
         core.mailbox.close(farewell, linger_s)
@@ -108,10 +108,12 @@ class Peers:
         if report.is_presumed:
             when = "some time ago"
         verb = "left" if rank in self.left else "is leaving"
+        remedy = "Every rank must make the same calls before it closes or exits"
+        if report.remark:
+            remedy = f"Look at rank {rank}'s output for the cause"
         return RankLostError(
             f"rank {rank} ({self._core.members[rank]}) {verb} {when}{report.remark}, while rank "
-            f"{self._core.rank} {activity}. Every rank must make the same calls before it closes "
-            "or exits",
+            f"{self._core.rank} {activity}. {remedy}",
             [rank],
         )
 

@@ -11,6 +11,7 @@ from ccl.abort import POLL_INTERVAL_S
 from ccl.comm import deadlock
 from ccl.comm.call import describe, site_of
 from ccl.comm.deadlock import Chain
+from ccl.comm.position import position_of
 from ccl.engine import _engine as native
 
 if TYPE_CHECKING:
@@ -45,8 +46,11 @@ class Report(NamedTuple):
     chain: Chain = ()
     is_closing: bool = False
     remark: str = ""
+    """The exception that it closed on, if any."""
     is_presumed: bool = False
     """No account at all: the rank had gone before this one first called it."""
+    position: str = ""
+    """Where its program is now; given only to a rank that is about to complain."""
 
     @classmethod
     def unpack(cls, data: Any, size: int) -> "Report":
@@ -66,7 +70,7 @@ class Report(NamedTuple):
 
 
 _CALLS_FORM = [(int, int, str, str, str)]
-_REPORT_FORM = (int, _CALLS_FORM, _CALLS_FORM, str, bool, [int], [(str, str)], bool, str, bool)
+_REPORT_FORM = (int, _CALLS_FORM, _CALLS_FORM, str, bool, [int], [(str, str)], bool, str, bool, str)
 
 
 def _has_form(value: object, form: object) -> bool:
@@ -82,7 +86,7 @@ def past_call(run: native.Run, number: int) -> PastCall:
     return PastCall(number, run.hash, _plain(str(run.call)), _plain(site_of(run)), run.call.method)
 
 
-def own_report(core: "Core", asker: int | None = None, number: int = 0) -> Report:
+def own_report(core: "Core", asker: int | None = None, number: int = 0, remark: str = "") -> Report:
     """For a rank that waits in the collective with that number, or with 0 in none."""
     runs = core.engine.runs(True)
     newest = min(number or core.engine.n_collectives, core.engine.n_collectives)
@@ -103,6 +107,7 @@ def own_report(core: "Core", asker: int | None = None, number: int = 0) -> Repor
         waits_for=core.stalls.waits_for()[:_MOST_RANKS_SURVEYED],
         chain=[(key, _plain(line)) for key, line in deadlock.chain_for(core, number)],
         is_closing=core.is_closed,
+        remark=_plain(remark),
     )
 
 
@@ -151,7 +156,7 @@ class Reports:
         self._core = core
         self._latest: dict[int, tuple[float, Report]] = {}
         self._unanswered: set[int] = set()  # One question each, so a stopped rank gets no backlog.
-        core.peers.on("ask", lambda rank, message, _: self.tell(rank, message["number"]))
+        core.peers.on("ask", self._on_ask)
         core.peers.on("report", self._on_report)
 
     def of(self, rank: int, since: float = 0.0) -> Report | None:
@@ -163,11 +168,11 @@ class Reports:
         """What `of` knows of these ranks, in their order."""
         return {rank: report for rank in sorted(ranks) if (report := self.of(rank, since))}
 
-    def ask(self, ranks: Iterable[int], number: int) -> None:
+    def ask(self, ranks: Iterable[int], number: int, in_detail: bool = False) -> None:
         peers = self._core.peers
         for rank in set(ranks) - self._unanswered - peers.left.keys() - {self._core.rank}:
             self._unanswered.add(rank)
-            peers.send(rank, "ask", number=number)
+            peers.send(rank, "ask", number=number, in_detail=in_detail)
 
     def tell(self, rank: int, number: int) -> None:
         self._core.peers.send(rank, "report", report=own_report(self._core, rank, number))
@@ -186,7 +191,7 @@ class Reports:
             if everybody:
                 ranks.update(*(report.waits_for for report in reports.values() if report))
             silent = [rank for rank in ranks - {core.rank} if not reports.get(rank)]
-            self.ask(silent, number)
+            self.ask(silent, number, in_detail=True)
             return not silent
 
         core.peers.wait_until(complete, timeout_s)
@@ -211,6 +216,13 @@ class Reports:
             reports |= {rank: report for rank, report in again.items() if report}
             interval_s = min(2 * interval_s, POLL_INTERVAL_S)
         return reports
+
+    def _on_ask(self, rank: int, message: dict[str, Any], _: list[int]) -> None:
+        core = self._core
+        report = own_report(core, rank, message["number"])
+        if message.get("in_detail") and not report.is_waiting:
+            report = report._replace(position=_plain(position_of(core.calling_thread)))
+        core.peers.send(rank, "report", report=report)
 
     def _on_report(self, rank: int, message: dict[str, Any], _: list[int]) -> None:
         report = Report.unpack(message["report"], self._core.size)

@@ -244,11 +244,20 @@ def test_ranks_that_close_on_sends_that_nobody_receives(placement):
 
 
 @pytest.mark.parametrize(
-    ("ending", "remark"), [("pass", ", while"), ("1 / 0", ", on an uncaught ZeroDivisionError")]
+    ("ending", "remark", "remedy"),
+    [
+        ("pass", ", while", "must make the same calls"),
+        ("1 / 0", ", on an uncaught ZeroDivisionError: division by zero,", "rank 1's output"),
+        (
+            "with contextlib.closing(comm): raise OSError('no \\udc80 file\\nat all')",
+            ", handling OSError: no ? file, while",
+            "rank 1's output",
+        ),
+    ],
 )
-def test_a_program_that_ends_without_closing(ending, remark):
+def test_a_program_that_ends_early(ending, remark, remedy):
     program = f"""if True:
-        import ccl, sys
+        import ccl, contextlib, sys
         comm = ccl.comm_init_rank(2, ccl.UniqueId(sys.stdin.read()), 1)
         comm.barrier()
         {ending}"""
@@ -262,7 +271,8 @@ def test_a_program_that_ends_without_closing(ending, remark):
             comm.barrier()
             return caught(comm.barrier)
 
-    check(run(job, 1)[0], ccl.RankLostError, [1], f"barrier(), call #1, at <string>:4{remark}")
+    (error,) = run(job, 1)
+    check(error, ccl.RankLostError, [1], f"barrier(), call #1, at <string>:4{remark}", remedy)
 
 
 def test_a_slow_reader_gets_all_that_a_departed_rank_wrote_over_tcp():

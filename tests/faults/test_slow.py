@@ -3,12 +3,15 @@
 import ctypes
 import math
 import signal
+import sys
+import threading
 import time
 
 import numpy as np
 import pytest
 
 import ccl
+from ccl.comm.position import position_of
 from support.faults import caught, check, once_stalled, run, until
 from support.ranks import PLACEMENTS, values
 
@@ -65,6 +68,45 @@ def test_past_the_timeout_the_late_rank_is_named_with_its_last_call(placement, l
         assert 2 in error.ranks
         assert "all_reduce(float64[7], op=sum), call #1" in line
         assert whereabouts in line
+
+
+def test_a_busy_rank_says_which_line_it_is_on():
+    def job(me):
+        comm, woken = me.join(), threading.Event()
+        if me.rank == 0:
+            me.expect("asleep")
+            error = caught(comm.barrier, timeout=0.1)  # Before any routine question.
+            me.post("failed")
+            return error
+
+        def watch(thread):
+            until(lambda: position_of(thread).startswith("in wait()"))
+            me.post("asleep")
+            me.expect("failed")
+            woken.set()
+
+        threading.Thread(target=watch, args=[threading.get_ident()]).start()
+        return woken.wait() and sys._getframe().f_lineno
+
+    error, line = run(job, 2)
+    check(error, ccl.WaitTimeoutError, [1], f"it is now in wait() at {__file__}:{line}")
+
+
+def test_a_receive_with_the_wrong_tag_is_shown_the_send():
+    def job(me):
+        comm = me.join()
+        if me.rank == 0:
+            comm.send(np.zeros(2), 1, tag=4)
+            comm.send(np.zeros(3), 1, tag=5)
+            me.meet()
+            return until(lambda: comm.error)
+        comm.recv(np.zeros(2), 0, tag=4)
+        me.meet()
+        return caught(comm.recv, np.zeros(3), 0, tag=6, timeout=0.2)
+
+    for error in run(job, 2):
+        check(error, ccl.WaitTimeoutError, [0], "tags: rank 0 made send(float64[3], dst=1), tag 5")
+        assert str(error).count("check the tags") == 1
 
 
 def test_time_spent_suspended_does_not_count_towards_the_timeout():
@@ -127,6 +169,7 @@ def test_a_cycle_across_two_communicators(placement):
     for error, warnings in outcomes[0::2]:
         check(error, ccl.WaitTimeoutError, None, *cycle)
         assert all(fragment in warnings[0] for fragment in cycle)
+        assert "To wait longer" not in str(error)
 
 
 def test_cycles_of_sends_and_with_oneself():
