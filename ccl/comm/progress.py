@@ -39,7 +39,7 @@ class _OnDemand:
         if self._thread is None:
             with self._starting:
                 self._thread = self._thread or start_thread(self._name, self._run)
-        elif self._asleep.locked():
+        if self._asleep.locked():  # One that another waker has just started may be asleep already.
             with contextlib.suppress(RuntimeError):  # Another waker came first.
                 self._asleep.release()
 
@@ -99,6 +99,10 @@ class Notifier:
         self._watched[callback] = runs
         if not self._call_if_over(callback):
             self._thread.wake()
+
+    def forget(self, callback: Callable[[], object]) -> None:
+        """Stop watching for a callback that is no longer wanted."""
+        self._watched.pop(callback, None)
 
     def close(self) -> None:
         """After the engine has closed, so that every callback is due."""

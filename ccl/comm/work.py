@@ -80,7 +80,10 @@ class Work:
                 loop.call_soon_threadsafe(over.set)
 
         self._when_over(wake)
-        yield from over.wait().__await__()
+        try:
+            yield from over.wait().__await__()
+        finally:  # The task may have been cancelled, and the call go on for long.
+            self._core.notifier.forget(wake)
         return self._outcome()
 
     def __repr__(self) -> str:
