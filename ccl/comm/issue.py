@@ -171,7 +171,8 @@ def take_operands(call: Invocation, rank: int) -> tuple[Operand | None, Operand 
     if receiver and receiver.is_number:
         raise ArgumentError(f"the number {receiver.original!r} cannot hold a result; pass an array")
     is_int = isinstance(call.x, int) and not isinstance(call.x, bool)
-    if x and is_int and not out and str(call.op).strip().lower() == "avg":
+    wants_float = not out or out.view.dtype.kind == "f"
+    if x and is_int and wants_float and str(call.op).strip().lower() == "avg":
         x = x._replace(view=x.view.astype(np.float64))
     return x, out
 

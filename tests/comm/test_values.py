@@ -9,6 +9,7 @@ import ccl
 from ccl import npu
 from support import oracle, ranks
 from support.oracle import COLLECTIVES, CUT, assert_same, check
+from support.threads import as_ranks
 
 KIB = 1024
 EDGES_BYTES = [
@@ -80,3 +81,10 @@ def compare_long_calls(comm):
 def test_calls_of_several_network_tiles_on_several_channels():
 
     ranks.run(compare_long_calls, 2, placement="mixed", config=ccl.Config(min_channels=3))
+
+
+@as_ranks(2)
+def test_the_avg_of_python_ints_may_go_into_a_float_out(comm):
+    out = np.zeros(())
+    assert comm.all_reduce(comm.rank, "avg", out=out) is out
+    assert out == 0.5
