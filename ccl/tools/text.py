@@ -9,6 +9,8 @@ from pathlib import Path
 
 from ccl.errors import ArgumentError
 
+_NARROWEST_CUT_COLUMN = 16
+
 
 def plain(text: object) -> str:
     """With control characters spelled out, so that a name cannot move the cursor or add a line."""
@@ -47,10 +49,19 @@ def wrapped(text: str, prefix: str = "", indent: int | None = None) -> str:
 
 
 def table(rows: Sequence[Sequence[str]], alignments: str) -> str:
-    """Columns aligned by '<' or '>', and after them a last one that is folded if need be."""
+    """Columns aligned by '<' or '>', and after them a last one that is folded if need be.
+
+    If that is not enough for the terminal, long cells of the first column lose their beginning.
+    """
     widths = [max(len(row[column]) for row in rows) for column in range(len(alignments))]
+    if columns := terminal_columns():
+        longest_word = max((len(word) for row in rows for word in row[-1].split()), default=0)
+        room = columns - sum(widths[1:]) - 2 * len(widths) - longest_word
+        widths[0] = min(widths[0], max(room, _NARROWEST_CUT_COLUMN))
     lines = []
     for *cells, last in rows:
+        if len(cells[0]) > widths[0]:
+            cells[0] = "..." + cells[0][3 - widths[0] :]
         fields = zip(cells, alignments, widths, strict=True)
         lines.append(wrapped(last, "".join(f"{c:{side}{width}}  " for c, side, width in fields)))
     return "\n".join(lines)
