@@ -101,7 +101,7 @@ static LinkStatus take_some(End *end, char *target) {
     LinkStatus status = link->ops->view(link, &bytes, &nbytes);
     if (status != LINK_DONE)
         return status;
-    nbytes = min_size(nbytes, 1250 * GRAIN_BYTES);
+    nbytes = min_size(nbytes, 625 * GRAIN_BYTES);
     memcpy(target, bytes, nbytes);
     return link->ops->consume(link, nbytes);
 }

@@ -51,7 +51,7 @@ def mutated(value, source):
 
 # ---- Frames on a stream link, into the engine ----
 
-HEADER, GRAIN_BYTES = struct.Struct("QQII"), 32
+HEADER, GRAIN_BYTES = struct.Struct("QQII"), 64
 LENGTHS = [0, 4, 16, 100, 8192, 8196, 65536, 65540, 70000]
 N_GUARD_BYTES, GUARD = 64, 0xA5
 SELECTOR = Selector(TOPOLOGY := Topology(["a", "b"], 1.0, True), 0)

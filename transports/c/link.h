@@ -13,8 +13,8 @@
 enum {
     /* A message up to this size is sent whole or not at all. */
     SMALL_MESSAGE_BYTES = 8 << 10,
-    /* Links cut messages only at multiples of this, so that no element is ever split. */
-    GRAIN_BYTES = 32,
+    /* Links cut messages only at multiples of this, so that no element or vector is split. */
+    GRAIN_BYTES = 64,
 };
 
 typedef enum {

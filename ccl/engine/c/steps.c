@@ -133,12 +133,25 @@ static bool receive_tile(Engine *engine, Run *run, Step *step, size_t nbytes) {
     return true;
 }
 
-static void combine(const Step *step, const char *left, const char *right, char *result,
-                    size_t nbytes) {
+static void run_loop(const Step *step, const char *left, const char *right, char *result,
+                     size_t nbytes) {
     char *args[] = {(char *)left, (char *)right, result};
     intptr_t n_elems = nbytes / step->itemsize;
     intptr_t strides[] = {step->itemsize, step->itemsize, step->itemsize};
     step->loop.function(args, &n_elems, strides, step->loop.data);
+}
+
+/* Some loops give other bits in their vector body and their tail, and where a link cuts a message
+ * depends on timing. So whole grains are one call, and what is left of the tile is always another.
+ */
+static void combine(const Step *step, const char *left, const char *right, char *result,
+                    size_t nbytes) {
+    size_t body_bytes = nbytes & -(size_t)GRAIN_BYTES;
+    if (body_bytes)
+        run_loop(step, left, right, result, body_bytes);
+    if (nbytes > body_bytes)
+        run_loop(step, left + body_bytes, right + body_bytes, result + body_bytes,
+                 nbytes - body_bytes);
 }
 
 static void fold(const Step *step, char *target, size_t nbytes) {
