@@ -101,7 +101,7 @@ def read_spec(argv: Sequence[str]) -> JobSpec:
         signals=[_signal(name) for name in _items(args.signals_to_handle)],
         unwind_s=_delay(args.monitor_interval, "--monitor-interval"),
         grace_s=_delay(grace, "--shutdown-timeout"),
-        output=_output(args, local_size),
+        output=_output(args, local_size, script),
         command=_command(args, script),
     )
 
@@ -251,7 +251,7 @@ def _rendezvous(args: argparse.Namespace) -> Rendezvous | None:
     )
 
 
-def _output(args: argparse.Namespace, local_size: int) -> OutputSpec:
+def _output(args: argparse.Namespace, local_size: int, script: list[str]) -> OutputSpec:
     asked = args.redirects or args.tee
     redirected = _streams(args.redirects or "0", "--redirects", local_size)
     teed = _streams(args.tee or ("3" if args.log_dir and not asked else "0"), "--tee", local_size)
@@ -260,6 +260,8 @@ def _output(args: argparse.Namespace, local_size: int) -> OutputSpec:
         for item in _items(args.local_ranks_filter or "")
     } or set(range(local_size))
     discard = args.log_dir == os.devnull
+    # In our own commands only rank 0 prints, and programs read its tables and JSON.
+    is_ours = (args.module or args.no_python) and script[:1] == ["ccl"]
     return OutputSpec(
         log_dir=None if discard else args.log_dir,
         logged=[0 if discard else redirected[r] | teed[r] for r in range(local_size)],
@@ -267,7 +269,9 @@ def _output(args: argparse.Namespace, local_size: int) -> OutputSpec:
             (STDOUT | STDERR) & (teed[r] | ~redirected[r]) if r in watched else 0
             for r in range(local_size)
         ],
-        label=os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE", "[${rank}] "),
+        label=os.environ.get(
+            "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE", "" if is_ours else "[${rank}] "
+        ),
     )
 
 

@@ -233,6 +233,11 @@ def test_a_launched_job_refuses_a_bad_file_once(tmp_path, line):
     assert "expected a file" in result.err and "rank 1" not in result.err
 
 
+def test_the_launcher_leaves_the_table_unlabelled():
+    result = launching.run(*launching.CCL_RUN, "-n", 2, "-m", "ccl", "bench", "-e", "1K", "-n", 1)
+    assert [row[:2] for row in rows_of(result.out)] == [["1024", "256"]]
+
+
 def test_across_two_hosts(tmp_path):
     tool = "-m", "ccl", "bench", "-b", "1K", "-e", "1M", "-f", 32, "-n", 1, "-J", tmp_path / "json"
     with Network(2) as network:
@@ -244,6 +249,7 @@ def test_across_two_hosts(tmp_path):
             )
         )
     assert (first.status, second.status, second.out) == (0, 0, ""), first.err + second.err
+    assert [row[0] for row in rows_of(first.out)] == ["1024", "32768", "1048576"]
     document = json.loads((tmp_path / "json").read_text())
     assert document["config"]["hosts"] == 2
     assert [row["in_place"]["nwrong"] for row in document["results"]] == [0, 0, 0]
