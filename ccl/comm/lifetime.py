@@ -90,4 +90,9 @@ def _close_and_log(core: "Core", remark: str) -> None:
     try:
         core.close(remark)
     except Error as error:
-        logger.warning("%s was never closed, and had failed: %r", core.label, error)
+        logger.warning(
+            "%s was never closed, and had failed with %s: %s",
+            core.label,
+            type(error).__name__,
+            error,
+        )

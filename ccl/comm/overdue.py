@@ -16,7 +16,7 @@ _SURVEY_S = 0.5
 _MOST_LINES = 8
 
 
-def explain(core: "Core", stall: "Stall", advice: str) -> tuple[str, list[int]]:
+def explain(core: "Core", stall: "Stall", advice: str = "") -> tuple[str, list[int]]:
     """The text, and the ranks that are late. Takes a moment if some rank does not answer.
 
     The advice is about waiting, and is left out where no amount of that would help.

@@ -151,9 +151,9 @@ class Stalls:
         if is_due or has_new_cycle:
             stall.n_warnings += is_due
             stall.cycle_is_reported |= has_new_cycle
-            text, _ = overdue.explain(core, stall, f"It gives up after {stall.timeout_s:g} s.")
+            text, _ = overdue.explain(core, stall)
             if not core.abort.error:  # A failure cuts the survey short, and says more.
-                logger.warning("%s", text)
+                logger.warning("%s\nIt gives up after %g s.", text, stall.timeout_s)
 
     def _ask_around(self, leaders: list[Stall], now: float) -> None:
         slow = [stall for stall in leaders if now - stall.since >= _ASK_AFTER_S]

@@ -223,3 +223,18 @@ def test_a_split_that_is_dropped_or_closed_inside_its_group():
         return len(ccl.comm.lifetime.live_cores()), me.meet()
 
     assert [n_live for n_live, _ in run(job, 2)] == [2, 2]
+
+
+def test_a_dropped_communicator_logs_a_failure_that_nobody_saw():
+    def job(me):
+        comm = me.join()
+        if me.rank == 0:
+            return comm.abort("two\nlines")
+        core = comm._core
+        until(lambda: core.abort.error)
+        del comm
+        return until(lambda: me.warnings)
+
+    (warning,) = run(job, 2)[1]
+    assert "had failed with AbortedError: rank 0 aborted" in warning
+    assert warning.endswith("two\nlines")

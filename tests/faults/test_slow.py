@@ -168,7 +168,7 @@ def test_a_cycle_across_two_communicators(placement):
     ]
     for error, warnings in outcomes[0::2]:
         check(error, ccl.WaitTimeoutError, None, *cycle)
-        assert all(fragment in warnings[0] for fragment in cycle)
+        assert all(fragment in warnings[0] for fragment in [*cycle, "gives up after 60 s"])
         assert "To wait longer" not in str(error)
 
 
