@@ -19,6 +19,7 @@ from ccl.comm.messages import Peer
 from ccl.comm.ragged import Counts
 from ccl.comm.request import Operation
 from ccl.comm.state import State
+from ccl.comm.work import checked_limit
 from ccl.config import Config, checked_int
 from ccl.engine.ops import OpLike
 from ccl.errors import Error, UsageError, WaitTimeoutError
@@ -110,8 +111,9 @@ class Communicator:
         """Block until init has ended, and raise if it failed. Past `timeout`, init goes on."""
         core = self._core
         core.check_caller("wait_ready")
-        if timeout is not None and not core.settled.wait(min(timeout, 1e9)):
-            raise WaitTimeoutError(f"wait_ready: {core.label} is not ready after {timeout:g} s")
+        limit_s = checked_limit(timeout)
+        if timeout is not None and not core.settled.wait(min(limit_s, 1e9)):
+            raise WaitTimeoutError(f"wait_ready: {core.label} is not ready after {limit_s:g} s")
         core.check_usable("wait_ready")
 
     def transport_to(self, peer: int) -> str:

@@ -43,7 +43,7 @@ class Work:
         Past `timeout` seconds this raises WaitTimeoutError, and the call goes on.
         """
         self._check_waitable("Work.wait")
-        if not native.wait(self._runs, True, _checked_limit(timeout)):
+        if not native.wait(self._runs, True, checked_limit(timeout)):
             raise _not_done("Work.wait", [self], timeout)
         return self._outcome()
 
@@ -134,7 +134,7 @@ def wait_any(works: Iterable[Work], timeout: float | None = None) -> int:
         )
     for work in works:
         work._check_waitable("wait_any")
-    deadline = time.monotonic() + _checked_limit(timeout)
+    deadline = time.monotonic() + checked_limit(timeout)
     while True:
         pending = [work._pending_runs() for work in works]
         for index, runs in enumerate(pending):
@@ -145,7 +145,7 @@ def wait_any(works: Iterable[Work], timeout: float | None = None) -> int:
             raise _not_done("wait_any", works, timeout)
 
 
-def _checked_limit(timeout: Any) -> float:
+def checked_limit(timeout: Any) -> float:
     try:
         if timeout is None or timeout >= 0:
             return math.inf if timeout is None else float(timeout)
