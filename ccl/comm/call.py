@@ -51,6 +51,10 @@ class Call:
         return self.name.startswith("send")
 
     @property
+    def is_receive(self) -> bool:
+        return self.name.startswith("recv")
+
+    @property
     def synchronises(self) -> bool:
         return self.name in _SYNCHRONISING and not self.is_refused
 

@@ -217,8 +217,12 @@ class Core:
     def _finish_work(self) -> None:
         self.settled.wait()  # The job looks at the abort flag once a tick.
         runs = self.engine.runs(False)
-        for run in runs:
-            run.cancel()
+        # Receives are cancelled last, since a queued send, ours or a peer's, may yet meet one.
+        with self.stalls.overlooking_receives():
+            native.complete([run for run in runs if not run.call.is_receive])
+            native.wait(runs, True, POLL_INTERVAL_S)  # For messages that are here, and unread.
+            for run in runs:
+                run.cancel()
         native.complete(runs)
         if not self.abort.error:
             mismatch.confirm_last_call(self)

@@ -64,7 +64,7 @@ def _in_collective(core: "Core", stall: "Stall") -> Error | None:
 def _in_message(core: "Core", stall: "Stall", breaks: Breaks) -> Error | None:
     rank, run = stall.waits_for[0], stall.run
     if report := core.reports.of(rank, stall.since):
-        # A closing rank has cancelled its receives, but still finishes its sends.
+        # A closing rank makes no more receives, but still finishes its sends.
         is_unwanted = run.call.is_send and not run.done_bytes and _is_closing(stall, report)
         if _has_said_all(core, rank, breaks) if rank in core.peers.left else is_unwanted:
             return _departure(core, stall, rank, report)

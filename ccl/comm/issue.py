@@ -67,6 +67,9 @@ class Issuer:
             self._core.family.progress.wake()
             return work
         native.complete(work._runs)
+        for run in work._runs:
+            if run.state == native.RUN_CANCELLED:  # By another thread's close.
+                self._core.events.raise_failure(run)
         return work._outcome()
 
     def prepare(self, call: Invocation) -> Work:

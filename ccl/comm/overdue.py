@@ -28,7 +28,7 @@ def explain(core: "Core", stall: "Stall", advice: str = "") -> tuple[str, list[i
         f"in {describe(stall.run)}",
         *(f"  {_whereabouts(core, rank, reports.get(rank))}" for rank in late[:_MOST_LINES]),
     ]
-    if not stall.number and not stall.run.call.is_send:
+    if stall.run.call.is_receive:
         lines += _sends_with_other_tags(core, reports)
     if cycle := deadlock.cycle_behind(core, stall):
         lines.append("This is a deadlock. In this cycle, each waits for the next:")
@@ -71,8 +71,7 @@ def _whereabouts(core: "Core", rank: int, report: Report | None) -> str:
 
 def _sends_with_other_tags(core: "Core", reports: dict[int, Report | None]) -> list[str]:
     """For a late receive: recent sends to this rank under a tag that it has not asked for."""
-    messages = [run for run in core.engine.runs(True) if run.call.is_message]
-    asked_for = {run.tag for run in messages if not run.call.is_send}
+    asked_for = {run.tag for run in core.engine.runs(True) if run.call.is_receive}
     return [
         f"  check the tags: rank {rank} made {send.text}, tag {send.number}, {send.site}"
         for rank, report in reports.items()

@@ -25,5 +25,6 @@ def _read_stack(thread: int) -> str:
     libraries = (*LIBRARY_FOLDERS, *_PYTHONS_OWN)
     frame, callee = sys._current_frames().get(thread), ""
     while frame and frame.f_code.co_filename.startswith(libraries):
-        frame, callee = frame.f_back, f"in {frame.f_code.co_name}() "
+        callee = f"in {frame.f_code.co_name}() "
+        frame = frame.f_back
     return f"{callee}at {frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""

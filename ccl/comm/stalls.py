@@ -8,10 +8,11 @@ elsewhere:
     overdue     who is late, in words
 """
 
+import contextlib
 import dataclasses
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from ccl.comm import dead_ends, deadlock, overdue
@@ -64,6 +65,7 @@ class Stalls:
         self._stalls: dict[Run, Stall] = {}
         self._breaks: Breaks = {}
         self._rest_until = self._next_ask = 0.0
+        self._overlooks_receives = False
 
     def tick(self) -> None:
         now = time.monotonic()
@@ -82,6 +84,15 @@ class Stalls:
         for stall in leaders:
             self._warn_if_due(stall, now - stall.since)
         self._ask_around(leaders, now)
+
+    @contextlib.contextmanager
+    def overlooking_receives(self) -> Iterator[None]:
+        """For `close`: a receive that it is about to cancel needs nobody, and so fails nobody."""
+        self._overlooks_receives = True
+        try:
+            yield
+        finally:
+            self._overlooks_receives = False
 
     def close(self) -> None:
         self._stalls = {}
@@ -110,6 +121,8 @@ class Stalls:
         }
         blocking_ranks = sorted({peer for peer, lane, *_ in ports if lane != native.MESSAGE_LANE})
         runs = [run for run in engine.runs(False) if run.state == native.RUN_PENDING]
+        if self._overlooks_receives:
+            runs = [run for run in runs if not run.call.is_receive]
         # Collectives behind a held one wait for a stream of this rank's, and for no peer.
         is_held = next((run.held for run in runs if not run.call.is_message), False)
         stalls = {}
