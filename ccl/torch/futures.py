@@ -77,7 +77,14 @@ class Futures:
             except RuntimeError:  # The interpreter is exiting, and starts no more threads.
                 _as_completer(complete)
 
+        def wait_in_python() -> None:
+            result()
+            settled.wait()
+
         when_over(hand_over)
+        if is_collective and _in_backward():
+            # This runs before DDP's own wait, which is deaf to Ctrl-C and loses an error's class.
+            torch.autograd.Variable._execution_engine.queue_callback(wait_in_python)
         return future
 
     def keep_order(self) -> None:

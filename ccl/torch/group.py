@@ -6,6 +6,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from datetime import timedelta
 from typing import Any, TypeAlias
 
 import torch
@@ -22,7 +23,7 @@ from ccl.torch import requests
 from ccl.torch.forms import Options, any_form
 from ccl.torch.futures import Futures
 from ccl.torch.registration import BACKEND_NAME
-from ccl.torch.work import Batch, Done, Pending
+from ccl.torch.work import Backlog, Batch, Done, Pending
 
 Tensors: TypeAlias = list[Tensor]
 
@@ -59,6 +60,8 @@ class ProcessGroup(dist.ProcessGroup):
         self._register_backend(torch.device("cpu"), self.BackendType.CUSTOM, None)
         self._comm = comm
         self._name = self._description = ""
+        self._timeout_s: float | None = None  # In place of the config's.
+        self._backlog = Backlog()
         self._batch: list[Done] | None = None
         # On one host a collective is itself work for the cores, so backward gains nothing by
         # running beside it, and the threads in between would only add delay.
@@ -80,6 +83,12 @@ class ProcessGroup(dist.ProcessGroup):
 
     def setGroupDesc(self, description: str) -> None:
         self._description = description
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        """For later calls. Torch's own would pass it to backend objects, and we have none."""
+        if not isinstance(timeout, timedelta) or timeout <= timedelta(0):
+            raise ArgumentError(f"set_timeout: timeout={timeout!r}, expected a timedelta above 0")
+        self._timeout_s = timeout.total_seconds()
 
     # ---- Collectives ----
 
@@ -191,7 +200,9 @@ class ProcessGroup(dist.ProcessGroup):
         try:
             self._comm.close()
         except Error as error:  # Raising would leave torch's tables half cleared, and bar re-init.
-            logger.warning("a process group had failed before it was destroyed: %r", error)
+            kind = type(error).__name__
+            logger.warning("a process group that was destroyed had failed with %s: %s", kind, error)
+        self._backlog.deliver()
         self._futures.close()
 
     def _run(
@@ -214,15 +225,18 @@ class ProcessGroup(dist.ProcessGroup):
             comm._core.issuer.keep_place(name, f"refused: {error}")
             raise ArgumentError(f"rank {comm.rank}: {name}: {error}") from None
         timeout_s = opts.timeout.total_seconds()
-        timeout = timeout_s if timeout_s > 0 else None
+        timeout = timeout_s if timeout_s > 0 else self._timeout_s
         if opts.asyncOp:
             started = [
                 ([call(timeout=timeout, async_op=True) for call in calls], finish)
                 for calls, finish in parts
             ]
-            return self._noted(Pending(outputs, started, self._futures))
+            self._backlog.deliver()
+            return self._noted(Pending(outputs, started, self._futures, self._backlog))
         for calls, finish in parts:
             results = [call(timeout=timeout) for call in calls]
+            if self._backlog.works:
+                self._backlog.deliver()
             if finish:
                 finish(*results)
         return Done(outputs)
@@ -234,9 +248,10 @@ class ProcessGroup(dist.ProcessGroup):
             raise ArgumentError(f"{call.__name__}: got {len(tensors)} tensors, expected one")
         array = requests.view(tensors[0])
         if self._batch is None and _caller_blocks():
-            return Done(tensors, call(array, peer, tag=tag))
-        work = call(array, peer, tag=tag, async_op=True)
-        return self._noted(Pending(tensors, [([work], None)], self._futures, is_collective=False))
+            return Done(tensors, call(array, peer, tag=tag, timeout=self._timeout_s))
+        work = call(array, peer, tag=tag, timeout=self._timeout_s, async_op=True)
+        is_receive = call == self._comm.recv
+        return self._noted(Pending(tensors, [([work], None)], self._futures, is_receive=is_receive))
 
     def _noted(self, work: Pending) -> Pending:
         if self._batch is not None:

@@ -1,5 +1,6 @@
 """What torch gets back from a call."""
 
+import contextlib
 import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -58,27 +59,31 @@ class Pending(Done):
         outputs: list[torch.Tensor],
         parts: Sequence[tuple[Sequence[ccl.Work], Finish | None]],
         futures: Futures,
+        backlog: "Backlog | None" = None,
         *,
-        is_collective: bool = True,
+        is_receive: bool = False,
     ) -> None:
+        """A collective has a `backlog`, and a send or a receive has none."""
         super().__init__(outputs)
         self._works = [work for works, _ in parts for work in works]
         self._unfinished = [(works, finish) for works, finish in parts if finish]
-        self._futures, self._is_collective = futures, is_collective
+        self._futures, self._backlog, self._is_receive = futures, backlog, is_receive
         self._future: TensorFuture | None = None
         self._finishing = threading.Lock()
+        if backlog and self._unfinished:
+            backlog.works[self] = None
 
     def wait(self, timeout: timedelta | None = _NO_TIMEOUT) -> bool:
         """Past `timeout` without one more of the calls ending, raise; they go on."""
         for work in self._works:
             result = work.wait(timeout.total_seconds() if timeout else None)
-            if not self._is_collective:
+            if self._is_receive:
+                if result is None:
+                    raise ccl.UsageError("the group was destroyed before this receive met a send")
                 self._source = result
-        with self._finishing:
-            while self._unfinished:
-                works, finish = self._unfinished[0]
-                finish(*(work.wait() for work in works))
-                del self._unfinished[0]
+        if self._backlog:
+            self._backlog.deliver()
+        self._take_last_steps()
         return True
 
     def is_completed(self) -> bool:
@@ -97,8 +102,16 @@ class Pending(Done):
 
     def get_future(self) -> TensorFuture:
         if self._future is None:
-            self._future = self._futures.make(self.result, self._when_over, self._is_collective)
+            is_collective = self._backlog is not None
+            self._future = self._futures.make(self.result, self._when_over, is_collective)
         return self._future
+
+    def _take_last_steps(self) -> None:
+        with self._finishing:
+            while self._unfinished:
+                works, finish = self._unfinished[0]
+                finish(*(work.wait() for work in works))
+                del self._unfinished[0]
 
     def _is_over(self) -> bool:
         return all(work.done() for work in self._works)
@@ -108,6 +121,25 @@ class Pending(Done):
             self._works[-1]._when_over(callback)  # Collectives end in order.
         else:
             callback()
+
+
+class Backlog:
+    """A group's collectives whose results have yet to be copied to their outputs.
+
+    Scripts drop a work, and rely on a barrier or on waiting for a later one instead.
+    """
+
+    def __init__(self) -> None:
+        self.works: dict[Pending, None] = {}
+
+    def deliver(self) -> None:
+        """Take the last steps of those that are over."""
+        for work in list(self.works):
+            if not work._is_over():  # Collectives end in order.
+                return
+            with contextlib.suppress(Exception):  # Its own `wait` raises that again.
+                work._take_last_steps()
+            self.works.pop(work, None)
 
 
 class Batch(Done):

@@ -221,6 +221,20 @@ def dropped_work_keeps_its_tensors():
 
 
 @case
+def a_later_collective_vouches_for_dropped_work():
+    def destroy(group):
+        dist.barrier()
+        dist.destroy_process_group(group)
+
+    group = dist.new_group()
+    for later in (dist.barrier, functools.partial(waited, dist.barrier), destroy):
+        outs = [torch.zeros(5) for _ in RANKS]
+        dist.all_gather(outs, values(RANK, 5), group, async_op=True)
+        later(group)
+        same(outs, [values(rank, 5) for rank in RANKS])
+
+
+@case
 def sparse_all_reduce():
     def mine(rank):
         rows = [[], [0, 4, 4], [4, 2]][rank]

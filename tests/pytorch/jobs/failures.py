@@ -7,6 +7,7 @@ import os
 import signal
 import tempfile
 import threading
+import time
 import traceback
 from datetime import timedelta
 
@@ -78,10 +79,10 @@ def mismatch_inside_backward():
         group = group_on(n_hosts, rank)
         model = DistributedDataParallel(network(), process_group=group)
         loss = model(batch(0, rank)).sum()
-        with pytest.raises(ccl.MismatchError if n_hosts == 1 or rank else Exception) as caught:
+        with pytest.raises(ccl.MismatchError) as caught:
             line = next_line()
             dist.barrier(group) if rank else loss.backward()
-        assert "MismatchError" in text_of(caught) and text_of(caught).count(line) >= 2
+        assert text_of(caught).count(line) >= 2
 
     for n_hosts in (1, 2):
         forked(job, n_hosts)
@@ -98,12 +99,37 @@ def death_inside_backward():
         else:
             dist.recv(torch.ones(1), 0)
             os.kill(os.getpid(), signal.SIGKILL)
-        with pytest.raises((ccl.RankLostError, RuntimeError)) as caught:
+        with pytest.raises(ccl.RankLostError) as caught:
             loss.backward()
-        assert "RankLostError" in text_of(caught) and "rank 1" in text_of(caught), text_of(caught)
+        assert caught.value.ranks == (1,)
 
     for n_hosts in (1, 2):
         forked(job, n_hosts, killed=[1])
+
+
+@case
+def ctrl_c_inside_backward():
+    def job(rank, n_hosts):
+        group = group_on(n_hosts, rank)
+        model = DistributedDataParallel(network(), process_group=group)
+        loss, comm = model(batch(0, rank)).sum(), ccl.torch.communicator(group)
+        if rank:
+            comm._core.abort.wait(DEADLINE_S)
+            assert isinstance(comm.error, ccl.AbortedError) and comm.error.ranks == (0,)
+            return
+
+        def press():
+            while not any(stall.run.waiting_thread for stall in comm._core.stalls.live()):
+                time.sleep(0.01)
+            os.kill(os.getpid(), signal.SIGINT)
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        threading.Thread(target=press).start()
+        with pytest.raises(KeyboardInterrupt):
+            loss.backward()
+
+    for n_hosts in (1, 2):
+        forked(job, n_hosts)
 
 
 @case
@@ -144,6 +170,36 @@ def timeouts():
             with pytest.raises(ccl.WaitTimeoutError) as caught:
                 dist.barrier(patient, timeout=timedelta(seconds=0.2))
             assert caught.value.ranks == (1,)
+        dist.barrier()
+
+    forked(job)
+
+
+@case
+def set_timeout_holds_for_later_calls():
+    def job(rank):
+        groups = dist.new_group(), dist.new_group()
+        calls = dist.barrier, lambda group: dist.recv(torch.ones(1), 1, group)
+        for group, call in zip(groups, calls, strict=True) if rank == 0 else ():
+            with pytest.raises(ccl.ArgumentError, match="expected a timedelta"):
+                group.set_timeout(5)
+            group.set_timeout(timedelta(seconds=0.2))
+            with pytest.raises(ccl.WaitTimeoutError, match="for rank 1"):
+                call(group)
+        dist.barrier()
+
+    forked(job)
+
+
+@case
+def a_receive_that_destroy_cancelled_is_no_success():
+    def job(rank):
+        group = dist.new_group()
+        if rank == 0:
+            work = dist.irecv(torch.ones(1), 1, group)
+            dist.destroy_process_group(group)
+            with pytest.raises(ccl.UsageError, match="destroyed before this receive"):
+                work.wait()
         dist.barrier()
 
     forked(job)
