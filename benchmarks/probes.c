@@ -13,7 +13,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "streaming_copy.h"
+#include "copy.h"
 
 enum { LARGEST_BYTES = 128 << 20, N_BATCHES = 5 };
 
@@ -60,7 +60,7 @@ static void copy_fresh(size_t nbytes) {
     static int turn;
     char *halves[] = {shared->buffers[turn], shared->buffers[!turn]};
     size_t half_bytes = nbytes / 2, at = me * half_bytes, from = !me * half_bytes;
-    (nbytes > 4 << 20 ? streaming_copy : memcpy)(halves[1] + at, halves[0] + from, half_bytes);
+    (nbytes > 4 << 20 ? streaming_copy : cached_copy)(halves[1] + at, halves[0] + from, half_bytes);
     turn = !turn;
     meet();
 }

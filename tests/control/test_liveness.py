@@ -7,7 +7,8 @@ import pytest
 from support.control import greet, start_all, wait_until
 
 QUICK_SILENCE = "from ccl.bootstrap.control import sockets; sockets.SILENCE_LIMIT_S = 1"
-FORK = "if not {}(): os.read(0, 1); os._exit(0)"  # The child lives until the test is over.
+# The child lives until the test hangs up. It must not read, or it would take the parent's orders.
+FORK = "if not {}(): import select; p = select.poll(); p.register(0, 0); p.poll(); os._exit(0)"
 
 
 def test_a_killed_process_is_lost_though_its_forked_child_lives(pair):

@@ -33,10 +33,12 @@ def check(comm):
 def lose(comm, victims):
     """They die in the middle of a call, and the others learn of it."""
     with pytest.raises(ccl.RankLostError):
-        comm.barrier()
-        work = comm.all_reduce(values(comm.rank, 500_000), async_op=True)
-        if comm.rank in victims:
-            die()
+        try:
+            comm.barrier()
+            work = comm.all_reduce(values(comm.rank, 500_000), async_op=True)
+        finally:  # One victim may hear of another's death before it gets here.
+            if comm.rank in victims:
+                die()
         work.wait()
         comm.barrier()
 

@@ -6,8 +6,8 @@
 #include <sys/eventfd.h>
 #include <sys/uio.h>
 
+#include "copy.h"
 #include "shm_queue.h"
-#include "streaming_copy.h"
 
 enum {
     /* A staged message is cut into about eight fragments, so that the reader starts early. */
@@ -122,7 +122,7 @@ static LinkStatus send_staged(ShmLink *self, Message *message) {
         if (message->way == WAY_STREAMED)
             streaming_copy(stage, message->payload + message->sent_bytes, nbytes);
         else
-            memcpy(stage, message->payload + message->sent_bytes, nbytes);
+            cached_copy(stage, message->payload + message->sent_bytes, nbytes);
         slot->nbytes = nbytes;
         slot->offset = start % ARENA_BYTES;
         publish(self, slot, FRAGMENT_STAGED, message);
@@ -332,7 +332,7 @@ static LinkStatus shm_read(Link *link, char *target, size_t *nbytes) {
         return status;
     *nbytes = self->fragment_bytes;
     if (self->fragment != target)
-        (link->bypasses_cache ? streaming_copy : memcpy)(target, self->fragment, *nbytes);
+        (link->bypasses_cache ? streaming_copy : cached_copy)(target, self->fragment, *nbytes);
     return shm_consume(link, *nbytes);
 }
 

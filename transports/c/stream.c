@@ -9,6 +9,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "copy.h"
+
 enum {
     OUTBOX_BYTES = 64 << 10,
     INBOX_BYTES = 256 << 10,
@@ -148,7 +150,7 @@ static LinkStatus stream_read(Link *link, char *target, size_t *nbytes) {
     StreamLink *self = (StreamLink *)link;
     if (buffered(self)) {
         *nbytes = min_size(buffered(self), link->unread_bytes);
-        memcpy(target, self->inbox + self->in_start, *nbytes);
+        cached_copy(target, self->inbox + self->in_start, *nbytes);
         return stream_consume(link, *nbytes);
     }
     ssize_t got = self->io->read(self->stream, target, link->unread_bytes);

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "copy.h"
 #include "link.h"
 
 static inline void copy_each(char *to, ptrdiff_t to_stride, const char *from, ptrdiff_t from_stride,
@@ -82,7 +83,7 @@ void layout_unpack(const Layout *layout, char *array, size_t offset_bytes, const
     if (!nbytes)
         return;
     if (layout_is_plain(layout)) {
-        memcpy(array + offset_bytes, plain, nbytes);
+        cached_copy(array + offset_bytes, plain, nbytes);
     } else if (!layout->swap_bytes) {
         walk(layout, array, offset_bytes, (char *)plain, nbytes, false);
     } else {

@@ -3,8 +3,8 @@
  * Each message is one tile of one step. Its header holds the run's signature and the step's whole
  * length, so a peer that is in another call, or counts differently, is caught before any of its
  * payload is used. */
+#include "copy.h"
 #include "engine.h"
-#include "streaming_copy.h"
 
 /* An n-way reduction folds this much at a time, so that the partial result stays in the L1 cache.
  */
@@ -243,7 +243,7 @@ static void run_local_step(Engine *engine, Run *run, Step *step, size_t n_elems)
     if (step->kind == STEP_APPLY)
         apply(step, source, target, n_elems);
     else if (target != source)
-        (bypasses_cache(run, step) ? streaming_copy : memcpy)(target, source, nbytes);
+        (bypasses_cache(run, step) ? streaming_copy : cached_copy)(target, source, nbytes);
 }
 
 /* ---- Rounds ---- */

@@ -8,8 +8,9 @@ enum {
     N_UNTIMED_TILES = 6,
     /* A sample is two tiles, since a rank may be the root of every other call. */
     TILES_PER_METHOD = N_UNTIMED_TILES + 2 * N_SAMPLES,
-    /* One tile in this many belongs to a trial. */
-    TRIAL_SHARE = 32,
+    /* The pause after a trial, in trials. It starts at none, as the first trial meets cold pages.
+     */
+    LONGEST_PAUSE = 32,
 };
 
 int64_t now_ns(void) {
@@ -52,6 +53,9 @@ static void record(Trial *trial, double ns_per_elem) {
 void trial_end_tile(Trial *trial, size_t n_elems) {
     if (is_under_way(trial))
         record(trial, (double)(now_ns() - trial->began_ns) / (n_elems ? n_elems : 1));
-    if (++trial->n_tiles == trial->n_methods * TILES_PER_METHOD * TRIAL_SHARE)
-        trial->n_tiles = 0;
+    if (++trial->n_tiles < trial->n_methods * TILES_PER_METHOD * (1 + trial->pause))
+        return;
+    trial->n_tiles = 0;
+    if (trial->pause < LONGEST_PAUSE)
+        trial->pause = trial->pause ? 2 * trial->pause : 1;
 }

@@ -17,6 +17,7 @@ enum { MAX_METHODS = 8, N_SAMPLES = 5 };
 typedef struct {
     int methods[MAX_METHODS];
     unsigned n_methods, best;
+    unsigned pause;
     unsigned n_tiles; /* Since the latest trial began. */
     int64_t began_ns;
     double samples[N_SAMPLES], scores[MAX_METHODS];
