@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ccl.comm.collectives import ALL_REDUCE, BROADCAST, REDUCE
+from ccl.comm.collectives import BROADCAST, REDUCE
 from ccl.comm.group import open_group, open_groups
 from ccl.comm.intake import Array
 from ccl.comm.issue import Invocation, present, take_operands
@@ -40,22 +40,18 @@ def dispatch(
     async_op: object,
     subject: object = None,
 ) -> Any:
-    """Takes the calls that are not in the engine's cache, which knows only numpy arrays."""
+    """Takes the calls that are not in the engine's cache."""
     if type(x) is not Tensor:
         if type(out) is not Tensor:
             call = operation, x, out, op, peer, detail, timeout
             return core.issuer.issue(call, async_op, subject)
     # A blocking call may as well run now, as one on the tensors' memory.
     elif async_op is False and not open_group():
-        if operation is ALL_REDUCE and out is None and inline_arrays(core.device, x, x):
-            subject = x._id, x.name  # The commonest call, by the shortest way.
-            core.engine.call(operation, x._array, None, op, None, None, timeout, False, subject)
-            return x
         written = x if out is None and operation.in_place else out
         if type(written) is Tensor or (out is None and _is_cheap_on_host(core, operation, x)):
             reads_only = operation in _ONE_SIDED and (peer == core.rank) == (operation is BROADCAST)
-            if inline_arrays(core.device, x, None if reads_only else written):
-                view, subject = None if out is None else out._array, (x._id, x.name)
+            if subject := inline_arrays(core.device, x, None if reads_only else written):
+                view = None if out is None else out._array
                 result = core.engine.call(
                     operation, x._array, view, op, peer, detail, timeout, False, subject
                 )

@@ -117,6 +117,10 @@ class Engine:
     def __new__(cls, doorbell: int) -> Engine: ...
     handler: _Handler
     issue: Callable[..., Any]
+    wrapper_type: type
+    """Objects of this type stand for their `_array` in the cache, whenever `admit` agrees."""
+    admit: Callable[[Any, Any], object]
+    """Gets the wrappers that a call reads and writes, and gives the run's subject, or None."""
     crowded: bool
     n_collectives: int
     last_thread: int

@@ -63,19 +63,22 @@ def empty_on(device: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Tenso
     return Tensor(shape, dtype, device=device)
 
 
-def inline_arrays(device: int, read: Tensor | None, written: Tensor | None) -> bool:
-    """Whether a blocking collective may simply run now on `_array`; if so, counts the write."""
+def inline_arrays(device: int, read: Tensor, written: Tensor | None) -> tuple[int, object] | None:
+    """The id and name of `read`, if a blocking collective may simply run now on `_array`.
+
+    The write has then been counted.
+    """
     if (
         not runtime.plain
         or runtime.thread.lanes
-        or (read is not None and read._device != device)
+        or read._device != device
         or (written is not read and written is not None and written._device != device)
         or runtime.devices[device].default_lane.awaited
     ):
-        return False
+        return None
     if written is not None:
         written._storage._usage.version += 1
-    return True
+    return read._id, read.name
 
 
 def launch(

@@ -146,7 +146,6 @@ def test_the_inline_path_is_refused_whenever_something_must_come_first(hold):
     t, stream = npu.ones(1), npu.Stream()
     assert external.inline_arrays(0, t, t)
     assert not external.inline_arrays(1, t, None)
-    assert not external.inline_arrays(1, None, t)
     with npu.stream(stream):
         assert not external.inline_arrays(0, t, t)
     npu.current_stream().wait_stream(stream)

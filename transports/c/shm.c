@@ -13,6 +13,8 @@ enum {
     /* A staged message is cut into about eight fragments, so that the reader starts early. */
     MIN_FRAGMENT_BYTES = SMALL_MESSAGE_BYTES,
     MAX_FRAGMENT_BYTES = 64 << 10,
+    MIN_LAP_BYTES = 64 << 10,
+    MESSAGES_PER_LAP = 4,
     BOUNCE_BYTES = 128 << 10,
     N_SEGMENTS = 64,
 };
@@ -104,6 +106,19 @@ static LinkStatus send_inline(ShmLink *self, Message *message) {
     return LINK_DONE;
 }
 
+/* Where the next fragment starts. It never wraps round the arena's end; and while the reader keeps
+ * up, only as much of the arena is touched as a few such messages need. */
+static uint64_t find_room(ShmLink *self, size_t room, size_t message_bytes) {
+    size_t end = self->arena_head % ARENA_BYTES + room;
+    uint64_t next_lap = self->arena_head + -self->arena_head % ARENA_BYTES;
+    if (end > ARENA_BYTES)
+        return next_lap;
+    if (end <= MIN_LAP_BYTES || end <= MESSAGES_PER_LAP * message_bytes)
+        return self->arena_head;
+    look_for_releases(self);
+    return seems_to_have_room(self, next_lap + 2 * message_bytes) ? next_lap : self->arena_head;
+}
+
 static LinkStatus send_staged(ShmLink *self, Message *message) {
     size_t total = message->header.nbytes;
     size_t most = min_size(total / 8 & -(size_t)4096, MAX_FRAGMENT_BYTES);
@@ -112,9 +127,7 @@ static LinkStatus send_staged(ShmLink *self, Message *message) {
     while (message->sent_bytes < total) {
         size_t nbytes = min_size(total - message->sent_bytes, most);
         size_t room = (nbytes + APART_BYTES - 1) & -(size_t)APART_BYTES;
-        uint64_t start = self->arena_head;
-        if (start % ARENA_BYTES + room > ARENA_BYTES) /* A fragment never wraps round. */
-            start += ARENA_BYTES - start % ARENA_BYTES;
+        uint64_t start = find_room(self, room, total);
         Slot *slot = claim_slot(self, start + room);
         if (!slot)
             return wait_for_reader(self);

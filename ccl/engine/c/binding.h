@@ -23,6 +23,7 @@ typedef struct {
 
 extern _Thread_local ThreadState this_thread;
 extern unsigned fork_generation;
+extern PyObject *wrapped_array_name;
 extern PyObject *segment_spans;   /* ccl.segment.SPANS */
 extern PyObject *library_folders; /* Code in these is not the caller that errors should cite. */
 

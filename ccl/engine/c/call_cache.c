@@ -188,11 +188,11 @@ static PyObject *result_for(const CachedCall *entry, PyObject *const *args) {
 }
 
 /* NULL with no exception if Python must deal with the call. */
-static Run *prepare(Engine *engine, PyObject *const *args) {
+static Run *prepare(Engine *engine, PyObject *const *args, bool may_allocate) {
     if (engine->fork_generation != fork_generation || this_thread.waiting)
         return NULL;
     CachedCall *entry = look_up(engine, args);
-    if (!entry)
+    if (!entry || (entry->result == RESULT_NEW && !may_allocate))
         return NULL;
     /* The detail is a message's tag, or something that makes a collective ragged. */
     long tag =
@@ -211,8 +211,30 @@ static Run *prepare(Engine *engine, PyObject *const *args) {
     return run;
 }
 
+/* The same for wrappers of arrays, if Python admits them, which also names the run's subject. */
+static Run *prepare_wrapped(Engine *engine, PyObject *const *args) {
+    PyObject *x = args[ARG_X], *out = args[ARG_OUT], *views[ARG_TIMEOUT + 1];
+    if (out != Py_None && !Py_IS_TYPE(out, Py_TYPE(x)))
+        return NULL;
+    memcpy(views, args, sizeof views);
+    views[ARG_X] = PyObject_GetAttr(x, wrapped_array_name);
+    views[ARG_OUT] = out == Py_None ? Py_NewRef(out) : PyObject_GetAttr(out, wrapped_array_name);
+    Run *run = views[ARG_X] && views[ARG_OUT] ? prepare(engine, views, false) : NULL;
+    if (run && run->result != Py_None)
+        Py_SETREF(run->result, Py_NewRef(run->result == views[ARG_OUT] ? out : x));
+    Py_XDECREF(views[ARG_X]);
+    Py_XDECREF(views[ARG_OUT]);
+    if (!run)
+        return NULL;
+    PyObject *uses[] = {x, run->plan->writes_target ? run->result : Py_None};
+    run->subject = PyObject_Vectorcall(engine->admit, uses, 2, NULL);
+    if (!run->subject || run->subject == Py_None)
+        Py_CLEAR(run);
+    return run;
+}
+
 PyObject *engine_prepare(Engine *engine, PyObject *const *args, Py_ssize_t n_args) {
-    Run *run = takes(n_args, ARG_TIMEOUT + 1) ? prepare(engine, args) : NULL;
+    Run *run = takes(n_args, ARG_TIMEOUT + 1) ? prepare(engine, args, true) : NULL;
     if (run)
         note_caller(run);
     return run || PyErr_Occurred() ? (PyObject *)run : Py_NewRef(Py_None);
@@ -221,13 +243,17 @@ PyObject *engine_prepare(Engine *engine, PyObject *const *args, Py_ssize_t n_arg
 PyObject *engine_call(Engine *engine, PyObject *const *args, Py_ssize_t n_args) {
     if (n_args != ARG_SUBJECT + 1 && !takes(n_args, ARG_ASYNC + 1))
         return NULL;
-    Run *run = args[ARG_ASYNC] == Py_False && !this_thread.grouping ? prepare(engine, args) : NULL;
+    Run *run = NULL;
+    if (args[ARG_ASYNC] == Py_False && !this_thread.grouping)
+        run = (PyObject *)Py_TYPE(args[ARG_X]) == engine->wrapper_type
+                  ? prepare_wrapped(engine, args)
+                  : prepare(engine, args, true);
     if (!run)
         return PyErr_Occurred() ? NULL : PyObject_Vectorcall(engine->issue, args, n_args, NULL);
     bool receives = run->plan->kind == PLAN_RECEIVE;
     PyObject *result = Py_NewRef(run->result);
     if (n_args > ARG_SUBJECT)
-        run->subject = Py_NewRef(args[ARG_SUBJECT]);
+        Py_XSETREF(run->subject, Py_NewRef(args[ARG_SUBJECT]));
     submit(run);
     ring_doorbell(engine);
     if (wait_for_new_run(run) < 0)

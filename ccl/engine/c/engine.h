@@ -87,6 +87,7 @@ typedef struct {
     PyObject *call; /* For people: what was asked for. */
     uint64_t hash;  /* For peers: the same. */
     Layout layouts[2];
+    bool writes_target;
     size_t nbytes[2];    /* Of the source and the target. */
     PyObject *trials[2]; /* For private memory and for segments; NULL if it is simply staged. */
 
@@ -226,6 +227,7 @@ struct Engine {
     /* Fixed until it is closed. */
     PyObject *handler; /* Serves events. */
     PyObject *issue;   /* Takes the calls that are not in the cache. */
+    PyObject *wrapper_type, *admit;
     int doorbell;
     bool crowded; /* Ranks outnumber cores. */
     unsigned fork_generation;

@@ -8,7 +8,7 @@
 
 _Thread_local ThreadState this_thread;
 unsigned fork_generation;
-PyObject *segment_spans, *library_folders;
+PyObject *segment_spans, *library_folders, *wrapped_array_name;
 
 /* The items as a tuple, which no other thread can change while we wait. */
 static PyObject *tuple_of(PyObject *items, PyTypeObject *type) {
@@ -146,6 +146,7 @@ static int fill_module(PyObject *module) {
     segment_spans = segment ? PyObject_GetAttrString(segment, "SPANS") : NULL;
     Py_XDECREF(segment);
     if (!segment_spans || PyArray_ImportNumPyAPI() < 0 || !(library_folders = PyList_New(0)) ||
+        !(wrapped_array_name = PyUnicode_InternFromString("_array")) ||
         PyModule_AddObjectRef(module, "LIBRARY_FOLDERS", library_folders) < 0 ||
         PyModule_AddType(module, &EngineType) < 0 || PyModule_AddType(module, &PlanType) < 0 ||
         PyModule_AddType(module, &RunType) < 0 || PyModule_AddType(module, &TrialType) < 0)

@@ -89,6 +89,7 @@ static bool read_rounds(Plan *plan, PyObject *rounds) {
             if (!read_step(plan, PyTuple_GET_ITEM(round, j), step))
                 return false;
             step->ends_round = j + 1 == PyTuple_GET_SIZE(round);
+            plan->writes_target |= step->target.region == REGION_TARGET;
             if (step->n_elems > plan->longest_elems)
                 plan->longest_elems = step->n_elems;
         }
@@ -117,6 +118,7 @@ static PyObject *plan_new(PyTypeObject *type, PyObject *args, PyObject *keywords
     self->engine = (Engine *)Py_NewRef(engine);
     self->call = Py_NewRef(call);
     self->kind = kind;
+    self->writes_target = kind == PLAN_RECEIVE;
     self->trials[0] = Py_XNewRef(trials[0]);
     self->trials[1] = Py_XNewRef(trials[1]);
     if (!read_layout(layouts[0], &self->layouts[REGION_SOURCE]) ||
