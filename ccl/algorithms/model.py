@@ -9,7 +9,8 @@ from ccl.algorithms.topology import Topology
 MAX_TILED_BYTES = 24 << 20
 """The most that one tile of all of a rank's chunks may come to."""
 _TILE_ALIGNMENT = 64
-_HOST_TILES = (256 << 10,)  # Small enough to stay in the cache between rounds.
+_HOST_TILES: tuple[int, ...] = (256 << 10,)  # Small enough to stay in the cache between rounds.
+_LOOPBACK_TILES = (1 << 20,)  # Each write to a socket costs some microseconds.
 _NETWORK_TILES = (256 << 10, 1 << 20, 4 << 20)
 
 
@@ -72,7 +73,8 @@ class Model:
         """For this very size, with the best tile that suits the links and the bound on memory."""
         profile = self.profile(algorithm)
         largest = max(MAX_TILED_BYTES // profile.most_chunks // _TILE_ALIGNMENT, 1)
-        tiles = _NETWORK_TILES if len(self._topology.hosts) > 1 else _HOST_TILES
+        local_tiles = _LOOPBACK_TILES if self._topology.network_only else _HOST_TILES
+        tiles = _NETWORK_TILES if len(self._topology.hosts) > 1 else local_tiles
         allowed = (min(tile, largest * _TILE_ALIGNMENT) for tile in tiles)
         return min(Estimate(profile.time_us(nbytes, tile), tile) for tile in allowed)
 

@@ -18,6 +18,7 @@ from ccl.comm.issue import Issuer
 from ccl.comm.messages import Peer
 from ccl.comm.ragged import Counts
 from ccl.comm.request import Operation
+from ccl.comm.shortcuts import shortcut
 from ccl.comm.state import State
 from ccl.comm.work import checked_limit
 from ccl.config import Config, checked_int
@@ -39,7 +40,7 @@ class Communicator:
     def __init__(self, core: Core) -> None:
         if not isinstance(core, Core):
             raise UsageError("make a Communicator with ccl.init() or ccl.comm_init_rank()")
-        self._core = core
+        self._core, self._engine = core, core.engine
         self._call = core.engine.call
         core.issuer, core.handle = Issuer(core), weakref.ref(self)
         core.engine.issue = functools.partial(device.dispatch, core)
@@ -126,6 +127,7 @@ class Communicator:
 
     # ---- Collectives ----
 
+    @shortcut(ALL_REDUCE)
     def all_reduce(
         self,
         x: Any,
@@ -138,6 +140,7 @@ class Communicator:
         """Reduce all ranks' x, element by element, into `out` or else x."""
         return self._call(ALL_REDUCE, x, out, op, None, None, timeout, async_op)
 
+    @shortcut(collectives.REDUCE)
     def reduce(
         self,
         x: Any,
@@ -168,12 +171,14 @@ class Communicator:
         operation = collectives.EXCLUSIVE_SCAN if exclusive else collectives.SCAN
         return self._call(operation, x, out, op, None, None, timeout, async_op)
 
+    @shortcut(BROADCAST)
     def broadcast(
         self, x: Any, root: int = 0, *, timeout: float | None = None, async_op: bool = False
     ) -> Any:
         """Overwrite x with the root's."""
         return self._call(BROADCAST, x, None, None, root, None, timeout, async_op)
 
+    @shortcut(ragged.ALL_GATHER)
     def all_gather(
         self,
         x: Any,
@@ -190,6 +195,7 @@ class Communicator:
         )
         return self._call(ragged.ALL_GATHER, x, out, None, None, detail, timeout, async_op)
 
+    @shortcut(ragged.GATHER)
     def gather(
         self,
         x: Any,
@@ -207,6 +213,7 @@ class Communicator:
         )
         return self._call(ragged.GATHER, x, out, None, root, detail, timeout, async_op)
 
+    @shortcut(collectives.REDUCE_SCATTER)
     def reduce_scatter(
         self,
         x: Any,
@@ -220,6 +227,7 @@ class Communicator:
         """Reduce all ranks' x, cut that along axis 0, and keep this rank's share."""
         return self._call(collectives.REDUCE_SCATTER, x, out, op, None, counts, timeout, async_op)
 
+    @shortcut(ragged.SCATTER)
     def scatter(
         self,
         x: Any,
@@ -236,6 +244,7 @@ class Communicator:
         """
         return self._call(ragged.SCATTER, x, out, None, root, counts, timeout, async_op)
 
+    @shortcut(ragged.ALL_TO_ALL)
     def all_to_all(
         self,
         x: Any,
@@ -255,12 +264,14 @@ class Communicator:
         detail = None if is_even else Counts(send_counts, recv_counts, return_counts)
         return self._call(ragged.ALL_TO_ALL, x, out, None, None, detail, timeout, async_op)
 
+    @shortcut(collectives.BARRIER)
     def barrier(self, *, timeout: float | None = None, async_op: bool = False) -> Any:
         """Wait until every rank has called this."""
         return self._call(collectives.BARRIER, None, None, None, None, None, timeout, async_op)
 
     # ---- Sends and receives ----
 
+    @shortcut(messages.SEND)
     def send(
         self,
         x: Any,
@@ -273,6 +284,7 @@ class Communicator:
         """Send x. It may wait for the matching receive, at any size."""
         return self._call(messages.SEND, x, None, None, dst, tag, timeout, async_op)
 
+    @shortcut(messages.RECV)
     def recv(
         self,
         x: Any,

@@ -172,6 +172,20 @@ class Engine:
     def blocked_ports(self) -> list[tuple[int, int, bool, bool]]:
         """Peer, lane, and whether reading and writing are broken. For the driver's thread only."""
 
+@final
+class Shortcut:
+    """Stands in for a method that only hands its arguments to `self._engine.call`."""
+
+    def __new__(
+        cls,
+        method: Callable[..., Any],
+        names: tuple[str, ...],
+        slots: bytes,
+        defaults: tuple[object, ...],
+        n_positional: int,
+        /,
+    ) -> Shortcut: ...
+
 def submit(runs: Iterable[Run], /) -> None:
     """Give the runs their places, with no other thread's in between."""
 

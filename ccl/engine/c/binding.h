@@ -14,7 +14,20 @@
 #include <numpy/arrayobject.h>
 #include <structmember.h>
 
-extern PyTypeObject EngineType, PlanType, RunType, TrialType;
+extern PyTypeObject EngineType, PlanType, RunType, ShortcutType, TrialType;
+
+/* The arguments that all calls share, in order. */
+enum {
+    ARG_OPERATION,
+    ARG_X,
+    ARG_OUT,
+    ARG_OP,
+    ARG_PEER,
+    ARG_DETAIL,
+    ARG_TIMEOUT,
+    ARG_ASYNC,
+    ARG_SUBJECT
+};
 
 typedef struct {
     bool waiting;  /* Python code that runs now is a signal handler, or serves an event. */

@@ -5,19 +5,6 @@
 
 enum { MAX_KEY_AXES = 6, N_PROBES = 4 };
 
-/* The arguments that all calls share, in order. */
-enum {
-    ARG_OPERATION,
-    ARG_X,
-    ARG_OUT,
-    ARG_OP,
-    ARG_PEER,
-    ARG_DETAIL,
-    ARG_TIMEOUT,
-    ARG_ASYNC,
-    ARG_SUBJECT
-};
-
 typedef struct {
     PyObject *operation, *op, *dtypes[2]; /* By identity: an entry keeps them alive. */
     intptr_t peer;

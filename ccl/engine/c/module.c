@@ -149,7 +149,8 @@ static int fill_module(PyObject *module) {
         !(wrapped_array_name = PyUnicode_InternFromString("_array")) ||
         PyModule_AddObjectRef(module, "LIBRARY_FOLDERS", library_folders) < 0 ||
         PyModule_AddType(module, &EngineType) < 0 || PyModule_AddType(module, &PlanType) < 0 ||
-        PyModule_AddType(module, &RunType) < 0 || PyModule_AddType(module, &TrialType) < 0)
+        PyModule_AddType(module, &RunType) < 0 || PyModule_AddType(module, &ShortcutType) < 0 ||
+        PyModule_AddType(module, &TrialType) < 0)
         return -1;
     for (size_t i = 0; i < Py_ARRAY_LENGTH(constants); i++)
         if (PyModule_AddIntConstant(module, constants[i].name, constants[i].value) < 0)
