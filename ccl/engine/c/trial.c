@@ -5,12 +5,13 @@
 
 enum {
     /* Queues and caches take this many tiles to settle after a change of method. */
-    N_UNTIMED_TILES = 6,
+    N_UNTIMED_TILES = 4,
     /* A sample is two tiles, since a rank may be the root of every other call. */
     TILES_PER_METHOD = N_UNTIMED_TILES + 2 * N_SAMPLES,
     /* The pause after a trial, in trials. It starts at none, as the first trial meets cold pages.
      */
-    LONGEST_PAUSE = 32,
+    SECOND_PAUSE = 8,
+    LONGEST_PAUSE = 64,
 };
 
 int64_t now_ns(void) {
@@ -43,10 +44,11 @@ static void record(Trial *trial, double ns_per_elem) {
     *sample = tile % 2 ? *sample + ns_per_elem : ns_per_elem;
     if (tile + 1 < TILES_PER_METHOD)
         return;
-    /* The median, so that a late peer or a lost time slice does not decide. */
+    /* The median, so that a late peer or a lost time slice does not decide. Noise alone
+     * should not either, so a later method must win by a margin. */
     qsort(trial->samples, N_SAMPLES, sizeof *trial->samples, compare);
     trial->scores[method] = trial->samples[N_SAMPLES / 2];
-    if (method == 0 || trial->scores[method] < trial->scores[trial->best])
+    if (method == 0 || trial->scores[method] < 0.95 * trial->scores[trial->best])
         trial->best = method;
 }
 
@@ -56,6 +58,5 @@ void trial_end_tile(Trial *trial, size_t n_elems) {
     if (++trial->n_tiles < trial->n_methods * TILES_PER_METHOD * (1 + trial->pause))
         return;
     trial->n_tiles = 0;
-    if (trial->pause < LONGEST_PAUSE)
-        trial->pause = trial->pause ? 2 * trial->pause : 1;
+    trial->pause = trial->pause ? LONGEST_PAUSE : SECOND_PAUSE;
 }

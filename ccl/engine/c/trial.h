@@ -12,7 +12,7 @@
 
 /* A method is a Way for what is sent, perhaps with this flag for what is written here. */
 enum { BYPASS_CACHE = 1 << 4 };
-enum { MAX_METHODS = 8, N_SAMPLES = 5 };
+enum { MAX_METHODS = 4, N_SAMPLES = 3 };
 
 typedef struct {
     int methods[MAX_METHODS];
