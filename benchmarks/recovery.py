@@ -57,7 +57,8 @@ class Rank:
                     return
                 child = comm.shrink()
             self.tell("child", parent=comm.hash, hash=child.hash)
-            comm.close()
+            with contextlib.suppress(ccl.RankLostError):  # The child will report that too.
+                comm.close()
             comm = child
 
     def tell(self, kind: str, **fields: object) -> None:

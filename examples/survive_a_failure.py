@@ -6,6 +6,7 @@ Rank 0 kills itself in step 20, so `ccl run` reports that and ends with status 1
 at most one step, and end with the weights that a job without a failure would have found.
 """
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -84,8 +85,9 @@ class Trainer:
         self.step, self.weights = self.comm.broadcast_object((self.step, self.weights))
 
     def switch_to(self, child: ccl.Communicator) -> None:
-        self.comm.close()
-        self.comm = child
+        parent, self.comm = self.comm, child
+        with contextlib.suppress(ccl.RankLostError):  # The child will report that too.
+            parent.close()
 
     def error(self) -> float:
         return float(np.linalg.norm(self.weights - TRUE_WEIGHTS))
