@@ -9,13 +9,9 @@ _MIN_UNCACHED_BYTES = 8 << 20
 """From here results bypass the cache. No trial can tell: a cached write is paid for much later."""
 
 
-def trials_for(nbytes: int, is_message: bool) -> tuple[Trial, Trial]:
-    """For buffers in private memory, and in segments. The first method wins ties.
-
-    A send or a receive is not timed, and always takes the first.
-    """
+def trials_for(nbytes: int) -> tuple[Trial, Trial]:
+    """For buffers in private memory, and in segments. A send takes the first method."""
     bypass = BYPASS_CACHE if nbytes >= _MIN_UNCACHED_BYTES else 0
     copied = [WAY_STAGED | bypass, WAY_STREAMED | bypass]
     pulled = [WAY_PULLED | bypass] if nbytes >= _MIN_PULLED_BYTES else []
-    mapped = [WAY_MAPPED | bypass]
-    return Trial(*copied, *pulled), Trial(*(mapped if is_message else copied + mapped))
+    return Trial(*copied, *pulled), Trial(WAY_MAPPED | bypass, *copied)

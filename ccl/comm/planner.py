@@ -130,7 +130,7 @@ class Planner:
         if nbytes < MIN_TRIED_BYTES:
             return {}
         if (key := (collective, nbytes.bit_length())) not in self._trials:
-            self._trials[key] = trials_for(nbytes, is_message=collective is None)
+            self._trials[key] = trials_for(nbytes)
         return {"trials": self._trials[key]}
 
     def _must_compute_once(self, call: Call, kernel: Kernel | None) -> bool:
