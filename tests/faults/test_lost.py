@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import ccl
-from ccl.bootstrap import hosting
+from ccl.bootstrap import checkin
 from ccl.comm import dead_ends, init_job
 from ccl.engine._engine import MESSAGE_LANE
 from support.every_call import COLLECTIVES, MESSAGES, share_of, then_barrier
@@ -94,10 +94,17 @@ def test_killed_after_checking_in(placement, victim):
         unique_id = me.new_id()
         if me.rank == 3:  # Keeps init from ending.
             return me.expect("over")
+
+        def note(visit, name, value):  # The root answers a check-in with whose process it is in.
+            vars(visit)[name] = value
+            if (name, value) == ("_host_rank", 0):
+                me.post(f"answered-{me.rank}")
+
+        checkin._Visit.__setattr__ = note
         comm = ccl.comm_init_rank(4, unique_id, me.rank, ccl.Config(blocking=False))
         if me.rank == 0:
-            (root,) = hosting._roots.values()
-            until(lambda: len(root._registry._waiting) == 3)
+            for rank in range(3):
+                me.expect(f"answered-{rank}")
             me.signal(victim, signal.SIGKILL)
         error = caught(comm.wait_ready)
         me.post("over")
