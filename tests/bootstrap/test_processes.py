@@ -109,7 +109,8 @@ def test_a_rank_0_that_failed_stays_for_late_comers(tmp_path):
 
 def test_cycles_leak_nothing_and_a_forked_child_gets_its_own_root():
     run("""
-        import time
+        import time, warnings
+        warnings.filterwarnings("ignore", "This process .* is multi-threaded")  # From Python 3.12.
         def usage():
             return [len(os.listdir(f"/proc/self/{kind}")) for kind in ("fd", "task")]
         alone(ccl.get_unique_id())
