@@ -2,25 +2,23 @@
 
 Every library is called from Python through its public interface, under its own launcher. A cell's
 time is the slowest rank's mean per call, the median of five batches, and then the median of the
-rounds, in which the libraries take turns. A lead is the fastest peer's time over ours.
+rounds. The libraries take turns in each cell. A lead is the fastest peer's time over ours.
 Run it on a machine that does nothing else.
 """
 
 import argparse
+import contextlib
+import itertools
 import json
 import statistics
-import subprocess
-import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from cells import RESULT_MARK
-from contenders import command
+from job import Job
 
 from ccl.settings import parse_size
 
 FORMAT_VERSION = 1
-JOB_DEADLINE_S = 900
 MPIS = ("Open MPI", "MPICH", "Intel MPI")
 BOTH_KINDS = ("ccl", "ccl-device")
 
@@ -46,31 +44,33 @@ SETTINGS = {
 }
 
 
-def run_once(contender, setting):
-    spec = {
-        "collectives": setting.collectives.split(","),
-        "sizes": [parse_size(size, "--sizes") for size in setting.sizes.split(",")],
-        "rewrite": setting.rewrite,
-    }
-    argv, env = command(contender, setting.nranks, setting.tcp, Path(__file__).parent / "cells.py")
-    argv = [*map(str, argv), json.dumps(spec)]
-    job = subprocess.run(argv, env=env, capture_output=True, text=True, timeout=JOB_DEADLINE_S)
-    _, found, rest = job.stdout.partition(RESULT_MARK)
-    if not found:
-        sys.exit(f"{contender} failed:\n{job.stdout}{job.stderr}")
-    return json.loads(rest.splitlines()[0])
+def run_round(setting):
+    """Each contender's figures by cell. They take turns within a cell, since a virtual machine's
+    speed can change threefold from one second to the next."""
+    sizes = [parse_size(size, "--sizes") for size in setting.sizes.split(",")]
+    with contextlib.ExitStack() as stack:
+        jobs = {
+            name: stack.enter_context(Job(name, setting.nranks, setting.tcp))
+            for name in setting.ours + setting.peers
+        }
+        figures = {name: {} for name in jobs}
+        for collective, nbytes in itertools.product(setting.collectives.split(","), sizes):
+            for name, job in jobs.items():
+                figures[name][f"{collective} {nbytes}"] = job.ask(
+                    (collective, nbytes, setting.rewrite)
+                )
+        return figures
 
 
 def measure(setting, n_rounds):
     """The median over the rounds of each figure, by contender and cell."""
-    contenders = setting.ours + setting.peers
-    rounds = [{name: run_once(name, setting) for name in contenders} for _ in range(n_rounds)]
+    rounds = [run_round(setting) for _ in range(n_rounds)]
     return {
         name: {
             cell: {key: statistics.median(r[name][cell][key] for r in rounds) for key in figures}
-            for cell, figures in rounds[0][name].items()
+            for cell, figures in cells.items()
         }
-        for name in contenders
+        for name, cells in rounds[0].items()
     }
 
 

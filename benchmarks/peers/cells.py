@@ -1,12 +1,12 @@
-"""One rank of one library: checks and times each cell, and prints the results as JSON.
+"""One rank of one library: checks and times each cell that it is asked for, and sleeps between.
 
-Usage: cells.py LIBRARY SPEC, where SPEC is JSON with `collectives`, `sizes` and `rewrite`.
+Usage: cells.py LIBRARY SOCKET, where the requests come from.
 """
 
-import json
 import sys
 import time
 from collections.abc import Callable
+from multiprocessing.connection import Client
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,6 @@ from libraries import LIBRARIES
 N_BATCHES = 5
 BATCH_S = 0.02
 MOST_SINGLE_CALLS = 2000
-RESULT_MARK = "cells: "
 
 
 class Cell(NamedTuple):
@@ -117,16 +116,11 @@ def measure(library, collective, nbytes, rewrite):
 
 
 def main():
-    library, spec = LIBRARIES[sys.argv[1]](), json.loads(sys.argv[2])
-    results = {
-        f"{collective} {nbytes}": measure(library, collective, nbytes, spec["rewrite"])
-        for collective in spec["collectives"]
-        for nbytes in spec["sizes"]
-    }
-    if library.rank == 0:
-        print(RESULT_MARK + json.dumps(results), flush=True)
+    library = LIBRARIES[sys.argv[1]]()
+    with Client(sys.argv[2]) as requests:
+        while request := requests.recv():
+            requests.send(measure(library, *request))
     library.barrier()
 
 
-if __name__ == "__main__":
-    main()
+main()
