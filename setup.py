@@ -18,9 +18,10 @@ def extension(name: str, sources: str) -> Extension:
         include_dirs=["transports/c", "ccl/engine/kernels_c"],
         define_macros=[("_GNU_SOURCE", "1")],
         extra_compile_args=[
-            *("-std=c11", "-O3", "-fvisibility=hidden"),
+            *("-std=c11", "-O3", "-fvisibility=hidden", "-flto", "-fno-plt"),
             *("-isystem", numpy.get_include()),
         ],
+        extra_link_args=["-O3", "-flto"],
     )
 
 

@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 _MAX_COPIED_BYTES = 1 << 18
 _ONE_SIDED = frozenset({BROADCAST, REDUCE, GATHER})  # Only the root writes, or all but the root.
 
+native.describe_tensors(*external.inline_layout())
+
 
 def dispatch(
     core: "Core",

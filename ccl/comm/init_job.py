@@ -5,7 +5,6 @@ which finds the table of ranks (at a root, or from a parent communicator), then 
 """
 
 import dataclasses
-import functools
 import logging
 import time
 from collections.abc import Callable
@@ -24,7 +23,6 @@ from ccl.config import Config, resolve_config
 from ccl.errors import Error, TransportError
 from ccl.log import logger
 from ccl.npu import devices, external
-from ccl.npu.tensors import Tensor
 from ccl.plugins import Supervisor
 from ccl.transports.registry import AUTOMATIC, find_transport, load_transport
 from ccl.version import VERSION
@@ -156,8 +154,7 @@ def _choose_device(core: Core) -> None:
         core.device = local_rank % max(1, devices.device_count())
         if not devices.is_initialized():
             external.device_for_rank(local_rank)
-    core.engine.admit = functools.partial(external.inline_arrays, core.device)
-    core.engine.wrapper_type = Tensor
+    core.engine.device = core.device
 
 
 def _log_topology(core: Core) -> None:

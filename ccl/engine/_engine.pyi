@@ -117,10 +117,7 @@ class Engine:
     def __new__(cls, doorbell: int) -> Engine: ...
     handler: _Handler
     issue: Callable[..., Any]
-    wrapper_type: type
-    """Objects of this type stand for their `_array` in the cache, whenever `admit` agrees."""
-    admit: Callable[[Any, Any], object]
-    """Gets the wrappers that a call reads and writes, and gives the run's subject, or None."""
+    device: int
     crowded: bool
     n_collectives: int
     last_thread: int
@@ -195,6 +192,12 @@ def complete(runs: Iterable[Run], /) -> bool:
 def wait(runs: Iterable[Run], need_all: bool, timeout_s: float, /) -> bool: ...
 def serve(engines: Iterable[Engine], timeout_s: float, /) -> bool:
     """Drive the engines until they have no runs left."""
+
+def describe_tensors(hindrances: set[object], slots: tuple[object, ...], /) -> None:
+    """While the set is empty, tensors stand for their arrays in the cache of repeated calls.
+
+    The slots are a tensor's array, device, id, name and storage, then its usage, then its version.
+    """
 
 def set_grouping(grouping: bool, /) -> None:
     """While true, this thread's calls all go to `issue`."""

@@ -81,6 +81,15 @@ def inline_arrays(device: int, read: Tensor, written: Tensor | None) -> tuple[in
     return read._id, read.name
 
 
+def inline_layout() -> tuple[set[object], tuple[object, ...]]:
+    """For doing that in C: a set that is empty if only devices need comparing, and the slots."""
+    from ccl.npu.storage import Storage, Usage
+    from ccl.npu.tensors import Tensor
+
+    own = (vars(Tensor)[name] for name in ("_array", "_device", "_id", "name", "_storage"))
+    return runtime.hindrances, (*own, vars(Storage)["_usage"], vars(Usage)["version"])
+
+
 def launch(
     name: str,
     device: int,

@@ -76,6 +76,7 @@ class Lane:
             if self.is_default:
                 merge(self.clock, clock)
                 self.awaited = self.mark()
+                runtime.hindrances.add(self)
                 return
             if not is_complete(clock):
                 names = ", ".join(str(lane) for lane in clock if clock[lane] > lane.completed)
@@ -89,6 +90,7 @@ class Lane:
             with self.order:
                 if self.awaited is awaited:
                     self.awaited = None
+                    runtime.hindrances.discard(self)
             raise_failure(awaited)
 
     def _wait(self, ticket: int, timeout_s: float) -> None:

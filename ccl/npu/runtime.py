@@ -56,6 +56,9 @@ class Runtime:
         self.initialized = False
         self.ready = False  # Initialised, and a device has been selected.
         self.plain = False  # Ready, and no mode or capture needs to see each job.
+        # What may keep a job from simply running in its caller: the runtime if it is not plain,
+        # default lanes that must wait, and (thread, device) pairs on other lanes.
+        self.hindrances: set[object] = {self}
         self.forked = False
         self.default_device = 0
         self.devices: list[Device] = []
@@ -244,6 +247,7 @@ class Runtime:
         self.plain = self.ready and not (
             self.checker or self.dump or self.saturating or self._n_captures
         )
+        (self.hindrances.discard if self.plain else self.hindrances.add)(self)
 
     def _after_fork(self) -> None:
         # The streams' threads are gone, and device memory is still shared with the parent.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 import time
 from collections.abc import Callable, Iterator
 
@@ -147,10 +148,13 @@ def set_stream(stream: Stream) -> None:
     """Make the stream and its device current in this thread."""
     lane = lane_of(stream)
     runtime.thread.device = lane.device
+    hindrance = threading.get_ident(), lane.device
     if lane.is_default:
         runtime.thread.lanes.pop(lane.device, None)
+        runtime.hindrances.discard(hindrance)
     else:
         runtime.thread.lanes[lane.device] = lane
+        runtime.hindrances.add(hindrance)
 
 
 @contextlib.contextmanager

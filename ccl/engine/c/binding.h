@@ -36,7 +36,6 @@ typedef struct {
 
 extern _Thread_local ThreadState this_thread;
 extern unsigned fork_generation;
-extern PyObject *wrapped_array_name;
 extern PyObject *segment_spans;   /* ccl.segment.SPANS */
 extern PyObject *library_folders; /* Code in these is not the caller that errors should cite. */
 
@@ -46,9 +45,18 @@ Port *find_port(Engine *, int peer, int lane);
 /* run_type.c */
 Run *run_new(Plan *, PyObject *source, PyObject *target, PyObject *result, uint64_t tag,
              double timeout_s);
-void note_caller(Run *);
 void submit(Run *);
 void reap(Engine *);
+
+/* caller.c */
+void note_caller(Run *);
+
+/* tensors.c */
+PyObject *describe_tensors(PyObject *module, PyObject *args);
+bool is_tensor(PyObject *);
+PyObject *inline_array(const Engine *, PyObject *tensor);
+PyObject *subject_of(PyObject *tensor);
+bool count_write(PyObject *tensor);
 
 /* call_cache.c */
 PyObject *engine_call(Engine *, PyObject *const *args, Py_ssize_t n_args);

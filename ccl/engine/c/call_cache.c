@@ -198,24 +198,17 @@ static Run *prepare(Engine *engine, PyObject *const *args, bool may_allocate) {
     return run;
 }
 
-/* The same for wrappers of arrays, if Python admits them, which also names the run's subject. */
-static Run *prepare_wrapped(Engine *engine, PyObject *const *args) {
+static Run *prepare_on_tensors(Engine *engine, PyObject *const *args) {
     PyObject *x = args[ARG_X], *out = args[ARG_OUT], *views[ARG_TIMEOUT + 1];
-    if (out != Py_None && !Py_IS_TYPE(out, Py_TYPE(x)))
-        return NULL;
     memcpy(views, args, sizeof views);
-    views[ARG_X] = PyObject_GetAttr(x, wrapped_array_name);
-    views[ARG_OUT] = out == Py_None ? Py_NewRef(out) : PyObject_GetAttr(out, wrapped_array_name);
+    views[ARG_X] = inline_array(engine, x);
+    views[ARG_OUT] = out == Py_None ? out : inline_array(engine, out);
     Run *run = views[ARG_X] && views[ARG_OUT] ? prepare(engine, views, false) : NULL;
-    if (run && run->result != Py_None)
-        Py_SETREF(run->result, Py_NewRef(run->result == views[ARG_OUT] ? out : x));
-    Py_XDECREF(views[ARG_X]);
-    Py_XDECREF(views[ARG_OUT]);
     if (!run)
         return NULL;
-    PyObject *uses[] = {x, run->plan->writes_target ? run->result : Py_None};
-    run->subject = PyObject_Vectorcall(engine->admit, uses, 2, NULL);
-    if (!run->subject || run->subject == Py_None)
+    if (run->result != Py_None)
+        Py_SETREF(run->result, Py_NewRef(run->result == views[ARG_OUT] ? out : x));
+    if (!(run->subject = subject_of(x)) || (run->plan->writes_target && !count_write(run->result)))
         Py_CLEAR(run);
     return run;
 }
@@ -232,9 +225,8 @@ PyObject *engine_call(Engine *engine, PyObject *const *args, Py_ssize_t n_args) 
         return NULL;
     Run *run = NULL;
     if (args[ARG_ASYNC] == Py_False && !this_thread.grouping)
-        run = (PyObject *)Py_TYPE(args[ARG_X]) == engine->wrapper_type
-                  ? prepare_wrapped(engine, args)
-                  : prepare(engine, args, true);
+        run =
+            is_tensor(args[ARG_X]) ? prepare_on_tensors(engine, args) : prepare(engine, args, true);
     if (!run)
         return PyErr_Occurred() ? NULL : PyObject_Vectorcall(engine->issue, args, n_args, NULL);
     bool receives = run->plan->kind == PLAN_RECEIVE;

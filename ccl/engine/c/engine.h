@@ -227,7 +227,7 @@ struct Engine {
     /* Fixed until it is closed. */
     PyObject *handler; /* Serves events. */
     PyObject *issue;   /* Takes the calls that are not in the cache. */
-    PyObject *wrapper_type, *admit;
+    PyObject *device;  /* The index of the one whose tensors it takes. */
     int doorbell;
     bool crowded; /* Ranks outnumber cores. */
     unsigned fork_generation;

@@ -21,15 +21,13 @@ static PyObject *engine_new(PyTypeObject *type, PyObject *args, PyObject *keywor
 static int engine_traverse(Engine *self, visitproc visit, void *arg) {
     Py_VISIT(self->handler);
     Py_VISIT(self->issue);
-    Py_VISIT(self->admit);
     return 0;
 }
 
 static int engine_clear(Engine *self) {
     Py_CLEAR(self->handler);
     Py_CLEAR(self->issue);
-    Py_CLEAR(self->wrapper_type);
-    Py_CLEAR(self->admit);
+    Py_CLEAR(self->device);
     return 0;
 }
 
@@ -202,8 +200,7 @@ static PyMethodDef methods[] = {
 static PyMemberDef members[] = {
     MEMBER(handler, T_OBJECT_EX, 0),
     MEMBER(issue, T_OBJECT_EX, 0),
-    MEMBER(wrapper_type, T_OBJECT_EX, 0),
-    MEMBER(admit, T_OBJECT_EX, 0),
+    MEMBER(device, T_OBJECT_EX, 0),
     MEMBER(crowded, T_BOOL, 0),
     MEMBER(n_collectives, T_ULONG, READONLY),
     MEMBER(last_thread, T_ULONG, READONLY),

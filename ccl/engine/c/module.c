@@ -8,7 +8,7 @@
 
 _Thread_local ThreadState this_thread;
 unsigned fork_generation;
-PyObject *segment_spans, *library_folders, *wrapped_array_name;
+PyObject *segment_spans, *library_folders;
 
 /* The items as a tuple, which no other thread can change while we wait. */
 static PyObject *tuple_of(PyObject *items, PyTypeObject *type) {
@@ -118,6 +118,7 @@ static struct PyModuleDef definition = {
                                  {"complete", module_complete, METH_O, NULL},
                                  {"wait", module_wait, METH_VARARGS, NULL},
                                  {"serve", module_serve, METH_VARARGS, NULL},
+                                 {"describe_tensors", describe_tensors, METH_VARARGS, NULL},
                                  {"set_grouping", module_set_grouping, METH_O, NULL},
                                  {"is_waiting", module_is_waiting, METH_NOARGS, NULL},
                                  {0}},
@@ -146,7 +147,6 @@ static int fill_module(PyObject *module) {
     segment_spans = segment ? PyObject_GetAttrString(segment, "SPANS") : NULL;
     Py_XDECREF(segment);
     if (!segment_spans || PyArray_ImportNumPyAPI() < 0 || !(library_folders = PyList_New(0)) ||
-        !(wrapped_array_name = PyUnicode_InternFromString("_array")) ||
         PyModule_AddObjectRef(module, "LIBRARY_FOLDERS", library_folders) < 0 ||
         PyModule_AddType(module, &EngineType) < 0 || PyModule_AddType(module, &PlanType) < 0 ||
         PyModule_AddType(module, &RunType) < 0 || PyModule_AddType(module, &ShortcutType) < 0 ||

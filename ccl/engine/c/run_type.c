@@ -42,31 +42,6 @@ static void bind(Run *self, Plan *plan, PyObject *source, PyObject *target) {
     self->trial = plan->trials[0] ? &((TrialObject *)plan->trials[in_segment])->trial : NULL;
 }
 
-static bool is_library_code(PyCodeObject *code) {
-    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(library_folders); i++)
-        if (PyUnicode_Tailmatch(code->co_filename, PyList_GET_ITEM(library_folders, i), 0,
-                                PY_SSIZE_T_MAX, -1) > 0)
-            return true;
-    return false;
-}
-
-/* Note the user's code and instruction. Only an error turns them into a file and a line. */
-void note_caller(Run *self) {
-    PyFrameObject *frame = PyEval_GetFrame();
-    Py_XINCREF(frame);
-    while (frame) {
-        PyCodeObject *code = PyFrame_GetCode(frame);
-        if (!is_library_code(code)) {
-            self->code = (PyObject *)code;
-            self->instruction = PyFrame_GetLasti(frame);
-            Py_DECREF(frame);
-            return;
-        }
-        Py_DECREF(code);
-        Py_SETREF(frame, PyFrame_GetBack(frame));
-    }
-}
-
 Run *run_new(Plan *plan, PyObject *source, PyObject *target, PyObject *result, uint64_t tag,
              double timeout_s) {
     Run *self = (Run *)PyType_GenericAlloc(&RunType, 0);
