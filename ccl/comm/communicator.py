@@ -37,6 +37,8 @@ class Communicator:
     `timeout` replaces the config's for one call.
     """
 
+    __slots__ = ("__dict__", "__weakref__", "_engine")
+
     def __init__(self, core: Core) -> None:
         if not isinstance(core, Core):
             raise UsageError("make a Communicator with ccl.init() or ccl.comm_init_rank()")

@@ -34,7 +34,17 @@ void stop(Engine *engine) {
     atomic_store_explicit(&engine->stopped, true, memory_order_release);
 }
 
-static void take_in(Engine *engine) {
+void take_in(Engine *engine, Run *run) {
+    engine->n_moves++;
+    if (is_message(run->plan))
+        post_message(engine, run);
+    else if (run->plan->kind == PLAN_REFUSED)
+        retire(engine, run, RUN_DONE);
+    else
+        queue_push(&engine->collectives, run);
+}
+
+static void empty_inbox(Engine *engine) {
     /* Acquire: a run is whole before it is submitted. */
     Run *newest = atomic_exchange_explicit(&engine->inbox, NULL, memory_order_acquire);
     Run *oldest = NULL;
@@ -44,13 +54,7 @@ static void take_in(Engine *engine) {
     }
     for (Run *run; (run = oldest);) {
         oldest = run->next;
-        engine->n_moves++;
-        if (is_message(run->plan))
-            post_message(engine, run);
-        else if (run->plan->kind == PLAN_REFUSED)
-            retire(engine, run, RUN_DONE);
-        else
-            queue_push(&engine->collectives, run);
+        take_in(engine, run);
     }
 }
 
@@ -60,8 +64,8 @@ void advance(Engine *engine, bool thorough) {
         stop(engine);
         return;
     }
-    if (atomic_load_explicit(&engine->inbox, memory_order_relaxed)) /* `take_in` acquires. */
-        take_in(engine);
+    if (atomic_load_explicit(&engine->inbox, memory_order_relaxed)) /* Acquired next. */
+        empty_inbox(engine);
     advance_messages(engine, thorough);
     advance_collectives(engine);
 }

@@ -39,13 +39,22 @@ extern unsigned fork_generation;
 extern PyObject *segment_spans;   /* ccl.segment.SPANS */
 extern PyObject *library_folders; /* Code in these is not the caller that errors should cite. */
 
+/* Where an object of exactly the slot's class keeps it; else NULL. By name takes 100 times longer.
+ */
+static inline PyObject **slot_in(PyObject *object, PyObject *descriptor) {
+    if (!object || !Py_IS_TYPE(object, PyDescr_TYPE(descriptor)))
+        return NULL;
+    return (PyObject **)((char *)object + ((PyMemberDescrObject *)descriptor)->d_member->offset);
+}
+
 /* engine_type.c */
 Port *find_port(Engine *, int peer, int lane);
 
 /* run_type.c */
 Run *run_new(Plan *, PyObject *source, PyObject *target, PyObject *result, uint64_t tag,
              double timeout_s);
-void submit(Run *);
+bool enrol(Run *);
+void hand_over(Run *);
 void reap(Engine *);
 
 /* caller.c */

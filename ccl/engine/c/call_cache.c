@@ -50,8 +50,10 @@ static bool make_key(PyObject *const *args, Key *key) {
     bool has_x = args[ARG_X] != Py_None, has_out = args[ARG_OUT] != Py_None;
     if ((has_x && !is_plain_array(args[ARG_X])) || (has_out && !is_plain_array(args[ARG_OUT])))
         return false;
-    *key =
-        (Key){.operation = args[ARG_OPERATION], .op = args[ARG_OP], .out_offset_bytes = INTPTR_MAX};
+    static const Key blank = {.out_offset_bytes = INTPTR_MAX};
+    *key = blank;
+    key->operation = args[ARG_OPERATION];
+    key->op = args[ARG_OP];
     if (args[ARG_PEER] == Py_None)
         key->peer = -1;
     else if ((key->peer = plain_count(args[ARG_PEER])) < 0)
@@ -77,10 +79,11 @@ static bool make_key(PyObject *const *args, Key *key) {
 }
 
 static size_t first_slot(const Key *key) {
-    uint64_t words[sizeof *key / sizeof(uint64_t)], hash = 0;
-    memcpy(words, key, sizeof words);
-    for (size_t i = 0; i < Py_ARRAY_LENGTH(words); i++)
-        hash = hash * 33 + words[i];
+    uint64_t hash = (uintptr_t)key->operation + 3 * (uintptr_t)key->op +
+                    5 * (uintptr_t)key->dtypes[0] + 9 * (uintptr_t)key->dtypes[1];
+    hash = (hash + key->peer) * 33 + key->n_out_elems;
+    for (intptr_t axis = 0; axis < key->flags >> 2; axis++)
+        hash = hash * 33 + key->shape[axis];
     return (hash * 0x9E3779B97F4A7C15u >> 32) % N_CACHED_CALLS;
 }
 
@@ -233,9 +236,7 @@ PyObject *engine_call(Engine *engine, PyObject *const *args, Py_ssize_t n_args) 
     PyObject *result = Py_NewRef(run->result);
     if (n_args > ARG_SUBJECT)
         Py_XSETREF(run->subject, Py_NewRef(args[ARG_SUBJECT]));
-    submit(run);
-    ring_doorbell(engine);
-    if (wait_for_new_run(run) < 0)
+    if (complete(run) < 0)
         Py_CLEAR(result);
     else if (run_state(run) != RUN_DONE)
         Py_SETREF(result, PyObject_CallMethod(engine->handler, "raise_failure", "O", run));

@@ -294,6 +294,7 @@ void advance_messages(Engine *, bool thorough);
 void free_messages(Engine *);
 
 /* advance.c */
+void take_in(Engine *, Run *);
 void advance(Engine *, bool thorough);
 void retire(Engine *, Run *, RunState);
 void stop(Engine *);

@@ -60,8 +60,8 @@ static PyObject *submit_all(PyObject *items) {
     Py_ssize_t n_runs = runs ? PyTuple_GET_SIZE(runs) : 0;
     for (Py_ssize_t i = 0; i < n_runs; i++) {
         Run *run = (Run *)PyTuple_GET_ITEM(runs, i);
-        if (!run->submitted)
-            submit(run);
+        if (!run->submitted && enrol(run))
+            hand_over(run);
         if (i + 1 == n_runs || ((Run *)PyTuple_GET_ITEM(runs, i + 1))->engine != run->engine)
             ring_doorbell(run->engine);
     }

@@ -24,27 +24,45 @@ static void find_segment(Buffer *buffer, size_t nbytes) {
     }
 }
 
+static Buffer buffer_of(PyObject *array) {
+    static char nothing[1];
+    return (Buffer){.data = array ? PyArray_DATA((PyArrayObject *)array) : nothing};
+}
+
+static PyObject *array_or_null(PyObject *object) {
+    return object != Py_None && PyArray_Check(object) ? Py_NewRef(object) : NULL;
+}
+
+/* The run holds no plan and no array yet. */
 static void bind(Run *self, Plan *plan, PyObject *source, PyObject *target) {
-    PyObject *arrays[] = {source, target};
-    Py_XSETREF(self->plan, (Plan *)Py_NewRef(plan));
-    for (int region = REGION_SOURCE; region <= REGION_TARGET; region++) {
-        Buffer *buffer = &self->buffers[region];
-        static char nothing[1];
-        *buffer = (Buffer){.data = nothing};
-        if (!PyArray_Check(arrays[region]))
-            continue;
-        Py_XSETREF(self->arrays[region], Py_NewRef(arrays[region]));
-        buffer->data = PyArray_DATA((PyArrayObject *)arrays[region]);
-        if (plan->trials[0] && layout_is_plain(&plan->layouts[region]))
-            find_segment(buffer, plan->nbytes[region]);
-    }
+    self->plan = (Plan *)Py_NewRef(plan);
+    self->buffers[REGION_SOURCE] = buffer_of(self->arrays[REGION_SOURCE] = array_or_null(source));
+    self->buffers[REGION_TARGET] = buffer_of(self->arrays[REGION_TARGET] = array_or_null(target));
+    self->trial = NULL;
+    if (!plan->trials[0])
+        return;
+    for (int region = REGION_SOURCE; region <= REGION_TARGET; region++)
+        if (self->arrays[region] && layout_is_plain(&plan->layouts[region]))
+            find_segment(&self->buffers[region], plan->nbytes[region]);
     bool in_segment = self->buffers[0].segment_id || self->buffers[1].segment_id;
-    self->trial = plan->trials[0] ? &((TrialObject *)plan->trials[in_segment])->trial : NULL;
+    self->trial = &((TrialObject *)plan->trials[in_segment])->trial;
+}
+
+/* Each call makes a run and drops an old one from the history, so one spare saves the allocator. */
+static Run *spare;
+
+static Run *allocate(void) {
+    Run *run = spare;
+    if (!run)
+        return (Run *)PyType_GenericAlloc(&RunType, 0);
+    spare = NULL;
+    memset(run, 0, RunType.tp_basicsize); /* A constant would compile to a slow `rep stos`. */
+    return (Run *)PyObject_Init((PyObject *)run, &RunType);
 }
 
 Run *run_new(Plan *plan, PyObject *source, PyObject *target, PyObject *result, uint64_t tag,
              double timeout_s) {
-    Run *self = (Run *)PyType_GenericAlloc(&RunType, 0);
+    Run *self = allocate();
     if (!self)
         return NULL;
     self->engine = (Engine *)Py_NewRef(plan->engine);
@@ -68,12 +86,16 @@ static void let_go(Run *self) {
 
 static void run_dealloc(Run *self) {
     let_go(self);
-    free(self->owned_bytes);
+    if (self->owned_bytes)
+        free(self->owned_bytes);
     Py_XDECREF(self->code);
     Py_XDECREF(self->subject);
     Py_DECREF(self->call);
     Py_DECREF(self->engine);
-    Py_TYPE(self)->tp_free(self);
+    if (spare)
+        Py_TYPE(self)->tp_free(self);
+    else
+        spare = self;
 }
 
 static uint64_t mix(uint64_t signature, uint64_t hash) {
@@ -81,8 +103,9 @@ static uint64_t mix(uint64_t signature, uint64_t hash) {
     return mixed ^ mixed >> 29;
 }
 
-/* Give a run its place in the order and hand it to the driver. The engine keeps it until `reap`. */
-void submit(Run *run) {
+/* Give a run its place in the order. Unless it has stopped, the engine keeps the run until `reap`,
+ * and the driver must get it next. */
+bool enrol(Run *run) {
     Engine *engine = run->engine;
     bool message = is_message(run->plan);
     if (message) {
@@ -95,14 +118,20 @@ void submit(Run *run) {
     run->submitted = true;
     engine->last_thread = PyThread_get_thread_ident();
     if (atomic_load_explicit(&engine->stopped, memory_order_acquire)) /* See `stop`. */
-        return;
+        return false;
     *(engine->oldest_unreaped ? &engine->newest_unreaped->next_unreaped
                               : &engine->oldest_unreaped) = (Run *)Py_NewRef(run);
     engine->newest_unreaped = run;
 
-    /* Relaxed: only holders of the GIL write the count. Release: pairs with `take_in`. */
+    /* Relaxed: only holders of the GIL write the count. */
     uint64_t n_submitted = atomic_load_explicit(&engine->n_submitted, memory_order_relaxed);
     atomic_store_explicit(&engine->n_submitted, n_submitted + 1, memory_order_relaxed);
+    return true;
+}
+
+void hand_over(Run *run) {
+    Engine *engine = run->engine;
+    /* Release: pairs with `empty_inbox`. */
     run->next = atomic_load_explicit(&engine->inbox, memory_order_relaxed);
     while (!atomic_compare_exchange_weak_explicit(&engine->inbox, &run->next, run,
                                                   memory_order_release, memory_order_relaxed)) {
@@ -142,7 +171,10 @@ static PyObject *run_rebind(Run *self, PyObject *args) {
     PyObject *plan, *source, *target;
     if (!PyArg_ParseTuple(args, "O!OO", &PlanType, &plan, &source, &target))
         return NULL;
+    PyObject *replaced[] = {(PyObject *)self->plan, self->arrays[0], self->arrays[1]};
     bind(self, (Plan *)plan, source, target);
+    for (size_t i = 0; i < Py_ARRAY_LENGTH(replaced); i++)
+        Py_XDECREF(replaced[i]);
     Py_RETURN_NONE;
 }
 

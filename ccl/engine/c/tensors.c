@@ -1,11 +1,9 @@
-/* Lets a device tensor stand for its array in a repeated call, while nothing hinders that.
- * It reads the tensor's slots where they lie: by name, that would double a small call's time. */
+/* Lets a device tensor stand for its array in a repeated call, while nothing hinders that. */
 #include "binding.h"
 
 enum { ARRAY, DEVICE, ID, NAME, STORAGE, USAGE, VERSION, N_SLOTS };
 
-static PyMemberDescrObject *slots[N_SLOTS];
-static PyObject *hindrances;
+static PyObject *slots[N_SLOTS], *hindrances;
 
 PyObject *describe_tensors(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *set, *descriptors;
@@ -15,27 +13,20 @@ PyObject *describe_tensors(PyObject *Py_UNUSED(module), PyObject *args) {
         PyObject *descriptor = PyTuple_GetItem(descriptors, i);
         if (!descriptor || !Py_IS_TYPE(descriptor, &PyMemberDescr_Type))
             return PyErr_Format(PyExc_TypeError, "expected the descriptors of %d slots", N_SLOTS);
-        Py_XSETREF(slots[i], (PyMemberDescrObject *)Py_NewRef(descriptor));
+        Py_XSETREF(slots[i], Py_NewRef(descriptor));
     }
     Py_XSETREF(hindrances, Py_NewRef(set));
     Py_RETURN_NONE;
 }
 
-static bool has(PyObject *object, int slot) {
-    return object && Py_IS_TYPE(object, PyDescr_TYPE(slots[slot]));
-}
-
-static PyObject **place_of(PyObject *object, int slot) {
-    return (PyObject **)((char *)object + slots[slot]->d_member->offset);
-}
-
 /* Borrowed. NULL if the object is of another type, or the slot is empty. */
 static PyObject *get(PyObject *object, int slot) {
-    return has(object, slot) ? *place_of(object, slot) : NULL;
+    PyObject **place = slot_in(object, slots[slot]);
+    return place ? *place : NULL;
 }
 
 bool is_tensor(PyObject *object) {
-    return hindrances && has(object, ARRAY);
+    return hindrances && get(object, ARRAY);
 }
 
 /* Borrowed. NULL if Python must look at the tensor. Equal small numbers are one object. */
@@ -53,6 +44,6 @@ PyObject *subject_of(PyObject *tensor) {
 bool count_write(PyObject *tensor) {
     PyObject *usage = get(get(tensor, STORAGE), USAGE), *version = get(usage, VERSION);
     if (version && (version = PyLong_FromSize_t(PyLong_AsSize_t(version) + 1)))
-        Py_SETREF(*place_of(usage, VERSION), version);
+        Py_SETREF(*slot_in(usage, slots[VERSION]), version);
     return !PyErr_Occurred();
 }

@@ -40,14 +40,17 @@ static void count_as_follower(Waiter *waiter, int change) {
             STORE(role->engine->n_followers, LOAD(role->engine->n_followers) + change);
 }
 
-static void give_up_role(Waiter *waiter, Role *role) {
-    Engine *engine = role->engine;
+static void release_engine(Engine *engine) {
     if (LOAD(engine->aborted))
         stop(engine);
     STORE(engine->driven, false);
+    wake_followers_of(engine);
+}
+
+static void give_up_role(Waiter *waiter, Role *role) {
+    release_engine(role->engine);
     role->driving = false;
     waiter->n_driving--;
-    wake_followers_of(engine);
 }
 
 static int finish_call(PyObject *result) {
@@ -174,24 +177,42 @@ int wait_until(Waiter *waiter) {
 }
 
 /* A small call is often over sooner than the GIL could be released and taken again. */
-int wait_for_new_run(Run *run) {
-    Engine *engine = run->engine;
-    Waiter waiter = {.runs = &run,
-                     .n_runs = 1,
-                     .roles = &(Role){.engine = engine},
-                     .n_roles = 1,
-                     .timeout_s = INFINITY};
-    bool is_alone = engine->oldest_unreaped == run; /* So no long run is ahead of it. */
-    if (is_alone && !run->trial && !engine->calls_python)
-        take_roles(&waiter);
-    if (waiter.n_driving)
-        advance(engine, false);
+static void drive_with_gil(Engine *engine, Run *run) {
+    take_in(engine, run);
+    advance(engine, false);
     note_caller(run); /* While our first messages are in flight. */
-    int n_passes = waiter.n_driving && !engine->crowded ? N_PASSES_WITH_GIL : 0;
+    int n_passes = engine->crowded ? 0 : N_PASSES_WITH_GIL;
     while (n_passes-- && run_state(run) == RUN_PENDING && !engine->event.kind) {
         advance(engine, false);
         if (run_state(run) == RUN_PENDING)
             relax();
     }
+}
+
+int complete(Run *run) {
+    Engine *engine = run->engine;
+    /* No long run is ahead of it, and nothing that the driver does lets another thread in. */
+    bool is_brief =
+        !engine->oldest_unreaped && !LOAD(engine->driven) && !run->trial && !engine->calls_python;
+    bool is_enrolled = enrol(run);
+    if (is_enrolled && is_brief) {
+        STORE(engine->driven, true);
+        drive_with_gil(engine, run);
+        release_engine(engine);
+    } else {
+        if (is_enrolled)
+            hand_over(run);
+        ring_doorbell(engine);
+        note_caller(run); /* Not sooner: it may run the collector, and so any other thread. */
+    }
+    if (run_state(run) == RUN_DONE && !PyErr_Occurred()) {
+        reap(engine);
+        return 1;
+    }
+    Waiter waiter = {.runs = &run,
+                     .n_runs = 1,
+                     .roles = &(Role){.engine = engine},
+                     .n_roles = 1,
+                     .timeout_s = INFINITY};
     return wait_until(&waiter) < 0 || PyErr_Occurred() ? -1 : 1;
 }

@@ -38,7 +38,7 @@ void await_retirement(Engine *, uint64_t n_seen);
 
 /* wait.c, with it. 1 when the goal is reached, 0 at the timeout, -1 with an exception. */
 int wait_until(Waiter *);
-int wait_for_new_run(Run *); /* It also notes the run's caller. */
+int complete(Run *); /* Submit a new run, note its caller, and wait for it. */
 void abort_engine(Engine *);
 
 #endif
