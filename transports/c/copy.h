@@ -1,10 +1,19 @@
-/* Two copies for payloads, each with the signature of memcpy. */
+/* Two copies for payloads, each with the signature of memcpy, and a hint for the cache. */
 #ifndef CCL_COPY_H
 #define CCL_COPY_H
 
 #include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
+
+/* Start to take a line from the cores that have read it, so that a later write need not wait. */
+static inline void prepare_to_write(const void *line) {
+#ifdef __x86_64__
+    __asm__("prefetchw %0" : : "m"(*(const char *)line));
+#else
+    __builtin_prefetch(line, 1);
+#endif
+}
 
 #ifdef __x86_64__
 #include <immintrin.h>
@@ -20,8 +29,11 @@ __attribute__((target("avx2"))) static inline void *copy_lines(char *to, const c
     size_t done = -(uintptr_t)to % 64;
     memcpy(to, from, done);
     for (; done + 64 <= nbytes; done += 64) {
-        if (done + PREFETCH_BYTES < nbytes)
+        if (done + PREFETCH_BYTES < nbytes) {
             __builtin_prefetch(from + done + PREFETCH_BYTES);
+            if (!streaming)
+                prepare_to_write(to + done + PREFETCH_BYTES);
+        }
         __m256i low = _mm256_loadu_si256((const __m256i *)(from + done));
         __m256i high = _mm256_loadu_si256((const __m256i *)(from + done + 32));
         if (streaming) {

@@ -10,11 +10,11 @@
 #include "shm_queue.h"
 
 enum {
-    /* A staged message is cut into about eight fragments, so that the reader starts early. */
-    MIN_FRAGMENT_BYTES = SMALL_MESSAGE_BYTES,
+    /* A staged message is cut into up to eight fragments, so that the reader starts early. */
+    MIN_FRAGMENT_BYTES = 32 << 10,
     MAX_FRAGMENT_BYTES = 64 << 10,
     MIN_LAP_BYTES = 64 << 10,
-    MESSAGES_PER_LAP = 4,
+    MESSAGES_PER_LAP = 16,
     BOUNCE_BYTES = 128 << 10,
     N_SEGMENTS = 64,
 };
@@ -90,6 +90,7 @@ static void publish(ShmLink *self, Slot *slot, FragmentKind kind, Message *messa
     message->begun = true;
     /* Release: the reader trusts the slot and its payload once it sees the stamp. */
     atomic_store_explicit(&slot->stamp, ++self->n_written, memory_order_release);
+    prepare_to_write(&self->out->slots[self->n_written % N_SLOTS]);
 }
 
 static LinkStatus wait_for_reader(ShmLink *self) {

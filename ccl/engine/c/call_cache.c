@@ -50,10 +50,12 @@ static bool make_key(PyObject *const *args, Key *key) {
     bool has_x = args[ARG_X] != Py_None, has_out = args[ARG_OUT] != Py_None;
     if ((has_x && !is_plain_array(args[ARG_X])) || (has_out && !is_plain_array(args[ARG_OUT])))
         return false;
-    static const Key blank = {.out_offset_bytes = INTPTR_MAX};
-    *key = blank;
+    memset(key->shape, 0, sizeof key->shape);
     key->operation = args[ARG_OPERATION];
     key->op = args[ARG_OP];
+    key->dtypes[0] = key->dtypes[1] = NULL;
+    key->flags = key->n_out_elems = 0;
+    key->out_offset_bytes = INTPTR_MAX;
     if (args[ARG_PEER] == Py_None)
         key->peer = -1;
     else if ((key->peer = plain_count(args[ARG_PEER])) < 0)

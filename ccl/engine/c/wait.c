@@ -3,7 +3,7 @@
 
 #include "binding.h"
 
-enum { N_PASSES_WITH_GIL = 48 };
+enum { N_PASSES_WITH_GIL = 48, BRIEF_BYTES = 128 << 10 };
 
 /* Every atomic in this file is relaxed: the GIL orders it, or it is a flag that stands alone. */
 #define LOAD(field) atomic_load_explicit(&(field), memory_order_relaxed)
@@ -191,9 +191,10 @@ static void drive_with_gil(Engine *engine, Run *run) {
 
 int complete(Run *run) {
     Engine *engine = run->engine;
-    /* No long run is ahead of it, and nothing that the driver does lets another thread in. */
-    bool is_brief =
-        !engine->oldest_unreaped && !LOAD(engine->driven) && !run->trial && !engine->calls_python;
+    const size_t *nbytes = run->plan->nbytes;
+    /* No other run is ahead of it, and nothing that the driver does lets another thread in. */
+    bool is_brief = nbytes[REGION_SOURCE] < BRIEF_BYTES && nbytes[REGION_TARGET] < BRIEF_BYTES &&
+                    !engine->oldest_unreaped && !LOAD(engine->driven) && !engine->calls_python;
     bool is_enrolled = enrol(run);
     if (is_enrolled && is_brief) {
         STORE(engine->driven, true);
