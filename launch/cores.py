@@ -1,4 +1,4 @@
-"""Giving each rank cores of its own."""
+"""Giving each rank cores of its own, or an equal share of one."""
 
 import contextlib
 import itertools
@@ -14,19 +14,24 @@ _CPUS = Path("/sys/devices/system/cpu")
 def claim_cores(nranks: int) -> Iterator[list[set[int]] | None]:
     """Share the CPUs that no other job has claimed among the ranks.
 
-    Gives None, and leaves all to the scheduler, if they are too few or there is only one rank.
+    Gives None, and leaves all to the scheduler, if there is no fair way to do so.
 
     A claim is a name in the abstract socket namespace: taken atomically, seen by all users, and
     given back by the kernel however we end.
     """
     with contextlib.ExitStack() as claims:
-        free = []
-        for cpu in sorted(os.sched_getaffinity(0)):
+        allowed, free = sorted(os.sched_getaffinity(0)), []
+        for cpu in allowed:
             with contextlib.suppress(OSError):
                 claims.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0ccl-cpu-{cpu}")
                 free.append(cpu)
         if len(free) >= nranks > 1:
             yield divide(_by_physical_core(free), nranks)
+            return
+        # Ranks that yield to each other look idle, so the scheduler is slow to even them out.
+        # Neighbours go on different CPUs, since one often works while the other waits for it.
+        if nranks > 1 and free == allowed and nranks % len(free) == 0:
+            yield [{free[rank % len(free)]} for rank in range(nranks)]
             return
     yield None
 

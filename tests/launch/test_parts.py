@@ -62,10 +62,13 @@ def test_the_first_job_is_bound_and_the_second_keeps_off():
         launcher = network.hosts[0].command("env", "-u", "OMP_NUM_THREADS", "taskset", "-c", both)
         launcher += [*CCL_RUN, "-n", 2]
         unbound = run(*launcher, "--bind", "none", *shell(report))
+        crowded, uneven = (run(*launcher, "-n", n, *shell(report)).lines for n in (4, 3))
         with started(*launcher, *shell(f"{report}; sleep 100")) as first:
             bound = sorted(first.stdout.readline().split()[1] for _ in range(2))
             second = run(*launcher, *shell(report))
     assert bound == sorted(map(str, cpus))
+    assert crowded == [f"[{rank}] {cpus[rank % 2]} 1" for rank in range(4)]
+    assert uneven == [f"[{rank}] {both} 1" for rank in range(3)]
     assert second.lines == unbound.lines == [f"[0] {both} 1", f"[1] {both} 1"]
 
 
