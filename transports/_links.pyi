@@ -3,6 +3,7 @@ from typing import final
 
 from ccl._os import Mapping
 
+BOARD_BYTES: int
 SHM_FILE_BYTES: int
 SMALL_MESSAGE_BYTES: int
 SIDE_FIRST: int
@@ -24,6 +25,8 @@ class NativeLink:
     def provide_segment(self, address: int, nbytes: int, /) -> None:
         """Say where the segment that the link asked for is mapped; 0 if it could not be."""
 
-def over_memory(memory: Mapping, side: int, doorbell: int, peer_pid: int, /) -> NativeLink: ...
+def over_memory(
+    memory: Mapping, board: Mapping, peer_board: Mapping, side: int, doorbell: int, peer_pid: int, /
+) -> NativeLink: ...
 def over_socket(sock: socket, /) -> NativeLink: ...
 def over_plugin(link: object, /) -> NativeLink: ...

@@ -4,6 +4,9 @@ import contextlib
 import os
 import socket
 import struct
+import threading
+import weakref
+from collections.abc import Callable, Sequence
 
 from ccl._os import Mapping, memory_file
 from ccl.errors import TransportError
@@ -11,37 +14,57 @@ from ccl.transports import _links
 from ccl.transports.interface import Link, Meeting, Transport
 
 
+class _Board:
+    """Where a rank stages what is for its whole host. It lasts until the last link has closed."""
+
+    def __init__(self) -> None:
+        self.fd = memory_file("ccl-board", _links.BOARD_BYTES)
+        weakref.finalize(self, os.close, self.fd).atexit = False
+        self.memory = Mapping(self.fd, writable=True)
+
+
 class ShmLink(Link):
-    def __init__(self, memory_fd: int, side: int, doorbell: int, peer_pid: int) -> None:
-        self._memory = Mapping(memory_fd, writable=True)
+    def __init__(self, board: _Board, fds: Sequence[int], side: int, peer_pid: int) -> None:
+        """The descriptors are the link's memory, the peer's board and the peer's doorbell."""
+        self._board = board
+        self._memory, self._peer_board = (Mapping(fd, writable=True) for fd in fds[:2])
         self._side = side
         self._peer_pid = peer_pid
-        self._doorbell = os.dup(doorbell)
+        self._doorbell = os.dup(fds[2])
 
     def native(self) -> _links.NativeLink:
-        return _links.over_memory(self._memory, self._side, self._doorbell, self._peer_pid)
+        mappings = self._memory, self._board.memory, self._peer_board
+        return _links.over_memory(*mappings, self._side, self._doorbell, self._peer_pid)
 
     def close(self, linger_s: float) -> None:
-        os.close(self._doorbell)  # What we wrote lives on in the peer's mapping.
-        del self._memory
+        os.close(self._doorbell)  # What we wrote lives on in the peer's mappings.
+        del self._memory, self._board, self._peer_board
 
 
 class ShmTransport(Transport):
     same_host_only = True
 
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._live_board: Callable[[], _Board | None] = lambda: None
+
     def open(self, meeting: Meeting) -> Link:
+        with self._lock:
+            board = self._live_board() or _Board()
+            self._live_board = weakref.ref(board)
         first = meeting.rank < meeting.peer
-        fds: list[int] = []  # The memory file, then the peer's doorbell.
+        fds: list[int] = []
         try:
             if first:
                 fds.append(_new_file())
-            meeting.send(b"", [*fds, meeting.doorbell])
+            meeting.send(b"", [*fds, board.fd, meeting.doorbell])
             meeting.receive(fds)
-            if len(fds) != 2:
+            if len(fds) != 3:
                 raise TransportError("no descriptors are left; raise the limit (ulimit -n)")
             side = _links.SIDE_FIRST if first else _links.SIDE_SECOND
-            return ShmLink(fds[0], side, fds[1], _peer_pid(meeting.socket))
+            return ShmLink(board, fds, side, _peer_pid(meeting.socket))
         finally:
+            del board  # Or an error's traceback would keep it open.
             for fd in fds:
                 os.close(fd)
 
@@ -49,9 +72,9 @@ class ShmTransport(Transport):
 def loopback_link(doorbell: int) -> Link:
     """A link from a rank to itself."""
     with contextlib.ExitStack() as stack:
-        fd = _new_file()
+        board, fd = _Board(), _new_file()
         stack.callback(os.close, fd)
-        return ShmLink(fd, _links.SIDE_LOOPBACK, doorbell, os.getpid())
+        return ShmLink(board, (fd, board.fd, doorbell), _links.SIDE_LOOPBACK, os.getpid())
 
 
 def _new_file() -> int:

@@ -150,13 +150,23 @@ def _samples(topology: Topology, n_steps: int, every_rank: bool) -> list[_Sample
     ]
 
 
+def sharers(topology: Topology, rank: int) -> frozenset[int]:
+    """The ranks for which one staged copy does, if all are sent it: the others of the host."""
+    neighbours = frozenset(topology.hosts[topology.host_of(rank)]) - {rank}
+    return neighbours if len(neighbours) > 1 and not topology.network_only else frozenset()
+
+
 def _timeline(schedule: Schedule, rank: int, topology: Topology, figures: Figures) -> list[_Load]:
     local = frozenset(topology.hosts[topology.host_of(rank)])
     inside = figures.tcp if topology.network_only else figures.shm
+    neighbours = frozenset() if figures.mesh else sharers(topology, rank)
     known: dict[object, _Load] = {}
     timeline = []
     for steps in schedule.rounds:
         sent, received, n_copied = _traffic(steps)
+        if neighbours and neighbours <= sent.keys() and _share_a_source(steps, neighbours):
+            for peer in neighbours - {min(neighbours)}:
+                sent[peer] -= 1
         # Long schedules repeat a few shapes of round.
         outward = tuple([(peer in local, n) for peer, n in sent.items()])
         inward = tuple([(peer in local, n) for peer, n in received.items()])
@@ -164,6 +174,13 @@ def _timeline(schedule: Schedule, rank: int, topology: Topology, figures: Figure
             known[shape] = _load(*shape, inside, figures)
         timeline.append(known[shape])
     return timeline
+
+
+def _share_a_source(steps: Sequence[Step], peers: frozenset[int]) -> bool:
+    sources = Counter(
+        step.source for step in steps if isinstance(step, Send) and step.peer in peers
+    )
+    return len(peers) in sources.values()
 
 
 def _traffic(steps: Sequence[Step]) -> tuple[dict[int, int], dict[int, int], int]:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ccl.algorithms import schedule as ir
+from ccl.algorithms.cost import sharers
 from ccl.algorithms.schedule import Buffer
 from ccl.algorithms.selection import Choice
 from ccl.algorithms.topology import Topology
@@ -97,6 +98,7 @@ class _Lowering:
             self._fill(self._buffers.filler)
         for steps in rounds:
             steps.sort(key=lambda step: step.kind != native.STEP_SEND)  # Peers start sooner.
+            self._share_a_copy(steps)
         rounds = [steps for steps in (self._before, *rounds, self._after) if steps]
         return Lowered(
             tuple(map(tuple, rounds)),
@@ -135,6 +137,21 @@ class _Lowering:
             rounds[:1] = [[header, *(rounds[0] if rounds else ())]]
         if not any(predecessor in step.sources for step in steps):
             rounds.append([Step(native.STEP_RECEIVE, 0, 1, _NOWHERE, (predecessor,))])
+
+    def _share_a_copy(self, steps: list[Step]) -> None:
+        """Mark the sends of a payload that goes to the whole host, if the round has one."""
+        neighbours = {
+            Place(native.REGION_LINK, peer) for peer in sharers(self._topology, self._rank)
+        }
+        sends: dict[object, list[int]] = {}
+        for i, step in enumerate(steps):
+            if step.target in neighbours:
+                sends.setdefault((step.sources, step.n_elems), []).append(i)
+        for copies in sends.values():
+            if {steps[i].target for i in copies} == neighbours:
+                for i in copies:
+                    steps[i] = steps[i]._replace(to_whole_host=True)
+                return
 
     def _count_early_sends(self, rounds: list[list[Step]]) -> int:
         sends = [step for steps in rounds for step in steps if step.kind == native.STEP_SEND]

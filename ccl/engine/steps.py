@@ -28,6 +28,8 @@ class Step(NamedTuple):
     loop: "Loop | None" = None
     scalar: bytes | None = None
     source_itemsize: int = 0
+    to_whole_host: bool = False
+    """On the sends of one payload to every other rank of the host, and of one only in a round."""
 
 
 class Layout(NamedTuple):

@@ -20,6 +20,7 @@ enum {
 typedef enum {
     LINK_DONE,
     LINK_AGAIN,
+    LINK_HELD_UP,       /* Like AGAIN, but by the peer of another link, which says AGAIN. */
     LINK_NEEDS_MAPPING, /* Like AGAIN, said once: Python must map `wanted_segment`. */
     LINK_BROKEN,        /* For good. */
 } LinkStatus;
@@ -48,10 +49,14 @@ typedef struct {
     Way way;
     uint64_t segment_id; /* These two are for WAY_MAPPED. */
     const char *segment_start;
+    /* Set if every other rank of the host is sent this payload now, so that one copy will do.
+     * Those messages all point to the same int, which starts at NO_CELL and is the links'. */
+    int *board_cell;
     bool begun; /* These two are the link's, and start at zero. */
     size_t sent_bytes;
 } Message;
 
+enum { NO_CELL = -1 };
 enum { WANT_READ = 1, WANT_WRITE = 2 };
 
 typedef struct Link Link;

@@ -7,14 +7,16 @@
 typedef struct {
     PyObject_HEAD
     Link *link;
-    Py_buffer memory;    /* Of a shared-memory link. */
-    PluginStream plugin; /* Of a plugin's. */
+    Py_buffer memory, board, peer_board; /* Of a shared-memory link. */
+    PluginStream plugin;                 /* Of a plugin's. */
 } NativeLink;
 
 static void native_dealloc(NativeLink *self) {
     if (self->link)
         self->link->ops->destroy(self->link);
     PyBuffer_Release(&self->memory);
+    PyBuffer_Release(&self->board);
+    PyBuffer_Release(&self->peer_board);
     Py_XDECREF(self->plugin.object);
     Py_XDECREF(self->plugin.error);
     Py_TYPE(self)->tp_free(self);
@@ -67,19 +69,25 @@ static PyObject *with_link(NativeLink *self, Link *link) {
     return PyErr_Occurred() ? NULL : PyErr_NoMemory();
 }
 
+static bool has_length(const Py_buffer *buffer, size_t nbytes) {
+    if ((size_t)buffer->len != nbytes)
+        PyErr_Format(PyExc_OSError, "a link needs %zu bytes, not %zd", nbytes, buffer->len);
+    return (size_t)buffer->len == nbytes;
+}
+
 static PyObject *over_memory(PyObject *Py_UNUSED(module), PyObject *args) {
     NativeLink *self = native_new();
     int side, doorbell, peer_pid;
     if (!self)
         return NULL;
-    if (!PyArg_ParseTuple(args, "w*iii", &self->memory, &side, &doorbell, &peer_pid))
+    if (!PyArg_ParseTuple(args, "w*w*w*iii", &self->memory, &self->board, &self->peer_board, &side,
+                          &doorbell, &peer_pid) ||
+        !has_length(&self->memory, shm_file_bytes()) ||
+        !has_length(&self->board, shm_board_bytes()) ||
+        !has_length(&self->peer_board, shm_board_bytes()))
         return with_link(self, NULL);
-    if ((size_t)self->memory.len != shm_file_bytes()) {
-        PyErr_Format(PyExc_OSError, "a link needs %zu bytes, not %zd", shm_file_bytes(),
-                     self->memory.len);
-        return with_link(self, NULL);
-    }
-    return with_link(self, shm_link_new(self->memory.buf, side, doorbell, peer_pid));
+    return with_link(self, shm_link_new(self->memory.buf, self->board.buf, self->peer_board.buf,
+                                        side, doorbell, peer_pid));
 }
 
 static PyObject *over_socket(PyObject *Py_UNUSED(module), PyObject *socket) {
@@ -113,6 +121,7 @@ PyMODINIT_FUNC PyInit__links(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddType(module, &NativeLinkType) < 0 ||
                    PyModule_AddIntConstant(module, "SHM_FILE_BYTES", shm_file_bytes()) < 0 ||
+                   PyModule_AddIntConstant(module, "BOARD_BYTES", shm_board_bytes()) < 0 ||
                    PyModule_AddIntMacro(module, SMALL_MESSAGE_BYTES) < 0 ||
                    PyModule_AddIntMacro(module, SIDE_FIRST) < 0 ||
                    PyModule_AddIntMacro(module, SIDE_SECOND) < 0 ||

@@ -28,6 +28,7 @@ typedef struct {
 typedef struct {
     Link link;
     Queue *out, *in;
+    Board *board, *peer_board;
     int doorbell;
     pid_t peer_pid;
 
@@ -42,6 +43,7 @@ typedef struct {
     unsigned n_read;
     const char *fragment;  /* The bytes that `view` shows next, */
     size_t fragment_bytes; /* and how many; 0 between fragments. */
+    atomic_uint *readers;  /* Of the cell that they lie in, if they do. */
     bool borrowing;        /* The slot being read is a loan of the whole message. */
     char *bounce;
     Segment segments[N_SEGMENTS];
@@ -51,6 +53,10 @@ typedef struct {
 
 size_t shm_file_bytes(void) {
     return 2 * sizeof(Queue);
+}
+
+size_t shm_board_bytes(void) {
+    return sizeof(Board);
 }
 
 static bool peer_has_shut(const ShmLink *self) {
@@ -120,6 +126,11 @@ static uint64_t find_room(ShmLink *self, size_t room, size_t message_bytes) {
     return seems_to_have_room(self, next_lap + 2 * message_bytes) ? next_lap : self->arena_head;
 }
 
+static void stage(char *to, const Message *message, size_t nbytes) {
+    const char *from = message->payload + message->sent_bytes;
+    (message->way == WAY_STREAMED ? streaming_copy : cached_copy)(to, from, nbytes);
+}
+
 static LinkStatus send_staged(ShmLink *self, Message *message) {
     size_t total = message->header.nbytes;
     size_t most = min_size(total / 8 & -(size_t)4096, MAX_FRAGMENT_BYTES);
@@ -132,16 +143,36 @@ static LinkStatus send_staged(ShmLink *self, Message *message) {
         Slot *slot = claim_slot(self, start + room);
         if (!slot)
             return wait_for_reader(self);
-        char *stage = self->out->arena + start % ARENA_BYTES;
-        if (message->way == WAY_STREAMED)
-            streaming_copy(stage, message->payload + message->sent_bytes, nbytes);
-        else
-            cached_copy(stage, message->payload + message->sent_bytes, nbytes);
+        stage(self->out->arena + start % ARENA_BYTES, message, nbytes);
         slot->nbytes = nbytes;
         slot->offset = start % ARENA_BYTES;
         publish(self, slot, FRAGMENT_STAGED, message);
         message->sent_bytes += nbytes;
     }
+    return LINK_DONE;
+}
+
+static LinkStatus send_on_board(ShmLink *self, Message *message) {
+    Board *board = self->board;
+    if (*message->board_cell == NO_CELL) {
+        unsigned cell = board->n_filled % N_CELLS;
+        /* Acquire: its readers have finished before we write. */
+        if (atomic_load_explicit(&board->readers[cell].count, memory_order_acquire)) {
+            look_for_releases(self);
+            return self->n_seen_released == self->n_written ? LINK_HELD_UP : wait_for_reader(self);
+        }
+        stage(board->cells[cell], message, message->header.nbytes);
+        board->n_filled++;
+        *message->board_cell = cell;
+    }
+    Slot *slot = claim_slot(self, self->arena_head);
+    if (!slot)
+        return wait_for_reader(self);
+    slot->nbytes = message->sent_bytes = message->header.nbytes;
+    slot->offset = *message->board_cell;
+    /* Relaxed: `publish` puts it before the reader's subtraction. */
+    atomic_fetch_add_explicit(&board->readers[*message->board_cell].count, 1, memory_order_relaxed);
+    publish(self, slot, FRAGMENT_ON_BOARD, message);
     return LINK_DONE;
 }
 
@@ -178,9 +209,12 @@ static LinkStatus shm_send(Link *link, Message *message) {
         return send_inline(self, message);
     if (self->lending)
         return await_loan(self, message);
-    bool lent = message->way >= WAY_PULLED && !self->declined[message->way] &&
-                message->header.nbytes > SMALL_MESSAGE_BYTES;
-    return lent ? lend(self, message) : send_staged(self, message);
+    if (message->begun || message->header.nbytes <= SMALL_MESSAGE_BYTES)
+        return send_staged(self, message);
+    if (message->way >= WAY_PULLED && !self->declined[message->way])
+        return lend(self, message);
+    bool fits_board = message->board_cell && message->header.nbytes <= CELL_BYTES;
+    return fits_board ? send_on_board(self, message) : send_staged(self, message);
 }
 
 static LinkStatus shm_flush(Link *link) {
@@ -220,6 +254,9 @@ static void release_slot(ShmLink *self) {
         atomic_store_explicit(&self->in->declined_bytes, self->link.unread_bytes,
                               memory_order_relaxed);
     self->borrowing = false;
+    if (self->readers) /* Release: pairs with `send_on_board`. */
+        atomic_fetch_sub_explicit(self->readers, 1, memory_order_release);
+    self->readers = NULL;
     /* Release: our reads of the fragment come before the writer's reuse of it. */
     atomic_store_explicit(&self->in->n_released, ++self->n_read, memory_order_release);
 }
@@ -287,6 +324,13 @@ static LinkStatus open_fragment(ShmLink *self, char *target) {
         if (!nbytes || nbytes > unread || offset > ARENA_BYTES || nbytes > ARENA_BYTES - offset)
             break;
         self->fragment = self->in->arena + offset;
+        self->fragment_bytes = nbytes;
+        return LINK_DONE;
+    case FRAGMENT_ON_BOARD:
+        if (nbytes != unread || nbytes > CELL_BYTES || offset >= N_CELLS)
+            break;
+        self->readers = &self->peer_board->readers[offset].count;
+        self->fragment = self->peer_board->cells[offset];
         self->fragment_bytes = nbytes;
         return LINK_DONE;
     case FRAGMENT_MAPPED:
@@ -394,7 +438,8 @@ static const LinkOps shm_ops = {
     .destroy = shm_destroy,
 };
 
-Link *shm_link_new(char *memory, Side side, int doorbell, pid_t peer_pid) {
+Link *shm_link_new(char *memory, char *board, char *peer_board, Side side, int doorbell,
+                   pid_t peer_pid) {
     ShmLink *self = calloc(1, sizeof *self);
     if (!self)
         return NULL;
@@ -402,6 +447,8 @@ Link *shm_link_new(char *memory, Side side, int doorbell, pid_t peer_pid) {
     self->link.ops = &shm_ops;
     self->out = &queues[side == SIDE_SECOND];
     self->in = &queues[side == SIDE_FIRST];
+    self->board = (Board *)board;
+    self->peer_board = (Board *)peer_board;
     self->doorbell = doorbell;
     self->peer_pid = peer_pid;
     return &self->link;

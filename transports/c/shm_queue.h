@@ -16,9 +16,17 @@ enum {
     N_SLOTS = 256,
     INLINE_BYTES = 32,
     ARENA_BYTES = 1 << 20,
+    N_CELLS = 4,
+    CELL_BYTES = 256 << 10,
 };
 
-typedef enum { FRAGMENT_INLINE, FRAGMENT_STAGED, FRAGMENT_PULLED, FRAGMENT_MAPPED } FragmentKind;
+typedef enum {
+    FRAGMENT_INLINE,
+    FRAGMENT_STAGED,
+    FRAGMENT_ON_BOARD,
+    FRAGMENT_PULLED,
+    FRAGMENT_MAPPED
+} FragmentKind;
 
 /* One cache line, so that a small message costs one transfer between cores. */
 typedef struct {
@@ -29,7 +37,7 @@ typedef struct {
         char bytes[INLINE_BYTES];
         struct {
             uint64_t nbytes;
-            uint64_t offset; /* In the arena, the sender's address space, or the segment. */
+            uint64_t offset; /* In the arena, the sender's memory, or the segment; or a cell. */
             uint64_t segment_id;
         };
     };
@@ -49,5 +57,15 @@ typedef struct {
     alignas(APART_BYTES) Slot slots[N_SLOTS];
     alignas(4096) char arena[ARENA_BYTES];
 } Queue;
+
+/* Each rank has one, which all its links share: a payload for the whole host is staged here once.
+ */
+typedef struct {
+    alignas(APART_BYTES) unsigned n_filled; /* The owner's. */
+    struct {
+        alignas(APART_BYTES) atomic_uint count; /* Slots that point here and are not released. */
+    } readers[N_CELLS];
+    alignas(4096) char cells[N_CELLS][CELL_BYTES];
+} Board;
 
 #endif

@@ -50,6 +50,7 @@ enum { MAX_SCALAR_BYTES = 32 };
 typedef struct {
     StepKind kind;
     bool ends_round;
+    bool to_whole_host; /* One of the sends of one payload to every other rank there. */
     size_t n_elems;
     size_t itemsize, source_itemsize;
     Place target, *sources;
@@ -255,6 +256,7 @@ struct Engine {
     RunQueue collectives, unflushed;
     bool head_begun;
     size_t tile, round_start;
+    int board_cell; /* Of this round; see Message. */
     uint64_t sweep;
     Port *dirty_ports;
     char *scratch;

@@ -51,14 +51,15 @@ static bool read_step(Plan *plan, PyObject *description, Step *step) {
     PyObject *target, *sources, *loop;
     const char *scalar;
     Py_ssize_t scalar_bytes;
-    int kind;
-    if (!PyArg_ParseTuple(description, "innOO!Oz#n", &kind, &step->n_elems, &step->itemsize,
+    int kind, to_whole_host;
+    if (!PyArg_ParseTuple(description, "innOO!Oz#np", &kind, &step->n_elems, &step->itemsize,
                           &target, &PyTuple_Type, &sources, &loop, &scalar, &scalar_bytes,
-                          &step->source_itemsize) ||
+                          &step->source_itemsize, &to_whole_host) ||
         !read_place(plan, target, &step->target) ||
         !(step->sources = allocate(PyTuple_GET_SIZE(sources), sizeof(Place))))
         return false;
     step->kind = kind;
+    step->to_whole_host = to_whole_host;
     for (Place *place = step->sources; step->n_sources < (size_t)PyTuple_GET_SIZE(sources); place++)
         if (!read_place(plan, PyTuple_GET_ITEM(sources, step->n_sources++), place))
             return false;

@@ -29,9 +29,9 @@ Link *port_link(Engine *engine, Port *port, int direction) {
 /* Note the outcome of an operation on the port's link; true if it was done.
  * A break is no event: the run just stalls, until the control plane says why the peer is gone. */
 bool port_did(Engine *engine, Port *port, int direction, LinkStatus status) {
-    if (status == LINK_DONE) {
+    if (status == LINK_DONE || status == LINK_HELD_UP) {
         port->wants &= ~direction;
-        return true;
+        return status == LINK_DONE;
     }
     port->wants |= direction;
     if (status == LINK_BROKEN)

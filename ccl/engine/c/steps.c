@@ -81,6 +81,8 @@ static bool send_tile(Engine *engine, Run *run, Step *step, size_t nbytes) {
         step->message =
             message_from(run, step->sources->region, address_of(engine, run, step->sources),
                          header_of(run, step, nbytes));
+    if (step->to_whole_host)
+        step->message.board_cell = &engine->board_cell;
     return send_message(engine, step->target.port, &step->message);
 }
 
@@ -287,6 +289,11 @@ static bool advance_step(Engine *engine, Run *run, Step *step) {
     }
 }
 
+static void begin_round(Engine *engine, size_t first_step) {
+    engine->round_start = first_step;
+    engine->board_cell = NO_CELL;
+}
+
 /* Try each unfinished step of the current round once. True if the round is over. */
 static bool sweep_round(Engine *engine, Run *run) {
     Step *steps = run->plan->steps, *step = &steps[engine->round_start];
@@ -301,7 +308,7 @@ static bool sweep_round(Engine *engine, Run *run) {
             flush_collective_ports(engine); /* Let the peers start before we do anything slow. */
     } while (!step++->ends_round);
     if (all_done)
-        engine->round_start = step - steps;
+        begin_round(engine, step - steps);
     return all_done;
 }
 
@@ -310,7 +317,7 @@ static void begin_tile(Engine *engine, Run *run, size_t tile) {
     if (run->trial)
         run->method = trial_begin_tile(run->trial);
     engine->tile = tile;
-    engine->round_start = 0;
+    begin_round(engine, 0);
     for (Step *step = plan->steps; step < plan->steps + plan->n_steps; step++) {
         step->done = step->message.begun = false;
         step->done_bytes = 0;
