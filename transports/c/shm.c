@@ -14,7 +14,11 @@ enum {
     MIN_FRAGMENT_BYTES = 32 << 10,
     MAX_FRAGMENT_BYTES = 64 << 10,
     MIN_LAP_BYTES = 64 << 10,
-    MESSAGES_PER_LAP = 16,
+    /* Lines that have left the reader's cache are quicker to write, so long laps pay; but not
+     * where the arenas of several links compete for the cache. */
+    MESSAGES_PER_LONG_LAP = 16,
+    MESSAGES_PER_SHORT_LAP = 2,
+    MIN_BOARD_BYTES = 2 << 10,
     BOUNCE_BYTES = 128 << 10,
     N_SEGMENTS = 64,
 };
@@ -120,7 +124,10 @@ static uint64_t find_room(ShmLink *self, size_t room, size_t message_bytes) {
     uint64_t next_lap = self->arena_head + -self->arena_head % ARENA_BYTES;
     if (end > ARENA_BYTES)
         return next_lap;
-    if (end <= MIN_LAP_BYTES || end <= MESSAGES_PER_LAP * message_bytes)
+    /* Relaxed: only a hint. */
+    bool is_alone = atomic_load_explicit(&self->board->n_links, memory_order_relaxed) == 1;
+    size_t n_messages = is_alone ? MESSAGES_PER_LONG_LAP : MESSAGES_PER_SHORT_LAP;
+    if (end <= MIN_LAP_BYTES || end <= n_messages * message_bytes)
         return self->arena_head;
     look_for_releases(self);
     return seems_to_have_room(self, next_lap + 2 * message_bytes) ? next_lap : self->arena_head;
@@ -209,12 +216,13 @@ static LinkStatus shm_send(Link *link, Message *message) {
         return send_inline(self, message);
     if (self->lending)
         return await_loan(self, message);
-    if (message->begun || message->header.nbytes <= SMALL_MESSAGE_BYTES)
+    if (message->begun)
         return send_staged(self, message);
-    if (message->way >= WAY_PULLED && !self->declined[message->way])
+    size_t nbytes = message->header.nbytes;
+    if (nbytes > SMALL_MESSAGE_BYTES && message->way >= WAY_PULLED && !self->declined[message->way])
         return lend(self, message);
-    bool fits_board = message->board_cell && message->header.nbytes <= CELL_BYTES;
-    return fits_board ? send_on_board(self, message) : send_staged(self, message);
+    bool suits_board = message->board_cell && MIN_BOARD_BYTES <= nbytes && nbytes <= CELL_BYTES;
+    return suits_board ? send_on_board(self, message) : send_staged(self, message);
 }
 
 static LinkStatus shm_flush(Link *link) {
@@ -448,6 +456,7 @@ Link *shm_link_new(char *memory, char *board, char *peer_board, Side side, int d
     self->out = &queues[side == SIDE_SECOND];
     self->in = &queues[side == SIDE_FIRST];
     self->board = (Board *)board;
+    atomic_fetch_add_explicit(&self->board->n_links, 1, memory_order_relaxed);
     self->peer_board = (Board *)peer_board;
     self->doorbell = doorbell;
     self->peer_pid = peer_pid;

@@ -61,7 +61,8 @@ typedef struct {
 /* Each rank has one, which all its links share: a payload for the whole host is staged here once.
  */
 typedef struct {
-    alignas(APART_BYTES) unsigned n_filled; /* The owner's. */
+    alignas(APART_BYTES) unsigned n_filled; /* These two are the owner's. */
+    atomic_uint n_links;
     struct {
         alignas(APART_BYTES) atomic_uint count; /* Slots that point here and are not released. */
     } readers[N_CELLS];

@@ -13,6 +13,7 @@ enum {
     TICK_NS = 50 * 1000 * 1000, /* How often Python gets to see signals, deadlines and stalls. */
     SPINS_PER_CLOCK_READ = 16,
     SHUNNING_FACTOR = 8,
+    N_DOUBTED_YIELDS = 8,
 };
 
 /* Followers, who wait for runs that another thread drives, sleep until this changes. */
@@ -190,14 +191,20 @@ static Pass doze(Waiter *waiter, int64_t span_ns) {
 }
 
 /* Beside a process that computes, a yield costs a whole time slice, whereas a sleeper is woken at
- * once. So after such a yield this thread sleeps instead, for some times as long as it lost. */
+ * once. So if that keeps happening this thread sleeps instead, for some times as long as it lost. */
 static _Thread_local int64_t shuns_yields_until_ns;
 
 static void yield(int64_t now) {
+    static _Thread_local unsigned doubt; /* Each cheap yield takes one away. */
     sched_yield();
     int64_t lost_ns = now_ns() - now;
-    if (lost_ns > YIELD_NS)
+    if (lost_ns <= YIELD_NS) {
+        doubt -= doubt > 0;
+        return;
+    }
+    if (doubt)
         shuns_yields_until_ns = now + SHUNNING_FACTOR * (lost_ns < TICK_NS ? lost_ns : TICK_NS);
+    doubt = N_DOUBTED_YIELDS;
 }
 
 static void start_clocks(Waiter *waiter, int64_t now) {
