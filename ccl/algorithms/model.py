@@ -73,9 +73,7 @@ class Model:
         """For this very size, with the best tile that suits the links and the bound on memory."""
         profile = self.profile(algorithm)
         largest = max(MAX_TILED_BYTES // profile.most_chunks // _TILE_ALIGNMENT, 1)
-        local_tiles = _LOOPBACK_TILES if self._topology.network_only else _HOST_TILES
-        tiles = _NETWORK_TILES if len(self._topology.hosts) > 1 else local_tiles
-        allowed = (min(tile, largest * _TILE_ALIGNMENT) for tile in tiles)
+        allowed = (min(tile, largest * _TILE_ALIGNMENT) for tile in self._tiles(algorithm))
         return min(Estimate(profile.time_us(nbytes, tile), tile) for tile in allowed)
 
     def profile(self, algorithm: Algorithm) -> cost.Profile:
@@ -85,6 +83,17 @@ class Model:
             profile = cost.profile(algorithm, self._topology, self._figures, every_rank=every_rank)
             self._profiles[algorithm] = profile
         return profile
+
+    def _tiles(self, algorithm: Algorithm) -> tuple[int, ...]:
+        if len(self._topology.hosts) > 1:
+            return _NETWORK_TILES
+        if self._topology.network_only:
+            return _LOOPBACK_TILES
+        crowding = self._topology.ranks_per_core
+        if crowding <= 1 or algorithm.collective != "all_reduce":
+            return _HOST_TILES
+        # Its second round uses the tile again, after the core's other ranks have had the cache.
+        return tuple(tile // (2 if crowding <= 2 else 4) for tile in _HOST_TILES)
 
 
 def _size_class(nbytes: int) -> int:

@@ -5,13 +5,20 @@ from ccl.engine._engine import BYPASS_CACHE, WAY_MAPPED, WAY_PULLED, WAY_STAGED,
 MIN_TRIED_BYTES = 16 << 10
 """Below this, a loan's round trip or a fence costs more than any copy."""
 _MIN_PULLED_BYTES = 256 << 10
+_MAX_TILES_PER_SAMPLE = 8
 _MIN_UNCACHED_BYTES = 8 << 20
 """From here results bypass the cache. No trial can tell: a cached write is paid for much later."""
 
 
-def trials_for(nbytes: int) -> tuple[Trial, Trial]:
-    """For buffers in private memory, and in segments. A send takes the first method."""
-    bypass = BYPASS_CACHE if nbytes >= _MIN_UNCACHED_BYTES else 0
-    copied = [WAY_STAGED | bypass, WAY_STREAMED | bypass]
-    pulled = [WAY_PULLED | bypass] if nbytes >= _MIN_PULLED_BYTES else []
-    return Trial(*copied, *pulled), Trial(WAY_MAPPED | bypass, *copied)
+def trials_for(nbytes: int, n_ranks: int, *, reduces: bool, is_message: bool) -> tuple[Trial, ...]:
+    """For buffers in private memory, and in segments."""
+    # A reduction mostly writes where it has just read, so those lines are in the cache already.
+    bypass = BYPASS_CACHE if nbytes >= _MIN_UNCACHED_BYTES and not reduces else 0
+    copied = (WAY_STAGED | bypass, WAY_STREAMED | bypass)
+    pulled = (WAY_PULLED | bypass,) if nbytes >= _MIN_PULLED_BYTES else ()
+    # Ranks may take turns as the root, and a sample should see every turn.
+    tiles_per_sample = min(n_ranks, _MAX_TILES_PER_SAMPLE)
+    # Noise must not decide. A send sees only its own half of the cost, so it needs more proof.
+    margin = 0.6 if is_message else 0.95
+    choices = (*copied, *pulled), (WAY_MAPPED | bypass, *copied)
+    return tuple(Trial(methods, tiles_per_sample, margin) for methods in choices)

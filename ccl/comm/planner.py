@@ -43,7 +43,7 @@ class Planner:
         self.deterministic = deterministic
         self._engine, self._selector, self._topology, self._rank = engine, selector, topology, rank
         self._collectives = functools.lru_cache(_N_CACHED_PLANS)(self._plan_collective)
-        self._trials: dict[tuple[str | None, int], tuple[Trial, Trial]] = {}
+        self._trials: dict[tuple[str | None, int], tuple[Trial, ...]] = {}
         self._others = functools.lru_cache(_N_CACHED_PLANS)(self._plan_other)
 
     def collective(
@@ -107,7 +107,7 @@ class Planner:
             call.digest(),
             nbytes=(n_inputs * shape.itemsize, n_outputs * shape.itemsize),
             layouts=layouts,
-            **self._methods(shape.collective, wire_bytes),
+            **self._methods(shape.collective, wire_bytes, reduces=bool(kernel)),
             **lower(choice, buffers, kernel, self._topology, self._rank)._asdict(),
         )
 
@@ -122,15 +122,17 @@ class Planner:
             nbytes=(nbytes, nbytes),
             layouts=(layout, layout),
             peer=peer,
-            **self._methods(None, nbytes),
+            **self._methods(None, nbytes, reduces=False),
         )
 
-    def _methods(self, collective: str | None, nbytes: int) -> dict[str, Any]:
+    def _methods(self, collective: str | None, nbytes: int, *, reduces: bool) -> dict[str, Any]:
         """Calls of one kind and about one size share what is learnt, whatever their root."""
         if nbytes < MIN_TRIED_BYTES:
             return {}
         if (key := (collective, nbytes.bit_length())) not in self._trials:
-            self._trials[key] = trials_for(nbytes)
+            self._trials[key] = trials_for(
+                nbytes, self._topology.size, reduces=reduces, is_message=collective is None
+            )
         return {"trials": self._trials[key]}
 
     def _must_compute_once(self, call: Call, kernel: Kernel | None) -> bool:

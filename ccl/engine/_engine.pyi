@@ -55,7 +55,9 @@ class _Handler(Protocol):
 class Trial:
     """Methods of moving a tile, among which the engine keeps finding the fastest."""
 
-    def __new__(cls, *methods: int) -> Trial: ...
+    def __new__(
+        cls, methods: tuple[int, ...], tiles_per_sample: int, margin: float, /
+    ) -> Trial: ...
 
 @final
 class Plan:

@@ -47,8 +47,8 @@ def forbid(name):
 
 def always_lend():
     """Otherwise the engine lends only if it finds that faster."""
-    loans = (native.WAY_PULLED, native.WAY_MAPPED)
-    methods.Trial = lambda *ways: native.Trial(next((w for w in ways if w in loans), ways[0]))
+    loans = {native.WAY_PULLED, native.WAY_MAPPED}
+    methods.Trial = lambda ways, *rest: native.Trial(tuple(loans & {*ways}) or ways[:1], *rest)
 
 
 def move_a_lot(me, comm):

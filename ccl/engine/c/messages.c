@@ -106,7 +106,7 @@ static void deliver(Engine *engine, Arrival *arrival, Run *receive) {
 
 void post_message(Engine *engine, Run *run) {
     engine->n_live_messages++;
-    if (run->trial) /* Neither end can time a message alone, so it takes the first method. */
+    if (run->trial) /* For a receive: all methods agree on whether to bypass the cache. */
         run->method = run->trial->methods[0];
     if (run->plan->kind == PLAN_SEND) {
         queue_push(&run->plan->port->exchange.to_offer, run);
@@ -258,6 +258,8 @@ static bool compose_payload(Engine *engine, Port *port, Run *run, Header header)
     Exchange *exchange = &port->exchange;
     const Layout *layout = &run->plan->layouts[REGION_SOURCE];
     const char *source = run->buffers[REGION_SOURCE].data;
+    if (run->trial)
+        run->method = trial_begin_tile(run->trial);
     if (layout_is_plain(layout)) {
         exchange->outgoing = message_from(run, REGION_SOURCE, source + run->done_bytes, header);
     } else if (exchange->packed || (exchange->packed = malloc(PACKED_BYTES))) {
@@ -309,6 +311,8 @@ static void finish_writing(Exchange *exchange) {
     if (header->kind != EAGER && header->kind != DATA)
         return;
     RunQueue *queue = header->kind == EAGER ? &exchange->to_offer : &exchange->to_stream;
+    if (queue->head->trial)
+        trial_end_tile(queue->head->trial, header->nbytes);
     if ((queue->head->done_bytes += header->nbytes) == queue->head->nbytes)
         queue_push(&exchange->unflushed, queue_take(queue, NULL));
 }

@@ -141,11 +141,18 @@ PyTypeObject PlanType = {
     .tp_members = (PyMemberDef[]){{"call", T_OBJECT, offsetof(Plan, call), READONLY, NULL}, {0}},
 };
 
-static PyObject *trial_new(PyTypeObject *type, PyObject *methods, PyObject *Py_UNUSED(keywords)) {
+static PyObject *trial_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
+    PyObject *methods;
+    int tiles_per_sample;
+    double margin;
+    if (!PyArg_ParseTuple(args, "O!id", &PyTuple_Type, &methods, &tiles_per_sample, &margin))
+        return NULL;
     TrialObject *self = (TrialObject *)type->tp_alloc(type, 0);
     if (!self)
         return NULL;
     Trial *trial = &self->trial;
+    trial->tiles_per_sample = tiles_per_sample;
+    trial->margin = margin;
     trial->n_methods = min_size(PyTuple_GET_SIZE(methods), MAX_METHODS);
     for (unsigned i = 0; self && i < trial->n_methods; i++)
         if (!PyArg_Parse(PyTuple_GET_ITEM(methods, i), "i", &trial->methods[i]))

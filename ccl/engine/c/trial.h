@@ -17,7 +17,8 @@ enum { MAX_METHODS = 4, N_SAMPLES = 3 };
 typedef struct {
     int methods[MAX_METHODS];
     unsigned n_methods, best;
-    unsigned pause;
+    double margin; /* A later method wins with less than this much of the best time so far. */
+    unsigned tiles_per_sample, pause;
     unsigned n_tiles; /* Since the latest trial began. */
     int64_t began_ns;
     double samples[N_SAMPLES], scores[MAX_METHODS];
