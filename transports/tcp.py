@@ -45,4 +45,9 @@ class TcpLink(Link):
 
 class TcpTransport(Transport):
     def open(self, meeting: Meeting) -> Link:
-        return TcpLink(meeting.socket.dup())
+        sock = meeting.socket
+        # Within a host nothing is congested, and the pacing of the likes of BBR only costs time.
+        with contextlib.suppress(OSError):
+            if sock.getsockname()[0] == sock.getpeername()[0]:
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
+        return TcpLink(sock.dup())

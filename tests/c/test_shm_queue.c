@@ -35,6 +35,7 @@ typedef struct End {
     unsigned side, n_messages, n_sent, n_received;
     bool composed;
     Message message;
+    int board_cell;
     char *source, *target; /* The source is also this end's segment. */
 } End;
 
@@ -70,7 +71,9 @@ static void compose(End *end) {
         .way = (number + number / 64) % N_WAYS,
         .segment_id = SEGMENT_ID,
         .segment_start = end->source,
+        .board_cell = number % 3 ? &end->board_cell : NULL,
     };
+    end->board_cell = NO_CELL;
 }
 
 /* These two return whether anything moved. */
@@ -153,9 +156,13 @@ static void *run_end(void *argument) {
     return NULL;
 }
 
+static char *zeros(size_t nbytes) {
+    return memset(aligned_alloc(4096, nbytes), 0, nbytes);
+}
+
 static char *connect_ends(End ends[2], bool takes_loans, unsigned n_messages) {
-    char *memory = aligned_alloc(4096, shm_file_bytes());
-    memset(memory, 0, shm_file_bytes());
+    char *memory = zeros(shm_file_bytes() + 2 * shm_board_bytes());
+    char *boards[] = {memory + shm_file_bytes(), memory + shm_file_bytes() + shm_board_bytes()};
     for (unsigned side = 0; side < 2; side++)
         ends[side] = (End){.peer = &ends[!side],
                            .doorbell = eventfd(0, 0),
@@ -165,8 +172,9 @@ static char *connect_ends(End ends[2], bool takes_loans, unsigned n_messages) {
                            .source = calloc(1, MOST_BYTES),
                            .target = malloc(MOST_BYTES)};
     for (unsigned side = 0; side < 2; side++)
-        ends[side].link = shm_link_new(memory, side ? SIDE_SECOND : SIDE_FIRST,
-                                       ends[!side].doorbell, takes_loans ? getpid() : 0);
+        ends[side].link =
+            shm_link_new(memory, boards[side], boards[!side], side ? SIDE_SECOND : SIDE_FIRST,
+                         ends[!side].doorbell, takes_loans ? getpid() : 0);
     return memory;
 }
 
@@ -230,6 +238,45 @@ static void test_bad_slot(void) {
     free_ends(ends, memory);
 }
 
+/* One copy serves two readers, and a full board blames only the reader who is behind. */
+static void test_board(void) {
+    enum { PROMPT, LATE, NBYTES = 5000 };
+    char *board = zeros(shm_board_bytes()), *other = zeros(shm_board_bytes()), *memory[2];
+    char target[NBYTES];
+    Link *writers[2], *readers[2];
+    for (int i = PROMPT; i <= LATE; i++) {
+        memory[i] = zeros(shm_file_bytes());
+        writers[i] = shm_link_new(memory[i], board, other, SIDE_FIRST, -1, 0);
+        readers[i] = shm_link_new(memory[i], other, board, SIDE_SECOND, -1, 0);
+    }
+    for (unsigned number = 0; number <= N_CELLS; number++) {
+        int cell = NO_CELL;
+        size_t nbytes;
+        Message first = {.header.nbytes = NBYTES, .payload = noise + number, .board_cell = &cell};
+        Message second = first;
+        second.payload = NULL; /* It would crash if it were copied again. */
+        if (number == N_CELLS) {
+            CHECK(writers[PROMPT]->ops->send(writers[PROMPT], &first) == LINK_HELD_UP);
+            CHECK(writers[LATE]->ops->send(writers[LATE], &second) == LINK_AGAIN);
+            CHECK(readers[LATE]->ops->peek(readers[LATE]) == LINK_DONE);
+            CHECK(readers[LATE]->ops->read(readers[LATE], target, &nbytes) == LINK_DONE);
+            CHECK(nbytes == NBYTES && memcmp(target, noise, NBYTES) == 0);
+        }
+        CHECK(writers[PROMPT]->ops->send(writers[PROMPT], &first) == LINK_DONE);
+        CHECK(writers[LATE]->ops->send(writers[LATE], &second) == LINK_DONE);
+        CHECK(readers[PROMPT]->ops->peek(readers[PROMPT]) == LINK_DONE);
+        CHECK(readers[PROMPT]->ops->read(readers[PROMPT], target, &nbytes) == LINK_DONE);
+        CHECK(nbytes == NBYTES && memcmp(target, noise + number, NBYTES) == 0);
+    }
+    for (int i = PROMPT; i <= LATE; i++) {
+        writers[i]->ops->destroy(writers[i]);
+        readers[i]->ops->destroy(readers[i]);
+        free(memory[i]);
+    }
+    free(board);
+    free(other);
+}
+
 int main(int n_args, char **args) {
     CHECK(n_args == 2);
     unsigned n_messages = atoi(args[1]);
@@ -239,5 +286,6 @@ int main(int n_args, char **args) {
     test_traffic(false, n_messages);
     test_shut();
     test_bad_slot();
+    test_board();
     printf("%u messages each way, lent and declined\n", n_messages);
 }

@@ -11,7 +11,9 @@ import numpy as np
 import pytest
 
 import ccl
+from ccl.comm import methods
 from ccl.comm.position import position_of
+from ccl.engine import _engine as native
 from support.faults import caught, check, once_stalled, run, until
 from support.ranks import PLACEMENTS, values
 
@@ -57,7 +59,7 @@ def test_past_the_timeout_the_late_rank_is_named_with_its_last_call(placement, l
         error = caught(comm.barrier, timeout=0.5 if me.rank == 0 else None)
         comm.close()
         me.post(f"failed-{me.rank}")
-        if me.rank == 0:
+        if me.rank == 0 and late == "stopped":
             me.expect("failed-1")
             me.signal(2, signal.SIGCONT)
         return error
@@ -68,6 +70,24 @@ def test_past_the_timeout_the_late_rank_is_named_with_its_last_call(placement, l
         assert 2 in error.ranks
         assert "all_reduce(float64[7], op=sum), call #1" in line
         assert whereabouts in line
+
+
+def test_a_root_whose_board_is_full_does_not_blame_the_rank_that_keeps_up():
+    def job(me):
+        comm, n_elems = me.join(algorithm="direct"), 1 << 19
+        methods.Trial = lambda ways, *rest: native.Trial(ways[:1], *rest)  # Always staged.
+        comm.barrier()
+        if me.rank == 0:  # Rank 3 is stuck too, until it has a header from rank 2.
+            stalls = comm._core.stalls
+            once_stalled(
+                comm, lambda: (until(lambda: stalls.waits_for() == [2, 3]), me.post("seen"))
+            )
+        if me.rank == 2:
+            me.expect("seen")
+        assert np.array_equal(comm.broadcast(values(me.rank, n_elems)), values(0, n_elems))
+        comm.close()
+
+    run(job, 4)
 
 
 def test_a_busy_rank_says_which_line_it_is_on():
