@@ -3,6 +3,7 @@
 Every library is called from Python through its public interface, under its own launcher. A cell's
 time is the slowest rank's mean per call, the median of five batches, and then the median of the
 rounds. The libraries take turns in each cell. A lead is the fastest peer's time over ours.
+Beside ours run the bare loops of bare.c, which show what the machine allows.
 Run it on a machine that does nothing else.
 """
 
@@ -21,6 +22,7 @@ from ccl.settings import parse_size
 FORMAT_VERSION = 1
 MPIS = ("Open MPI", "MPICH", "Intel MPI")
 BOTH_KINDS = ("ccl", "ccl-device")
+BARE_COLLECTIVES = {"all_reduce", "broadcast", "all_gather"}
 
 
 class Setting(NamedTuple):
@@ -31,6 +33,13 @@ class Setting(NamedTuple):
     sizes: str = "8,1K,64K,1M,16M,128M"
     tcp: bool = False
     rewrite: bool = False
+
+    def bare_twins(self):
+        """For each of ours, the bare loops on the same kind of memory, if they can run this."""
+        can_run = set(self.collectives.split(",")) <= BARE_COLLECTIVES
+        if not can_run or (self.tcp and self.nranks > 2) or self.nranks > 16:
+            return {}
+        return {name: name.replace("ccl", "bare") for name in self.ours}
 
 
 SETTINGS = {
@@ -51,7 +60,7 @@ def run_round(setting):
     with contextlib.ExitStack() as stack:
         jobs = {
             name: stack.enter_context(Job(name, setting.nranks, setting.tcp))
-            for name in setting.ours + setting.peers
+            for name in (*setting.ours, *setting.bare_twins().values(), *setting.peers)
         }
         figures = {name: {} for name in jobs}
         for collective, nbytes in itertools.product(setting.collectives.split(","), sizes):
@@ -87,7 +96,9 @@ def show_us(seconds):
 
 
 def print_table(name, setting, results):
-    columns = [*setting.peers, *(c for ours in setting.ours for c in (ours, "p99", "lead"))]
+    twins = setting.bare_twins()
+    each = ("p99", "lead", "over bare") if twins else ("p99", "lead")
+    columns = [*setting.peers, *(column for ours in setting.ours for column in (ours, *each))]
     print(f"\n{name}: {setting.nranks} ranks, microseconds per call")
     print(" " * 23 + "".join(f"{column:>11}" for column in columns))
     leads = {ours: {} for ours in setting.ours}
@@ -98,6 +109,8 @@ def print_table(name, setting, results):
             figures = results[ours][cell]
             leads[ours][cell] = lead = min(peers_s) / figures["median_s"]
             row += [show_us(figures["median_s"]), show_us(figures["p99_s"]), f"{lead:.2f}"]
+            if twins:
+                row.append(f"{figures['median_s'] / results[twins[ours]][cell]['median_s']:.2f}")
         collective, nbytes = cell.split()
         print(f"{collective:<15}{show_size(int(nbytes)):>8}" + "".join(f"{f:>11}" for f in row))
     for ours, by_cell in leads.items():

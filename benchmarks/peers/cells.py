@@ -10,8 +10,11 @@ from multiprocessing.connection import Client
 from typing import NamedTuple
 
 import numpy as np
-from libraries import LIBRARIES
+from bare import Bare, BareDevice
+from libraries import Ccl, CclDevice, Gloo, Mpi
 
+LIBRARIES = {"ccl": Ccl, "ccl-device": CclDevice, "mpi": Mpi, "gloo": Gloo}
+LIBRARIES |= {"bare": Bare, "bare-device": BareDevice}
 N_BATCHES = 5
 BATCH_S = 0.02
 MOST_SINGLE_CALLS = 2000
@@ -95,7 +98,7 @@ def time_singly(library, calls):
     return library.slowest(np.diff(stamps))
 
 
-def measure(library, collective, nbytes, rewrite):
+def checked_cell(library, collective, nbytes):
     cell = make_cell(library, collective, nbytes)
     cell.calls[0]()
     if not cell.check():
@@ -104,14 +107,22 @@ def measure(library, collective, nbytes, rewrite):
         call()
     # Repeated sums would overflow, and some processors are slow on what is not finite.
     cell.source.fill(0.0)
+    return cell
+
+
+def measure(library, collective, nbytes, rewrite):
+    cell = checked_cell(library, collective, nbytes)
     calls = cell.calls
     while (each_s := time_batch(library, cell, calls, rewrite)) * len(calls) < BATCH_S / 2:
         calls = calls * 2  # This is also the warm-up.
+    if isinstance(library, Bare):  # Libraries run with their defaults.
+        library.tune(lambda: time_batch(library, cell, calls, rewrite))
     calls = cell.calls * max(1, round(BATCH_S / each_s / len(cell.calls)))
     means_s = [time_batch(library, cell, calls, rewrite) for _ in range(N_BATCHES)]
     singles_s = time_singly(
         library, calls[: MOST_SINGLE_CALLS // len(cell.calls) * len(cell.calls)]
     )
+    checked_cell(library, collective, nbytes)  # Again, now that it may have chosen another method.
     return {"median_s": float(np.median(means_s)), "p99_s": float(np.percentile(singles_s, 99))}
 
 

@@ -33,7 +33,7 @@ def command(contender, nranks, tcp, script):
     """The command and the environment that run `script LIBRARY` on the contender's ranks."""
     env = {name: value for name, value in os.environ.items() if not name.startswith("CCL_")}
     env |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-    if contender.startswith("ccl"):
+    if contender.startswith(("ccl", "bare")):
         env |= {"CCL_TRANSPORT": "tcp"} if tcp else {}
         return [sys.executable, "-P", "-m", "ccl", "run", "-n", nranks, script, contender], env
 

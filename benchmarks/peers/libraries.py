@@ -147,6 +147,3 @@ class Gloo(Library):
 
     def all_gather(self, x, out):
         return functools.partial(self.dist.all_gather_single, out, x)
-
-
-LIBRARIES = {"ccl": Ccl, "ccl-device": CclDevice, "mpi": Mpi, "gloo": Gloo}

@@ -1,0 +1,223 @@
+/* The probes of the machine, in the shape of the cells: what a collective costs when it does
+ * nothing but move and add float32. No check, no header, no failure, no sleep. bare.py has the
+ * knobs.
+ *
+ * Each rank posts pieces in order, and every other rank fetches each of them, or skips it. */
+#include <Python.h>
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#include <numpy/ndarraytypes.h>
+#include <sched.h>
+#include <stdalign.h>
+#include <stdatomic.h>
+#include <sys/socket.h>
+#include <sys/uio.h>
+
+#include "copy.h"
+
+enum { MAX_RANKS = 16, N_PIECES = 16, MAX_PIECE_BYTES = 1 << 20, INLINE_BYTES = 32 };
+enum { STAGED, STREAMED, PULLED, MAPPED, SOCKET };
+
+typedef struct {
+    struct {
+        alignas(128) atomic_ulong count;
+    } n_finished[MAX_RANKS]; /* Of each peer's pieces. */
+    struct {
+        alignas(128) atomic_ulong number;
+        uintptr_t address;
+        alignas(INLINE_BYTES) char bytes[INLINE_BYTES];
+    } notices[N_PIECES];
+    alignas(4096) char stage[N_PIECES * MAX_PIECE_BYTES];
+    pid_t pid;
+} Board;
+
+static Board *boards;
+static int me, size, crowded, connection;
+static int way, piece_bytes, bypasses_cache, scatters;
+static unsigned long n_posted, n_known_finished, n_fetched[MAX_RANKS];
+static alignas(4096) char inbox[MAX_PIECE_BYTES], sum[MAX_PIECE_BYTES];
+
+#define FOR_EACH_PEER(peer) for (int peer = (me + 1) % size; peer != me; peer = (peer + 1) % size)
+
+static size_t least(size_t a, size_t b) {
+    return a < b ? a : b;
+}
+
+/* Acquire: what was written or read before the count rose comes before what we do next. */
+static unsigned long await(atomic_ulong *count, unsigned long wanted) {
+    unsigned long seen;
+    while ((seen = atomic_load_explicit(count, memory_order_acquire)) < wanted)
+        if (crowded)
+            sched_yield();
+    return seen;
+}
+
+static void await_readers(unsigned long n_pieces) {
+    if (n_known_finished >= n_pieces)
+        return;
+    n_known_finished = n_posted;
+    FOR_EACH_PEER (peer)
+        n_known_finished =
+            least(n_known_finished, await(&boards[peer].n_finished[me].count, n_pieces));
+}
+
+static void post(const char *piece, size_t nbytes) {
+    if (way == SOCKET) {
+        send(connection, piece, nbytes, 0); /* Its buffer holds a piece, so both may send first. */
+        return;
+    }
+    await_readers(n_posted < N_PIECES ? 0 : n_posted - N_PIECES + 1);
+    size_t turn = n_posted % N_PIECES;
+    char *stage = boards[me].stage + turn * piece_bytes;
+    if (nbytes <= INLINE_BYTES)
+        memcpy(boards[me].notices[turn].bytes, piece, nbytes);
+    else if (way <= STREAMED)
+        piece = (way == STREAMED ? streaming_copy : cached_copy)(stage, piece, nbytes);
+    boards[me].notices[turn].address = (uintptr_t)piece - (way == PULLED ? 0 : (uintptr_t)boards);
+    /* Release: pairs with `await`. */
+    atomic_store_explicit(&boards[me].notices[turn].number, ++n_posted, memory_order_release);
+}
+
+/* Where the peer's next piece can be read: where it lies, or else at `target`. */
+static const char *fetch(int peer, char *target, size_t nbytes) {
+    for (ssize_t done = 0, got; way == SOCKET; done += got > 0 ? got : 0) {
+        if ((size_t)done == nbytes)
+            return target;
+        got = recv(connection, target + done, nbytes - done, MSG_DONTWAIT);
+    }
+    __auto_type notice = &boards[peer].notices[n_fetched[peer] % N_PIECES];
+    await(&notice->number, n_fetched[peer] + 1);
+    if (nbytes <= INLINE_BYTES)
+        return notice->bytes;
+    if (way != PULLED)
+        return (char *)boards + notice->address;
+    process_vm_readv(boards[peer].pid, &(struct iovec){target, nbytes}, 1,
+                     &(struct iovec){(void *)notice->address, nbytes}, 1, 0);
+    return target;
+}
+
+static void finish(int peer) {
+    if (way != SOCKET) /* Release: pairs with `await`. */
+        atomic_store_explicit(&boards[me].n_finished[peer].count, ++n_fetched[peer],
+                              memory_order_release);
+}
+
+static void recall_loans(void) {
+    if (way == PULLED || way == MAPPED)
+        await_readers(n_posted);
+}
+
+static void store(char *target, const char *piece, size_t nbytes) {
+    if (piece != target)
+        (bypasses_cache ? streaming_copy : cached_copy)(target, piece, nbytes);
+}
+
+static void receive(int peer, char *target, size_t nbytes) {
+    store(target, fetch(peer, target, nbytes), nbytes);
+    finish(peer);
+}
+
+static void add(void *total, const void *left, const void *right, size_t nbytes) {
+#pragma GCC ivdep
+    for (size_t i = 0; i < nbytes / sizeof(float); i++)
+        ((float *)total)[i] = ((const float *)left)[i] + ((const float *)right)[i];
+}
+
+static void broadcast(char *x, size_t nbytes, int root) {
+    for (size_t at = 0; at < nbytes; at += piece_bytes)
+        if (me == root)
+            post(x + at, least(nbytes - at, piece_bytes));
+        else
+            receive(root, x + at, least(nbytes - at, piece_bytes));
+}
+
+static void all_gather(const char *x, size_t nbytes, char *out) {
+    for (size_t at = 0; at < nbytes; at += piece_bytes) {
+        size_t length = least(nbytes - at, piece_bytes);
+        post(x + at, length);
+        store(out + me * nbytes + at, x + at, length);
+        FOR_EACH_PEER (peer)
+            receive(peer, out + peer * nbytes + at, length);
+    }
+}
+
+/* Everybody adds everything. */
+static void all_reduce_whole(char *x, size_t nbytes) {
+    for (size_t at = 0; at < nbytes; at += piece_bytes) {
+        size_t length = least(nbytes - at, piece_bytes);
+        char *total = way == PULLED || way == MAPPED ? sum : x + at;
+        const char *partial = x + at;
+        post(x + at, length);
+        FOR_EACH_PEER (peer) {
+            add(total, partial, fetch(peer, inbox, length), length);
+            finish(peer);
+            partial = total;
+        }
+        recall_loans();
+        store(x + at, total, length);
+    }
+}
+
+/* Each adds its share. A rank posts the others' shares in the order of FOR_EACH_PEER. */
+static void all_reduce_in_shares(char *x, size_t share_bytes) {
+    for (size_t at = 0; at < share_bytes; at += piece_bytes) {
+        size_t length = least(share_bytes - at, piece_bytes);
+        char *mine = x + me * share_bytes + at;
+        FOR_EACH_PEER (peer)
+            post(x + peer * share_bytes + at, length);
+        FOR_EACH_PEER (peer)
+            for (int reader = (peer + 1) % size; reader != peer; reader = (reader + 1) % size) {
+                if (reader == me)
+                    add(mine, mine, fetch(peer, inbox, length), length);
+                finish(peer);
+            }
+        post(mine, length);
+        FOR_EACH_PEER (peer)
+            receive(peer, x + peer * share_bytes + at, length);
+    }
+}
+
+/* Takes (x, out) for an all_gather, (x, root) for a broadcast, and (x) for an all_reduce. */
+static PyObject *call(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t n_args) {
+    char *x = PyArray_DATA((PyArrayObject *)args[0]);
+    size_t nbytes = PyArray_DIM((PyArrayObject *)args[0], 0) * sizeof(float);
+    if (n_args == 2 && PyLong_Check(args[1]))
+        broadcast(x, nbytes, PyLong_AsLong(args[1]));
+    else if (n_args == 2)
+        all_gather(x, nbytes, PyArray_DATA((PyArrayObject *)args[1]));
+    else if (scatters && nbytes % (size * sizeof(float)) == 0)
+        all_reduce_in_shares(x, nbytes / size);
+    else
+        all_reduce_whole(x, nbytes);
+    recall_loans();
+    Py_RETURN_NONE;
+}
+
+static PyObject *join(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_buffer shared; /* Never released, as it is used until the process ends. */
+    if (!PyArg_ParseTuple(args, "w*iipi", &shared, &me, &size, &crowded, &connection))
+        return NULL;
+    boards = shared.buf;
+    boards[me].pid = getpid();
+    Py_RETURN_NONE;
+}
+
+static PyObject *tune(PyObject *Py_UNUSED(module), PyObject *args) {
+    bool parsed = PyArg_ParseTuple(args, "ppii", &scatters, &bypasses_cache, &way, &piece_bytes);
+    return parsed ? Py_NewRef(Py_None) : NULL;
+}
+
+static struct PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "_bare",
+    .m_methods = (PyMethodDef[]){{"call", (PyCFunction)(void (*)(void))call, METH_FASTCALL, NULL},
+                                 {"join", join, METH_VARARGS, NULL},
+                                 {"tune", tune, METH_VARARGS, NULL},
+                                 {0}},
+};
+
+PyMODINIT_FUNC PyInit__bare(void) {
+    PyObject *module = PyModule_Create(&definition);
+    if (module && PyModule_AddIntConstant(module, "BOARD_BYTES", sizeof(Board)) < 0)
+        Py_CLEAR(module);
+    return module;
+}

@@ -1,0 +1,110 @@
+"""What the machine allows in each cell: the loops of bare.c, with the knobs that suit it best.
+
+ccl only starts the ranks and collects their times.
+"""
+
+import importlib
+import mmap
+import os
+import socket
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from libraries import Ccl
+
+HERE = Path(__file__).parent
+STAGED, STREAMED, PULLED, MAPPED, SOCKET = range(5)
+ARRAY_BYTES = 2 << 30
+"""Addresses for one array in shared memory. They cost nothing until they are touched."""
+
+
+def compile_loops():
+    includes = sysconfig.get_path("include"), np.get_include(), HERE.parent.parent / "transports/c"
+    with tempfile.TemporaryDirectory() as folder:
+        flags = ["-O3", "-march=native", "-shared", "-fPIC", *(f"-I{path}" for path in includes)]
+        subprocess.run(["cc", *flags, HERE / "bare.c", "-o", f"{folder}/_bare.so"], check=True)
+        sys.path.append(folder)
+        return importlib.import_module("_bare")
+
+
+class Bare(Ccl):
+    ways = (STAGED, STREAMED, PULLED)
+
+    def __init__(self):
+        super().__init__()
+        self.loops = compile_loops()
+        self.shared = self._share(self.size * (self.loops.BOARD_BYTES + 2 * ARRAY_BYTES))
+        self.connection = None
+        if os.environ.get("CCL_TRANSPORT") == "tcp":
+            self.ways, self.connection = (SOCKET,), self._connect()
+        cpus = set().union(*self.comm.all_gather_object(os.sched_getaffinity(0)))
+        fd = self.connection.fileno() if self.connection else -1
+        self.loops.join(self.shared, self.rank, self.size, self.size > len(cpus), fd)
+        self.loops.tune(True, False, self.ways[0], 64 << 10)
+
+    def tune(self, time_calls):
+        """Turn one knob after another to its best position."""
+        knobs = {
+            "scatters": (True, False),
+            "bypasses_cache": (False, True),
+            "way": self.ways,
+            "piece_bytes": (64 << 10, 16 << 10, 256 << 10, 1 << 20),
+        }
+        best = {knob: positions[0] for knob, positions in knobs.items()}
+        for knob in knobs:
+            times_s = {}
+            for position in knobs[knob]:
+                best[knob] = position
+                self.loops.tune(*best.values())
+                times_s[position] = time_calls()
+            best[knob] = min(times_s, key=times_s.get)
+        self.loops.tune(*best.values())
+
+    def all_reduce(self, x):
+        call = self.loops.call
+        return lambda: call(x)
+
+    def broadcast(self, x, root):
+        call = self.loops.call
+        return lambda: call(x, root)
+
+    def all_gather(self, x, out):
+        call = self.loops.call
+        return lambda: call(x, out)
+
+    def _share(self, nbytes):
+        with open(os.memfd_create("bare"), "r+b") as own:
+            own.truncate(nbytes)
+            path = self.comm.broadcast_object(f"/proc/{os.getpid()}/fd/{own.fileno()}")
+            with open(path, "r+b") as first:
+                self.barrier()
+                return mmap.mmap(first.fileno(), nbytes)
+
+    def _connect(self):
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            address = self.comm.broadcast_object(listener.getsockname())
+            connection = socket.create_connection(address) if self.rank else listener.accept()[0]
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
+        for option in (socket.SO_SNDBUF, socket.SO_RCVBUF):
+            connection.setsockopt(socket.SOL_SOCKET, option, 2 << 20)
+        return connection
+
+
+class BareDevice(Bare):
+    """Its arrays lie in shared memory, as device tensors do."""
+
+    ways = (MAPPED, STAGED, STREAMED)
+    n_arrays = 0
+
+    def array(self, values):
+        self.n_arrays += 1
+        place = 2 * self.rank + self.n_arrays % 2
+        offset = self.size * self.loops.BOARD_BYTES + place * ARRAY_BYTES
+        array = np.frombuffer(self.shared, values.dtype, len(values), offset)
+        array[:] = values
+        return array, array
