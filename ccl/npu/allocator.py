@@ -93,14 +93,14 @@ class CachingAllocator:
     def allocate(self, nbytes: int, lane: Lane, pool_id: int) -> Block:
         """A block of at least `nbytes` > 0. Raises OutOfMemoryError."""
         size = (nbytes + PADDING_BYTES + GRAIN_BYTES - 1) & -GRAIN_BYTES
-        key = (pool_id, lane, size > MAX_SMALL_BYTES)
+        large, returned = size > MAX_SMALL_BYTES, self._returned
         with self._lock:
-            bin = self._bins.get(key) or self._add_bin(*key)
             # The steady state of a loop: merging this block would only have it split off again.
-            if len(self._returned) == 1:
-                last = self._returned[0]
-                if last.size == size and last.bin is bin and not last.users:
-                    return _renew(self._returned.popleft(), nbytes)
+            if len(returned) == 1 and (last := returned[0]).size == size and not last.users:
+                bin = last.bin
+                if bin.lane is lane and bin.pool_id == pool_id and bin.large is large:
+                    return _renew(returned.popleft(), nbytes)
+            bin = self._bins.get((pool_id, lane, large)) or self._add_bin(pool_id, lane, large)
             self._collect()
             if block := self._reuse(bin, size, nbytes):
                 return block

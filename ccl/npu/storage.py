@@ -83,7 +83,10 @@ class Storage:
                 raise ArgumentError(f"cannot wrap {nbytes} bytes at address {data_ptr.address}")
             data_ptr.device = runtime.device(data_ptr.device).index
             data_ptr._buffer = bytes_at(data_ptr.address, nbytes, data_ptr._context)
-        self._resizable = block is not None or data_ptr.address == 0
+        self._own(data_ptr, nbytes, received)
+
+    def _own(self, data_ptr: DataPtr, nbytes: int, received: bool) -> None:
+        self._resizable = data_ptr._block is not None or data_ptr.address == 0
         self._id = _new_id()
         self._pointer = data_ptr
         self._nbytes = nbytes
@@ -162,15 +165,18 @@ def allocate(device: Device, nbytes: int) -> Storage:
         pointer = DataPtr(0, device.index)
         pointer._buffer = bytearray()
         return Storage(pointer, 0)
-    thread = runtime.thread
-    lane = thread.lanes.get(device.index, device.default_lane)
-    pool = lane.capture.pool if lane.capture else thread.pools.get(device.index)
-    block = device.allocator.allocate(nbytes, lane, pool.id if pool else 0)
-    pointer = DataPtr(block.address, device.index, device.allocator.free, block)
-    pointer._block = block
+    thread, index, allocator = runtime.thread, device.index, device.allocator
+    lane = thread.lanes.get(index) or device.default_lane
+    pool = lane.capture.pool if lane.capture else thread.pools.get(index)
+    block = allocator.allocate(nbytes, lane, pool.id if pool else 0)
+    # Not through the constructors: their checks and defaults are for users' memory, and take time.
+    pointer, storage = DataPtr.__new__(DataPtr), Storage.__new__(Storage)
+    pointer._deleter, pointer.device = allocator.free, index
+    pointer._context = pointer._block = block
+    pointer.address = block.address
     pointer._buffer = mapping = block.segment.mapping
     pointer._start = block.address - mapping.address
-    storage = Storage(pointer, nbytes)
+    storage._own(pointer, nbytes, False)
     if runtime.checker:
         runtime.checker.watch_allocation(pointer, block, storage._usage)
     return storage
