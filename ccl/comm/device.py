@@ -100,7 +100,7 @@ class DeviceCall:
         x_view, out_view = (operand and operand.view for operand in (self._x, self._out))
         self.request = core.issuer.build(call, x_view, out_view, self._allocate)
         parts = self.request.parts
-        self._subject = given[0].id, given[0].name
+        self._subject = given[0]._label
         self.copies_input = not any(part.resolve for part in parts) and any(
             part.source is not None and part.source is not x_view for part in parts
         )

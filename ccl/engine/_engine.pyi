@@ -198,7 +198,7 @@ def serve(engines: Iterable[Engine], timeout_s: float, /) -> bool:
 def describe_tensors(hindrances: set[object], slots: tuple[object, ...], /) -> None:
     """While the set is empty, tensors stand for their arrays in the cache of repeated calls.
 
-    The slots are a tensor's array, device, id, name and storage, then its usage, then its version.
+    The slots are a tensor's array, device, label and storage, then its usage, then its version.
     """
 
 def set_grouping(grouping: bool, /) -> None:

@@ -78,7 +78,7 @@ def inline_arrays(device: int, read: Tensor, written: Tensor | None) -> tuple[in
         return None
     if written is not None:
         written._storage._usage.version += 1
-    return read._id, read.name
+    return read._label
 
 
 def inline_layout() -> tuple[set[object], tuple[object, ...]]:
@@ -86,7 +86,7 @@ def inline_layout() -> tuple[set[object], tuple[object, ...]]:
     from ccl.npu.storage import Storage, Usage
     from ccl.npu.tensors import Tensor
 
-    own = (vars(Tensor)[name] for name in ("_array", "_device", "_id", "name", "_storage"))
+    own = (vars(Tensor)[name] for name in ("_array", "_device", "_label", "_storage"))
     return runtime.hindrances, (*own, vars(Storage)["_usage"], vars(Usage)["version"])
 
 

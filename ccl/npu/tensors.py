@@ -71,7 +71,7 @@ class Tensor(GradientHolder):
     `Tensor(shape, dtype, name)` is uninitialised, like `empty`.
     """
 
-    __slots__ = ("__weakref__", "_array", "_device", "_id", "_source", "_storage", "name")
+    __slots__ = ("__weakref__", "_array", "_device", "_id", "_label", "_source", "_storage")
     __array_ufunc__ = None  # Makes numpy's scalars defer to the reflected methods.
 
     def __init__(
@@ -119,7 +119,7 @@ class Tensor(GradientHolder):
 
     def _attach(self, storage: Storage, array: Array, name: str | None) -> None:
         self._id = _new_id()
-        self.name = name
+        self._label = self._id, name  # A call takes this along, for its errors.
         self._storage = storage
         self._array = array  # Reading it waits for nothing.
         self._device = storage._pointer.device
@@ -156,6 +156,15 @@ class Tensor(GradientHolder):
         return f"<{self._describe()}: {self.dtype} {self.shape} on device {self._device}>"
 
     # Identity and layout.
+
+    @property
+    def name(self) -> str | None:
+        """What logs, traces and errors call it, beside its id. It can be set."""
+        return self._label[1]
+
+    @name.setter
+    def name(self, name: str | None) -> None:
+        self._label = self._id, name
 
     @property
     def id(self) -> int:

@@ -64,7 +64,7 @@ void note_caller(Run *);
 PyObject *describe_tensors(PyObject *module, PyObject *args);
 bool is_tensor(PyObject *);
 PyObject *inline_array(const Engine *, PyObject *tensor);
-PyObject *subject_of(PyObject *tensor);
+PyObject *label_of(PyObject *tensor);
 bool count_write(PyObject *tensor);
 
 /* call_cache.c */

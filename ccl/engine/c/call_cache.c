@@ -213,7 +213,8 @@ static Run *prepare_on_tensors(Engine *engine, PyObject *const *args) {
         return NULL;
     if (run->result != Py_None)
         Py_SETREF(run->result, Py_NewRef(run->result == views[ARG_OUT] ? out : x));
-    if (!(run->subject = subject_of(x)) || (run->plan->writes_target && !count_write(run->result)))
+    run->subject = Py_XNewRef(label_of(x));
+    if (run->plan->writes_target && !count_write(run->result))
         Py_CLEAR(run);
     return run;
 }

@@ -191,7 +191,8 @@ static Pass doze(Waiter *waiter, int64_t span_ns) {
 }
 
 /* Beside a process that computes, a yield costs a whole time slice, whereas a sleeper is woken at
- * once. So if that keeps happening this thread sleeps instead, for some times as long as it lost. */
+ * once. So if that keeps happening this thread sleeps instead, for some times as long as it lost.
+ */
 static _Thread_local int64_t shuns_yields_until_ns;
 
 static void yield(int64_t now) {

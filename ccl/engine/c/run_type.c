@@ -24,20 +24,19 @@ static void find_segment(Buffer *buffer, size_t nbytes) {
     }
 }
 
-static Buffer buffer_of(PyObject *array) {
+static void bind_region(Run *self, Region region, PyObject *object) {
     static char nothing[1];
-    return (Buffer){.data = array ? PyArray_DATA((PyArrayObject *)array) : nothing};
-}
-
-static PyObject *array_or_null(PyObject *object) {
-    return object != Py_None && PyArray_Check(object) ? Py_NewRef(object) : NULL;
+    bool is_array = object != Py_None && PyArray_Check(object);
+    self->arrays[region] = is_array ? Py_NewRef(object) : NULL;
+    self->buffers[region].data = is_array ? PyArray_DATA((PyArrayObject *)object) : nothing;
+    self->buffers[region].segment_id = 0;
 }
 
 /* The run holds no plan and no array yet. */
 static void bind(Run *self, Plan *plan, PyObject *source, PyObject *target) {
     self->plan = (Plan *)Py_NewRef(plan);
-    self->buffers[REGION_SOURCE] = buffer_of(self->arrays[REGION_SOURCE] = array_or_null(source));
-    self->buffers[REGION_TARGET] = buffer_of(self->arrays[REGION_TARGET] = array_or_null(target));
+    bind_region(self, REGION_SOURCE, source);
+    bind_region(self, REGION_TARGET, target);
     self->trial = NULL;
     if (!plan->trials[0])
         return;

@@ -1,7 +1,7 @@
 /* Lets a device tensor stand for its array in a repeated call, while nothing hinders that. */
 #include "binding.h"
 
-enum { ARRAY, DEVICE, ID, NAME, STORAGE, USAGE, VERSION, N_SLOTS };
+enum { ARRAY, DEVICE, LABEL, STORAGE, USAGE, VERSION, N_SLOTS };
 
 static PyObject *slots[N_SLOTS], *hindrances;
 
@@ -32,12 +32,12 @@ bool is_tensor(PyObject *object) {
 /* Borrowed. NULL if Python must look at the tensor. Equal small numbers are one object. */
 PyObject *inline_array(const Engine *engine, PyObject *tensor) {
     bool is_clear = !PySet_GET_SIZE(hindrances) && get(tensor, DEVICE) == engine->device;
-    return is_clear && get(tensor, NAME) && get(tensor, ID) ? get(tensor, ARRAY) : NULL;
+    return is_clear ? get(tensor, ARRAY) : NULL;
 }
 
-/* What errors call a tensor that `inline_array` took. */
-PyObject *subject_of(PyObject *tensor) {
-    return PyTuple_Pack(2, get(tensor, ID), get(tensor, NAME));
+/* Borrowed. What errors call it. */
+PyObject *label_of(PyObject *tensor) {
+    return get(tensor, LABEL);
 }
 
 /* False with an exception. */

@@ -38,7 +38,8 @@ static int compare(const void *left, const void *right) {
 }
 
 static void record(Trial *trial, double ns_per_elem) {
-    unsigned method = trial->n_tiles / tiles_per_method(trial), tile = trial->n_tiles % tiles_per_method(trial);
+    unsigned method = trial->n_tiles / tiles_per_method(trial),
+             tile = trial->n_tiles % tiles_per_method(trial);
     if (tile < N_UNTIMED_TILES)
         return;
     double *sample = &trial->samples[(tile - N_UNTIMED_TILES) / trial->tiles_per_sample];
