@@ -37,7 +37,7 @@ class Setting(NamedTuple):
     def bare_twins(self):
         """For each of ours, the bare loops on the same kind of memory, if they can run this."""
         can_run = set(self.collectives.split(",")) <= BARE_COLLECTIVES
-        if not can_run or (self.tcp and self.nranks > 2) or self.nranks > 16:
+        if not can_run or self.tcp or self.nranks > 16:
             return {}
         return {name: name.replace("ccl", "bare") for name in self.ours}
 

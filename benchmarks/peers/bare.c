@@ -9,13 +9,12 @@
 #include <sched.h>
 #include <stdalign.h>
 #include <stdatomic.h>
-#include <sys/socket.h>
 #include <sys/uio.h>
 
 #include "copy.h"
 
 enum { MAX_RANKS = 16, N_PIECES = 16, MAX_PIECE_BYTES = 1 << 20, INLINE_BYTES = 32 };
-enum { STAGED, STREAMED, PULLED, MAPPED, SOCKET };
+enum { STAGED, STREAMED, PULLED, MAPPED };
 
 typedef struct {
     struct {
@@ -31,7 +30,7 @@ typedef struct {
 } Board;
 
 static Board *boards;
-static int me, size, crowded, connection;
+static int me, size, crowded;
 static int way, piece_bytes, bypasses_cache, scatters;
 static unsigned long n_posted, n_known_finished, n_fetched[MAX_RANKS];
 static alignas(4096) char inbox[MAX_PIECE_BYTES], sum[MAX_PIECE_BYTES];
@@ -61,10 +60,6 @@ static void await_readers(unsigned long n_pieces) {
 }
 
 static void post(const char *piece, size_t nbytes) {
-    if (way == SOCKET) {
-        send(connection, piece, nbytes, 0); /* Its buffer holds a piece, so both may send first. */
-        return;
-    }
     await_readers(n_posted < N_PIECES ? 0 : n_posted - N_PIECES + 1);
     size_t turn = n_posted % N_PIECES;
     char *stage = boards[me].stage + turn * piece_bytes;
@@ -79,11 +74,6 @@ static void post(const char *piece, size_t nbytes) {
 
 /* Where the peer's next piece can be read: where it lies, or else at `target`. */
 static const char *fetch(int peer, char *target, size_t nbytes) {
-    for (ssize_t done = 0, got; way == SOCKET; done += got > 0 ? got : 0) {
-        if ((size_t)done == nbytes)
-            return target;
-        got = recv(connection, target + done, nbytes - done, MSG_DONTWAIT);
-    }
     __auto_type notice = &boards[peer].notices[n_fetched[peer] % N_PIECES];
     await(&notice->number, n_fetched[peer] + 1);
     if (nbytes <= INLINE_BYTES)
@@ -96,9 +86,9 @@ static const char *fetch(int peer, char *target, size_t nbytes) {
 }
 
 static void finish(int peer) {
-    if (way != SOCKET) /* Release: pairs with `await`. */
-        atomic_store_explicit(&boards[me].n_finished[peer].count, ++n_fetched[peer],
-                              memory_order_release);
+    /* Release: pairs with `await`. */
+    atomic_store_explicit(&boards[me].n_finished[peer].count, ++n_fetched[peer],
+                          memory_order_release);
 }
 
 static void recall_loans(void) {
@@ -194,7 +184,7 @@ static PyObject *call(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssi
 
 static PyObject *join(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_buffer shared; /* Never released, as it is used until the process ends. */
-    if (!PyArg_ParseTuple(args, "w*iipi", &shared, &me, &size, &crowded, &connection))
+    if (!PyArg_ParseTuple(args, "w*iip", &shared, &me, &size, &crowded))
         return NULL;
     boards = shared.buf;
     boards[me].pid = getpid();

@@ -6,7 +6,6 @@ ccl only starts the ranks and collects their times.
 import importlib
 import mmap
 import os
-import socket
 import subprocess
 import sys
 import sysconfig
@@ -17,7 +16,7 @@ import numpy as np
 from libraries import Ccl
 
 HERE = Path(__file__).parent
-STAGED, STREAMED, PULLED, MAPPED, SOCKET = range(5)
+STAGED, STREAMED, PULLED, MAPPED = range(4)
 ARRAY_BYTES = 2 << 30
 """Addresses for one array in shared memory. They cost nothing until they are touched."""
 
@@ -38,12 +37,8 @@ class Bare(Ccl):
         super().__init__()
         self.loops = compile_loops()
         self.shared = self._share(self.size * (self.loops.BOARD_BYTES + 2 * ARRAY_BYTES))
-        self.connection = None
-        if os.environ.get("CCL_TRANSPORT") == "tcp":
-            self.ways, self.connection = (SOCKET,), self._connect()
         cpus = set().union(*self.comm.all_gather_object(os.sched_getaffinity(0)))
-        fd = self.connection.fileno() if self.connection else -1
-        self.loops.join(self.shared, self.rank, self.size, self.size > len(cpus), fd)
+        self.loops.join(self.shared, self.rank, self.size, self.size > len(cpus))
         self.loops.tune(True, False, self.ways[0], 64 << 10)
 
     def tune(self, time_calls):
@@ -83,16 +78,6 @@ class Bare(Ccl):
             with open(path, "r+b") as first:
                 self.barrier()
                 return mmap.mmap(first.fileno(), nbytes)
-
-    def _connect(self):
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            address = self.comm.broadcast_object(listener.getsockname())
-            connection = socket.create_connection(address) if self.rank else listener.accept()[0]
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
-        for option in (socket.SO_SNDBUF, socket.SO_RCVBUF):
-            connection.setsockopt(socket.SOL_SOCKET, option, 2 << 20)
-        return connection
 
 
 class BareDevice(Bare):

@@ -93,7 +93,7 @@ class Model:
         if crowding <= 1 or algorithm.collective != "all_reduce":
             return _HOST_TILES
         # Its second round uses the tile again, after the core's other ranks have had the cache.
-        return tuple(tile // (2 if crowding <= 2 else 4) for tile in _HOST_TILES)
+        return tuple(tile // (4 if crowding <= 2 else 8) for tile in _HOST_TILES)
 
 
 def _size_class(nbytes: int) -> int:
