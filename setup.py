@@ -1,13 +1,32 @@
 """The C extensions. Everything else about the package is in pyproject.toml."""
 
+import shutil
 import sys
+import sysconfig
 from glob import glob
+from pathlib import Path
 
 import numpy
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 if sys.platform != "linux":
     sys.exit(f"ccl runs on Linux only, and this is {sys.platform}. Use a container or WSL.")
+
+
+class BuildOrExplain(build_ext):
+    def build_extensions(self) -> None:
+        if not shutil.which(compiler := self.compiler.compiler_so[0]):
+            sys.exit(
+                f"ccl needs a C compiler to build from source, and {compiler!r} was not found. "
+                "Install one (apt install gcc, or dnf install gcc), or name yours in CC."
+            )
+        if not Path(sysconfig.get_path("include"), "Python.h").exists():
+            sys.exit(
+                "ccl needs Python's headers to build from source, and Python.h was not found. "
+                "Install them (apt install python3-dev, or dnf install python3-devel)."
+            )
+        super().build_extensions()
 
 
 def extension(name: str, sources: str) -> Extension:
@@ -32,4 +51,4 @@ EXTENSIONS = [
     extension("ccl.engine._engine", "ccl/engine/c/*.c"),
 ]
 
-setup(ext_modules=[each for each in EXTENSIONS if each.sources])
+setup(ext_modules=EXTENSIONS, cmdclass={"build_ext": BuildOrExplain})
