@@ -8,6 +8,7 @@ Run it on a machine that does nothing else.
 """
 
 import argparse
+import collections
 import contextlib
 import itertools
 import json
@@ -53,7 +54,7 @@ SETTINGS = {
 }
 
 
-def run_round(setting):
+def run_round(setting, number):
     """Each contender's figures by cell. They take turns within a cell, since a virtual machine's
     speed can change threefold from one second to the next."""
     sizes = [parse_size(size, "--sizes") for size in setting.sizes.split(",")]
@@ -63,8 +64,10 @@ def run_round(setting):
             for name in (*setting.ours, *setting.bare_twins().values(), *setting.peers)
         }
         figures = {name: {} for name in jobs}
+        turns = collections.deque(jobs.items())
+        turns.rotate(number)  # Whoever goes first meets what the last cell left the kernel to do.
         for collective, nbytes in itertools.product(setting.collectives.split(","), sizes):
-            for name, job in jobs.items():
+            for name, job in turns:
                 figures[name][f"{collective} {nbytes}"] = job.ask(
                     (collective, nbytes, setting.rewrite)
                 )
@@ -73,7 +76,7 @@ def run_round(setting):
 
 def measure(setting, n_rounds):
     """The median over the rounds of each figure, by contender and cell."""
-    rounds = [run_round(setting) for _ in range(n_rounds)]
+    rounds = [run_round(setting, number) for number in range(n_rounds)]
     return {
         name: {
             cell: {key: statistics.median(r[name][cell][key] for r in rounds) for key in figures}
