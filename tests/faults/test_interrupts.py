@@ -1,5 +1,6 @@
 """Ctrl-C, abort, other signals and fork."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -238,3 +239,27 @@ def test_a_dropped_communicator_logs_a_failure_that_nobody_saw():
     (warning,) = run(job, 2)[1]
     assert "had failed with AbortedError: rank 0 aborted" in warning
     assert warning.endswith("two\nlines")
+
+
+def test_a_finalizer_may_use_the_communicator_during_a_repeated_call():
+    def job(me):
+        comm, x, finalized = me.join(), np.ones(2), []
+
+        class Garbage:
+            def __del__(self):
+                finalized.append(caught(comm.barrier))
+
+        comm.scan(x)
+        for n_allocations in range(1, 12):  # So that the collector runs at each point of the call.
+            gc.collect()
+            garbage = Garbage()
+            garbage.cycle = garbage
+            del garbage
+            gc.set_threshold(gc.get_count()[0] + n_allocations - 1)
+            comm.scan(x)
+            gc.set_threshold(700)
+        gc.collect()
+        comm.close()
+        return finalized
+
+    assert run(job, 1) == [[None] * 11]

@@ -15,7 +15,7 @@ enum {
     MAX_FRAGMENT_BYTES = 64 << 10,
     MIN_LAP_BYTES = 64 << 10,
     /* Lines that have left the reader's cache are quicker to write, so long laps pay; but not
-     * where the arenas of several links compete for the cache. */
+     * where the arenas for several peers compete for the cache. */
     MESSAGES_PER_LONG_LAP = 16,
     MESSAGES_PER_SHORT_LAP = 2,
     MIN_BOARD_BYTES = 2 << 10,
@@ -125,7 +125,7 @@ static uint64_t find_room(ShmLink *self, size_t room, size_t message_bytes) {
     if (end > ARENA_BYTES)
         return next_lap;
     /* Relaxed: only a hint. */
-    bool is_alone = atomic_load_explicit(&self->board->n_links, memory_order_relaxed) == 1;
+    bool is_alone = atomic_load_explicit(&self->board->only_peer, memory_order_relaxed) >= 0;
     size_t n_messages = is_alone ? MESSAGES_PER_LONG_LAP : MESSAGES_PER_SHORT_LAP;
     if (end <= MIN_LAP_BYTES || end <= n_messages * message_bytes)
         return self->arena_head;
@@ -456,7 +456,10 @@ Link *shm_link_new(char *memory, char *board, char *peer_board, Side side, int d
     self->out = &queues[side == SIDE_SECOND];
     self->in = &queues[side == SIDE_FIRST];
     self->board = (Board *)board;
-    atomic_fetch_add_explicit(&self->board->n_links, 1, memory_order_relaxed);
+    /* Relaxed, both: only a hint. */
+    pid_t known = atomic_load_explicit(&self->board->only_peer, memory_order_relaxed);
+    atomic_store_explicit(&self->board->only_peer, known && known != peer_pid ? -1 : peer_pid,
+                          memory_order_relaxed);
     self->peer_board = (Board *)peer_board;
     self->doorbell = doorbell;
     self->peer_pid = peer_pid;

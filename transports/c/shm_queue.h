@@ -62,7 +62,7 @@ typedef struct {
  */
 typedef struct {
     alignas(APART_BYTES) unsigned n_filled; /* These two are the owner's. */
-    atomic_uint n_links;
+    atomic_int only_peer; /* The pid that all its links lead to; 0 at first, -1 for several. */
     struct {
         alignas(APART_BYTES) atomic_uint count; /* Slots that point here and are not released. */
     } readers[N_CELLS];

@@ -214,7 +214,7 @@ static Run *prepare_on_tensors(Engine *engine, PyObject *const *args) {
     if (run->result != Py_None)
         Py_SETREF(run->result, Py_NewRef(run->result == views[ARG_OUT] ? out : x));
     run->subject = Py_XNewRef(label_of(x));
-    if (run->plan->writes_target && !count_write(run->result))
+    if (run->plan->writes_target && run->result != Py_None && !count_write(run->result))
         Py_CLEAR(run);
     return run;
 }

@@ -25,6 +25,10 @@ static PyObject *get(PyObject *object, int slot) {
     return place ? *place : NULL;
 }
 
+static PyObject *usage_of(PyObject *tensor) {
+    return get(get(tensor, STORAGE), USAGE);
+}
+
 bool is_tensor(PyObject *object) {
     return hindrances && get(object, ARRAY);
 }
@@ -32,7 +36,7 @@ bool is_tensor(PyObject *object) {
 /* Borrowed. NULL if Python must look at the tensor. Equal small numbers are one object. */
 PyObject *inline_array(const Engine *engine, PyObject *tensor) {
     bool is_clear = !PySet_GET_SIZE(hindrances) && get(tensor, DEVICE) == engine->device;
-    return is_clear ? get(tensor, ARRAY) : NULL;
+    return is_clear && get(usage_of(tensor), VERSION) ? get(tensor, ARRAY) : NULL;
 }
 
 /* Borrowed. What errors call it. */
@@ -40,10 +44,11 @@ PyObject *label_of(PyObject *tensor) {
     return get(tensor, LABEL);
 }
 
-/* False with an exception. */
+/* On a tensor that `inline_array` has just taken. False with an exception. */
 bool count_write(PyObject *tensor) {
-    PyObject *usage = get(get(tensor, STORAGE), USAGE), *version = get(usage, VERSION);
-    if (version && (version = PyLong_FromSize_t(PyLong_AsSize_t(version) + 1)))
-        Py_SETREF(*slot_in(usage, slots[VERSION]), version);
-    return !PyErr_Occurred();
+    PyObject **version = slot_in(usage_of(tensor), slots[VERSION]);
+    PyObject *next = PyLong_FromSize_t(PyLong_AsSize_t(*version) + 1);
+    if (next)
+        Py_SETREF(*version, next);
+    return next;
 }

@@ -180,12 +180,10 @@ int wait_until(Waiter *waiter) {
 static void drive_with_gil(Engine *engine, Run *run) {
     take_in(engine, run);
     advance(engine, false);
-    note_caller(run); /* While our first messages are in flight. */
     int n_passes = engine->crowded ? 0 : N_PASSES_WITH_GIL;
     while (n_passes-- && run_state(run) == RUN_PENDING && !engine->event.kind) {
+        relax();
         advance(engine, false);
-        if (run_state(run) == RUN_PENDING)
-            relax();
     }
 }
 
@@ -204,8 +202,8 @@ int complete(Run *run) {
         if (is_enrolled)
             hand_over(run);
         ring_doorbell(engine);
-        note_caller(run); /* Not sooner: it may run the collector, and so any other thread. */
     }
+    note_caller(run); /* Not sooner: it may run the collector, and so any code at all. */
     if (run_state(run) == RUN_DONE && !PyErr_Occurred()) {
         reap(engine);
         return 1;
