@@ -8,10 +8,10 @@ Run it on a machine that does nothing else.
 """
 
 import argparse
-import collections
 import contextlib
 import itertools
 import json
+import random
 import statistics
 from pathlib import Path
 from typing import NamedTuple
@@ -64,10 +64,9 @@ def run_round(setting, number):
             for name in (*setting.ours, *setting.bare_twins().values(), *setting.peers)
         }
         figures = {name: {} for name in jobs}
-        turns = collections.deque(jobs.items())
-        turns.rotate(number)  # Whoever goes first meets what the last cell left the kernel to do.
+        shuffler = random.Random(number)  # Each meets what the last one left the kernel to do.
         for collective, nbytes in itertools.product(setting.collectives.split(","), sizes):
-            for name, job in turns:
+            for name, job in shuffler.sample(list(jobs.items()), len(jobs)):
                 figures[name][f"{collective} {nbytes}"] = job.ask(
                     (collective, nbytes, setting.rewrite)
                 )

@@ -55,7 +55,7 @@ class Bare(Ccl):
             for position in knobs[knob]:
                 best[knob] = position
                 self.loops.tune(*best.values())
-                times_s[position] = time_calls()
+                times_s[position] = min(time_calls(), time_calls())
             best[knob] = min(times_s, key=times_s.get)
         self.loops.tune(*best.values())
 

@@ -1,5 +1,6 @@
 """Installs each peer from PyPI into an environment of its own, and starts it on loopback."""
 
+import json
 import os
 import socket
 import subprocess
@@ -7,6 +8,8 @@ import sys
 from pathlib import Path
 
 import numpy as np
+
+from ccl.launch.cores import claim_cores
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ccl-benchmarks"
 PACKAGES = {
@@ -35,7 +38,11 @@ def command(contender, nranks, tcp, script):
     env |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     if contender.startswith(("ccl", "bare")):
         env |= {"CCL_TRANSPORT": "tcp"} if tcp else {}
-        return [sys.executable, "-P", "-m", "ccl", "run", "-n", nranks, script, contender], env
+        # Only the first of several live jobs would be bound, so all bind themselves as it would be.
+        with claim_cores(nranks) as cores:
+            env["RANKS_CPUS"] = json.dumps(cores and [sorted(cpus) for cpus in cores])
+        launcher = [sys.executable, "-P", "-m", "ccl", "run", "--bind", "none"]
+        return [*launcher, "-n", nranks, script, contender], env
 
     folder = install(contender)
     env["PATH"] = f"{folder}:{env['PATH']}"

@@ -4,6 +4,8 @@ A method returns a function of no arguments, so that the timed loop holds nothin
 """
 
 import functools
+import json
+import os
 
 import numpy as np
 
@@ -21,6 +23,8 @@ class Ccl(Library):
     def __init__(self):
         import ccl
 
+        if cpus := json.loads(os.environ["RANKS_CPUS"]):
+            os.sched_setaffinity(0, cpus[int(os.environ["RANK"])])
         self.comm = ccl.init()
         self.rank, self.size = self.comm.rank, self.comm.size
 
