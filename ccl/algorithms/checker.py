@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ccl.algorithms.collectives import CHUNK_PER_RANK
 from ccl.algorithms.definition import Algorithm
-from ccl.algorithms.lowering import Move, Program, ScheduleError, Slot, describe, lower
+from ccl.algorithms.moves import Move, Program, ScheduleError, Slot, describe, spell_out
 from ccl.algorithms.schedule import Buffer, Schedule
 from ccl.algorithms.topology import Topology
 from ccl.errors import ArgumentError, name_ranks
@@ -45,7 +45,9 @@ def check(algorithm: Algorithm, topology: Topology, root: int = 0) -> None:
         schedules = [algorithm.schedule(rank, topology, root) for rank in range(topology.size)]
     form = ""
     try:
-        programs = [lower(s, algorithm, r, topology.size, root) for r, s in enumerate(schedules)]
+        programs = [
+            spell_out(s, algorithm, r, topology.size, root) for r, s in enumerate(schedules)
+        ]
         _check_same_cut(algorithm, schedules)
         order = list(_execution_order(programs))
         if algorithm.collective == "barrier":

@@ -43,26 +43,26 @@ def _has_few_hosts(topology: Topology) -> bool:
 
 @algorithm("all_reduce", "two_level", compute_once=True, suits=_has_two_levels)
 def all_reduce(rank: int, topology: Topology) -> Schedule:
-    """For large messages. The ith ranks of all hosts form a lane, which reduces the ith share."""
+    """For large messages. The ith ranks of all hosts form a rail, which reduces the ith share."""
     n_hosts, local = len(topology.hosts), topology.hosts[topology.host_of(rank)]
     if n_hosts <= _MAX_DIRECT_HOSTS:
         width, all_reduce_among = n_hosts, direct.scatter_all_reduce_among
     else:
         width, all_reduce_among = hypercube.cube_size(n_hosts), hypercube.halving_doubling_among
-    n_lanes, lane = min(map(len, topology.hosts)), topology.local_rank(rank)
-    shares = [(owner, i * width) for i, owner in enumerate(local[:n_lanes]) if owner != rank]
+    n_rails, rail = min(map(len, topology.hosts)), topology.local_rank(rank)
+    shares = [(owner, i * width) for i, owner in enumerate(local[:n_rails]) if owner != rank]
     inward: list[Step] = [Send(owner, input_at(first, width)) for owner, first in shares]
     outward: list[Step] = [Recv(owner, output_at(first, width)) for owner, first in shares]
 
-    members = [ranks[lane % n_lanes] for ranks in topology.hosts]
-    source, mine = input_at(lane * width, width), output_at(lane * width, width)
-    across = all_reduce_among(members, local[lane % n_lanes], mine, mine)
-    if lane < n_lanes:
+    members = [ranks[rail % n_rails] for ranks in topology.hosts]
+    source, mine = input_at(rail * width, width), output_at(rail * width, width)
+    across = all_reduce_among(members, local[rail % n_rails], mine, mine)
+    if rail < n_rails:
         inward.append(direct.fold_members(mine, local, rank, source))
         outward[:0] = [Send(peer, mine) for peer in direct.others(local, rank)]
     else:
         across = idle(len(across))
-    return Schedule([inward, *across, outward], n_lanes * width)
+    return Schedule([inward, *across, outward], n_rails * width)
 
 
 @algorithm("all_reduce", "two_level_leader", suits=_has_two_levels)
@@ -136,5 +136,5 @@ def _agents_and_clients(rank: int, topology: Topology) -> tuple[list[int], dict[
     for ranks in topology.hosts:
         for index, owner in enumerate(ranks):
             clients[local[index % len(local)]].append(owner)
-    lane = topology.local_rank(rank)
-    return [ranks[lane % len(ranks)] for ranks in topology.hosts], clients
+    rail = topology.local_rank(rank)
+    return [ranks[rail % len(ranks)] for ranks in topology.hosts], clients

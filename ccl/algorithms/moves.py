@@ -57,7 +57,7 @@ def describe(slot: Slot) -> str:
     return str(Span(*slot))
 
 
-def lower(schedule: Schedule, algorithm: Algorithm, rank: int, size: int, root: int) -> Program:
+def spell_out(schedule: Schedule, algorithm: Algorithm, rank: int, size: int, root: int) -> Program:
     """Raises ScheduleError for whatever can be seen to be wrong without the other ranks."""
     if not isinstance(schedule, Schedule):
         raise ScheduleError(f"it gave rank {rank} {schedule!r:.60}, expected a Schedule")
