@@ -9,7 +9,9 @@ from ccl.version import VERSION as __version__
 
 TYPE_CHECKING = False  # Importing `typing` for this would double the time of `import ccl`.
 if TYPE_CHECKING:
+    from ccl import algorithms as algorithms
     from ccl import npu as npu
+    from ccl import transports as transports
     from ccl.bootstrap.ids import get_unique_id
     from ccl.bootstrap.unique_id import UniqueId
     from ccl.comm.communicator import Communicator
@@ -60,7 +62,7 @@ __all__ = [
     "wait_any",
 ]
 
-_SUBPACKAGES = ("npu",)
+_SUBPACKAGES = ("algorithms", "npu", "transports")
 _NAMES_BY_MODULE = {
     "bootstrap.ids": ["get_unique_id"],
     "bootstrap.unique_id": ["UniqueId"],

@@ -46,7 +46,7 @@ class Config:
     max_channels: int | None = None
     """The most such connections."""
     split_share: bool = False
-    """Whether children share this communicator's progress thread and abort flag."""
+    """Whether the children of `split` share this communicator's progress thread and abort flag."""
     deterministic: bool | None = None
     """Reduce in rank order. None: only if the NPU runtime has started with determinism on."""
     tuner: str | None = None
@@ -98,6 +98,11 @@ def checked_seconds(value: object, what: str) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
         raise ArgumentError(f"{what}={value!r}, expected seconds above 0, or math.inf for no limit")
     return float(value)
+
+
+def checked_timeout(value: object, what: str = "timeout") -> float | None:
+    """A call's own time limit; None leaves it to the config."""
+    return None if value is None else checked_seconds(value, what)
 
 
 def resolve_config(config: Config | None) -> Config:

@@ -35,7 +35,7 @@ class Call:
     root: int | None = None
     counts: tuple[int, ...] | None = None
     form: str = ""
-    """Which variant of the call this is."""
+    """The argument that picks this variant of the call, as its user would write it."""
     remark: str = ""
     """Shown, and not compared."""
     method: str = ""

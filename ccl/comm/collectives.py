@@ -75,7 +75,8 @@ def _reduction(
 ) -> Request:
     x = args.array()
     kernel, dtype = _kernel(core, x, args.op, n_terms), native_dtype(x)
-    if collective == "exclusive_scan" and kernel.identity is None:
+    is_exclusive = collective == "exclusive_scan"
+    if is_exclusive and kernel.identity is None:
         raise ArgumentError(
             f"op={kernel.name!r} has no identity to give rank 0 for {dtype}; use exclusive=False"
         )
@@ -88,7 +89,8 @@ def _reduction(
         check_out(args.out, dtype, x.shape)
         target, sharing = args.out, sharing_of(x, args.out)
     shape = Shape(collective, x.itemsize, x.size, x.size, root or 0, kernel)
-    call = Call(collective, dtype, x.shape, kernel.name, root)
+    name, form = ("scan", "exclusive=True") if is_exclusive else (collective, "")
+    call = Call(name, dtype, x.shape, kernel.name, root, form=form)
     return Request([make_part(core, call, shape, x, target, sharing)], target)
 
 

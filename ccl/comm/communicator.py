@@ -26,7 +26,7 @@ from ccl.engine.ops import OpLike
 from ccl.errors import Error, UsageError, WaitTimeoutError
 from ccl.npu import devices, external
 
-Rows: TypeAlias = Sequence[int] | None
+CountsLike: TypeAlias = Sequence[int] | None
 
 
 class Communicator:
@@ -186,7 +186,7 @@ class Communicator:
         x: Any,
         *,
         out: Any = None,
-        counts: Rows | Literal["auto"] = None,
+        counts: CountsLike | Literal["auto"] = None,
         return_counts: bool = False,
         timeout: float | None = None,
         async_op: bool = False,
@@ -204,7 +204,7 @@ class Communicator:
         root: int = 0,
         *,
         out: Any = None,
-        counts: Rows | Literal["auto"] = None,
+        counts: CountsLike | Literal["auto"] = None,
         return_counts: bool = False,
         timeout: float | None = None,
         async_op: bool = False,
@@ -222,7 +222,7 @@ class Communicator:
         op: OpLike = "sum",
         *,
         out: Any = None,
-        counts: Rows = None,
+        counts: CountsLike = None,
         timeout: float | None = None,
         async_op: bool = False,
     ) -> Any:
@@ -236,7 +236,7 @@ class Communicator:
         root: int = 0,
         *,
         out: Any = None,
-        counts: Rows = None,
+        counts: CountsLike = None,
         timeout: float | None = None,
         async_op: bool = False,
     ) -> Any:
@@ -252,8 +252,8 @@ class Communicator:
         x: Any,
         *,
         out: Any = None,
-        send_counts: Rows = None,
-        recv_counts: Rows = None,
+        send_counts: CountsLike = None,
+        recv_counts: CountsLike = None,
         return_counts: bool = False,
         timeout: float | None = None,
         async_op: bool = False,
@@ -354,35 +354,51 @@ class Communicator:
     # ---- Other communicators ----
 
     def split(
-        self, color: int | None, key: int = 0, *, config: Config | None = None
+        self,
+        color: int | None,
+        key: int = 0,
+        *,
+        config: Config | None = None,
+        timeout: float | None = None,
     ) -> "Communicator | None":
         """A communicator of the ranks that give this color, ordered by key and then by rank.
 
         Every rank must call this. One that gives None is in no child, and gets None.
         """
-        child = split.split(self._core, color, key, config)
+        child = split.split(self._core, color, key, config, timeout)
         return hand_over([child])[0] if child else None
 
     def shrink(
-        self, exclude: Iterable[int] | None = None, *, config: Config | None = None
+        self,
+        exclude: Iterable[int] | None = None,
+        *,
+        config: Config | None = None,
+        timeout: float | None = None,
     ) -> "Communicator":
         """A communicator of the ranks that remain, in order. It works on a failed one too.
 
         Ranks in `exclude` do not call this. With no list, the survivors agree on who is lost, and a
         minority gets RankLostError. A death just as they agree fails the child, not this call.
         """
-        child = shrink.shrink(self._core, exclude, config)
+        child = shrink.shrink(self._core, exclude, config, timeout)
         return hand_over([child], keep_once_met=exclude is None)[0]
 
     def grow(
-        self, nranks: int, unique_id: UniqueId | None = None, *, config: Config | None = None
+        self,
+        nranks: int,
+        unique_id: UniqueId | None = None,
+        *,
+        config: Config | None = None,
+        timeout: float | None = None,
     ) -> "Communicator":
         """A communicator of `nranks` in all, in which the present ranks keep their numbers.
 
         Every rank must call this, and one passes a fresh id. Newcomers call `comm_init_rank` with
-        that id. This communicator stays usable, even if they never come.
+        that id. This communicator stays usable, even if they never come. `timeout` limits the
+        wait for them too.
         """
-        return hand_over([grow.grow(self._core, nranks, unique_id, config)], keep_once_met=True)[0]
+        child = grow.grow(self._core, nranks, unique_id, config, timeout)
+        return hand_over([child], keep_once_met=True)[0]
 
     # ---- The end ----
 
@@ -408,8 +424,7 @@ class Communicator:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        is_clean = error is None or (isinstance(error, SystemExit) and not error.code)
-        if not is_clean and self._core.pid == os.getpid():
+        if not lifetime.is_orderly(error) and self._core.pid == os.getpid():
             self.abort(f"{type(error).__name__}: {error}".removesuffix(": "))
         self.close()
 

@@ -230,9 +230,8 @@ class Core:
     def _free(self, remark: str) -> None:
         self._is_freed = True
         drain_s = 0 if self.abort.error else min(_DRAIN_S, self.config.timeout)
-        with (
-            contextlib.ExitStack() as steps
-        ):  # Last first. Ctrl-C ends one wait, and skips nothing.
+        # Last first. Ctrl-C ends one wait, and skips nothing.
+        with contextlib.ExitStack() as steps:
             if hasattr(self, "planner"):
                 steps.callback(self.planner.close)
             steps.callback(lifetime.remove, self)

@@ -14,7 +14,7 @@ from ccl.comm.ragged import GATHER, SCATTER
 from ccl.comm.request import Operation
 from ccl.comm.streamed import StreamedCall, launch_among
 from ccl.comm.work import Work
-from ccl.config import checked_seconds
+from ccl.config import checked_timeout
 from ccl.engine import _engine as native
 from ccl.errors import ArgumentError, UsageError
 from ccl.npu import external
@@ -95,8 +95,7 @@ class DeviceCall:
                     f"{external.describe(tensor)} is on device {tensor.device}, and the "
                     f"communicator on device {core.device}; make it with device=comm.device"
                 )
-        if call.timeout is not None:
-            checked_seconds(call.timeout, "timeout")
+        checked_timeout(call.timeout)
         x_view, out_view = (operand and operand.view for operand in (self._x, self._out))
         self.request = core.issuer.build(call, x_view, out_view, self._allocate)
         parts = self.request.parts
@@ -165,7 +164,7 @@ def _check_deferrable(checked: DeviceCall) -> None:
         )
 
 
-class _Progress:
+class _FlightState:
     """The state of a flight's runs, for when its Work is dropped or gives no result."""
 
     def __init__(self, runs: Sequence[native.Run]) -> None:
@@ -188,7 +187,11 @@ def _in_flight(checked: DeviceCall) -> Work:
     work = checked.bind()
     buffers = checked.reads, checked.writes
     flight = external.begin(
-        checked.name, checked.core.device, *buffers, _Progress(work._runs), reduces=checked.reduces
+        checked.name,
+        checked.core.device,
+        *buffers,
+        _FlightState(work._runs),
+        reduces=checked.reduces,
     )
     work._finish = functools.partial(_land, flight, work._finish)
     return work

@@ -7,7 +7,7 @@ from ccl.bootstrap.unique_id import UniqueId, secret_of
 from ccl.comm import init_job
 from ccl.comm.core import Core
 from ccl.comm.wishes import Exchange
-from ccl.config import Config, checked_int
+from ccl.config import Config, checked_int, checked_timeout
 from ccl.errors import ArgumentError, Error, MismatchError, name_ranks
 from ccl.settings import MAX_RANKS
 
@@ -17,19 +17,20 @@ class _Wish(NamedTuple):
     refusal: str | None = None
 
 
-def grow(parent: Core, nranks: Any, unique_id: Any, config: Config | None) -> Core:
+def grow(parent: Core, nranks: Any, unique_id: Any, config: Config | None, timeout: object) -> Core:
     """Take part in a grow. The child's init job is started, here or when the open group ends."""
     parent.check_usable("grow")
     try:
         settings = init_job.check_config(parent.config if config is None else config)
         nranks = _checked_size(parent, nranks)
+        timeout_s = checked_timeout(timeout)
         own_id = None if unique_id is None else UniqueId(unique_id)
     except ArgumentError as error:
         # Only one rank has the id to get wrong. Were it to skip the call, the parent would fail.
         refusal = f"rank {parent.rank}: grow: {error}"
-        Exchange(parent, "grow", _Wish(refusal=refusal), async_op=True)
+        Exchange(parent, "grow", _Wish(refusal=refusal), None, async_op=True)
         raise ArgumentError(refusal, [parent.rank]) from None
-    exchange = Exchange(parent, "grow", _Wish(own_id), async_op=True)
+    exchange = Exchange(parent, "grow", _Wish(own_id), timeout_s, async_op=True)
 
     def muster(child: Core) -> None:
         try:
@@ -39,7 +40,8 @@ def grow(parent: Core, nranks: Any, unique_id: Any, config: Config | None) -> Co
                 withdraw(own_id, parent.rank, nranks, error)
             raise
         child.identify(secret_of(agreed_id), parent.rank, nranks)
-        _check_in(child, parent, init_job.muster_at_root(agreed_id, settings), exchange.number)
+        at_root = init_job.muster_at_root(agreed_id, settings, timeout_s)
+        _check_in(child, parent, at_root, exchange.number)
 
     # Never the parent's family, even with `split_share`: the parent is to outlive its failure.
     child = init_job.new_core(settings.config, parent.device)

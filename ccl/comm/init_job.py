@@ -75,8 +75,10 @@ def start(core: Core, muster: Muster) -> None:
         core.settled.set()
 
 
-def muster_at_root(unique_id: UniqueId, settings: Settings) -> Muster:
-    """For a core that has been identified with this id."""
+def muster_at_root(
+    unique_id: UniqueId, settings: Settings, timeout_s: float | None = None
+) -> Muster:
+    """For a core that has been identified with this id. `timeout_s` replaces `init_timeout`."""
 
     def muster(core: Core) -> None:
         def introduce(local_ip: str) -> dict[str, object]:
@@ -84,9 +86,9 @@ def muster_at_root(unique_id: UniqueId, settings: Settings) -> Muster:
             member = Member.of_this_process(core.mailbox.contact)
             return member.pack() | {"from parent": core.is_child}
 
-        timeout_s = core.config.init_timeout
+        limit_s = timeout_s or core.config.init_timeout
         table = check_in(
-            unique_id, core.rank, core.size, introduce, settings.agreed, timeout_s, core.abort
+            unique_id, core.rank, core.size, introduce, settings.agreed, limit_s, core.abort
         )
         core.members = [Member.unpack(entry) for entry in table]
         kept = [entry["from parent"] for entry in table]

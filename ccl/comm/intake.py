@@ -16,6 +16,12 @@ from ccl.npu.tensors import Tensor
 
 Array: TypeAlias = NDArray[Any]
 
+_BYTES_KINDS: dict[str, Callable[[memoryview], object]] = {
+    "bytes": bytes,
+    "bytearray": bytearray,
+    "memoryview": memoryview,
+}
+
 
 class Operand(NamedTuple):
     """An argument and its view."""
@@ -48,18 +54,28 @@ def native_dtype(array: Array) -> np.dtype[Any]:
 
 
 def kind_of(value: object) -> str:
-    """'npu', a torch dtype's name, or 'numpy': all that `as_kind` needs, on any rank."""
+    """All that `as_kind` needs, on any rank: such as 'npu', 'torch.int8', 'array.d' or 'numpy'."""
     if isinstance(value, Tensor):
         return "npu"
+    if isinstance(value, array.array):
+        return f"array.{value.typecode}"
+    for kind in (bytes, bytearray, memoryview):
+        if isinstance(value, kind):
+            return kind.__name__
     torch = sys.modules.get("torch")
     return str(value.dtype) if torch and isinstance(value, torch.Tensor) else "numpy"
 
 
-def as_kind(result: Array, kind: str, device: int) -> object:
+def as_kind(result: Array, kind: str, device: int | None = None) -> object:
+    """An array that the library allocated, as an object of that kind."""
     if kind == "numpy":
         return result
     if kind == "npu":
         return creation.tensor(result, device=device)
+    if kind in _BYTES_KINDS:
+        return _BYTES_KINDS[kind](result.data)
+    if kind.startswith("array."):
+        return array.array(kind.removeprefix("array."), result.tobytes())
     from ccl.comm import torch_views
 
     return torch_views.to_tensor(kind, result)
@@ -69,11 +85,11 @@ def _take_foreign(value: Any, what: str) -> Operand:
     kind = kind_of(value)
     if kind == "npu":
         return Operand(value, value._array)
-    if kind != "numpy":
+    if kind.startswith("torch."):
         from ccl.comm import torch_views
 
-        convert = functools.partial(torch_views.to_tensor, kind)
-        return Operand(value, torch_views.view(value, what), convert)
+        to_tensor = functools.partial(torch_views.to_tensor, kind)
+        return Operand(value, torch_views.view(value, what), to_tensor)
     if isinstance(value, np.ndarray):
         if hasattr(value, "_mask"):
             raise ArgumentError(f"{what} is a masked array; pass its .data or .filled() instead")
@@ -85,7 +101,8 @@ def _take_foreign(value: Any, what: str) -> Operand:
             space = value.__array_namespace__() if hasattr(value, "__array_namespace__") else np
             return Operand(value, np.from_dlpack(value), space.from_dlpack)
         if not isinstance(value, str | list | tuple):
-            return Operand(value, np.asarray(memoryview(value)), _buffer_converter(value))
+            convert = functools.partial(as_kind, kind=kind)
+            return Operand(value, np.asarray(memoryview(value)), convert)
     except TypeError:
         pass
     except (BufferError, RuntimeError, ValueError) as error:
@@ -108,12 +125,3 @@ def _view_number(number: Any, what: str) -> Array:
             "pass a float, or use one of the calls that end in _object"
         )
     return np.array(number, np.int64)
-
-
-def _buffer_converter(value: object) -> Callable[[Array], object] | None:
-    if isinstance(value, array.array):
-        return lambda result: array.array(value.typecode, result.tobytes())
-    for kind in (bytes, bytearray, memoryview):
-        if isinstance(value, kind):
-            return lambda result: kind(result.data)
-    return None

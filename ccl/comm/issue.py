@@ -20,7 +20,7 @@ from ccl.comm.messages import RECV, SEND, SENDRECV
 from ccl.comm.ragged import SCATTER
 from ccl.comm.request import Allocate, Arguments, Counted, Head, Operation, Part, Request
 from ccl.comm.work import Work
-from ccl.config import checked_seconds
+from ccl.config import checked_timeout
 from ccl.engine import _engine as native
 from ccl.errors import ArgumentError, UsageError
 
@@ -98,7 +98,7 @@ class Issuer:
     def bind(
         self, request: Request, call: Invocation, x: Operand | None, out: Operand | None
     ) -> Work:
-        timeout_s = 0.0 if call.timeout is None else checked_seconds(call.timeout, "timeout")
+        timeout_s = checked_timeout(call.timeout) or 0.0
         runs = [part.bind(self._engine, timeout_s) for part in request.parts]
 
         def finish() -> object:

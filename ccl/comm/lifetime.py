@@ -35,9 +35,14 @@ def remove(core: "Core") -> None:
     _live.pop(core, None)
 
 
+def is_orderly(error: BaseException | None) -> bool:
+    """Whether a program that ends on this has the exit status 0."""
+    return error is None or (isinstance(error, SystemExit) and error.code in (None, 0))
+
+
 def remark_on(error: BaseException | None, how: str) -> str:
     """Such as ', on an uncaught KeyError: 3'; empty for no error, or for an orderly exit."""
-    if error is None or (isinstance(error, SystemExit) and not error.code):
+    if error is None or is_orderly(error):
         return ""
     summary = traceback.TracebackException(type(error), error, None)  # Survives a bad __str__.
     first_line = str(summary).partition("\n")[0][:_MAX_REMARK_CHARS]

@@ -14,7 +14,7 @@ from ccl.comm.intake import Array
 from ccl.comm.messages import NOBODY
 from ccl.comm.request import Arguments, Operation, Part, Request
 from ccl.engine._engine import Run
-from ccl.errors import ArgumentError
+from ccl.errors import ArgumentError, Error
 
 if TYPE_CHECKING:
     from ccl.comm.core import Core
@@ -45,6 +45,20 @@ def _dumps(obj: object) -> bytes:
     return data
 
 
+def _loads(core: "Core", name: str, data: bytes | memoryview, sender: int) -> Any:
+    try:
+        return pickle.loads(data)
+    except MemoryError:
+        raise
+    except Exception as error:  # None of the subclasses fits: data was sent, and nothing failed.
+        raise Error(
+            f"rank {core.rank}: {name}: the object from rank {sender} cannot be unpickled "
+            f"({type(error).__name__}: {error}); make its class importable here, or send plain "
+            "data. The call is over, and the communicator is usable",
+            [sender],
+        ) from error
+
+
 def gather_objects(core: "Core", call: Call, obj: object) -> Request:
     """Every rank's object, on the call's root, or everywhere if it has none."""
     mine = np.frombuffer(_dumps(obj), np.uint8)
@@ -60,7 +74,8 @@ def gather_objects(core: "Core", call: Call, obj: object) -> Request:
     def finish(_: Sequence[Run]) -> list[Any] | None:
         if joined is None:
             return None
-        return [pickle.loads(part.data) for part in np.split(joined, lengths.cumsum()[:-1])]
+        pickles = np.split(joined, lengths.cumsum()[:-1])
+        return [_loads(core, call.name, each.data, rank) for rank, each in enumerate(pickles)]
 
     return Request([first, ragged.deferred(core, call, resolve)], finish=finish)
 
@@ -76,8 +91,13 @@ def _gather(core: "Core", args: Arguments) -> Request:
 def _broadcast(core: "Core", args: Arguments) -> Request:
     root = checked_root(core, args.peer)
     data = _dumps(args.x) if root == core.rank else None
-    parts, received = ragged.broadcast_bytes(core, Call("broadcast_object", root=root), data, root)
-    return Request(parts, finish=lambda _: args.x if data else pickle.loads(received().data))
+    call = Call("broadcast_object", root=root)
+    parts, received = ragged.broadcast_bytes(core, call, data, root)
+
+    def finish(_: Sequence[Run]) -> Any:
+        return args.x if root == core.rank else _loads(core, call.name, received().data, root)
+
+    return Request(parts, finish=finish)
 
 
 def _scatter(core: "Core", args: Arguments) -> Request:
@@ -99,7 +119,7 @@ def _scatter(core: "Core", args: Arguments) -> Request:
 
     first = collectives.broadcast_part(core, call, lengths, root)
     parts = [first, ragged.deferred(core, call, resolve)]
-    return Request(parts, finish=lambda _: pickle.loads(received[0].data))
+    return Request(parts, finish=lambda _: _loads(core, call.name, received[0].data, root))
 
 
 def _send(core: "Core", args: Arguments) -> Request:
@@ -112,8 +132,12 @@ def _send(core: "Core", args: Arguments) -> Request:
 def _recv(core: "Core", args: Arguments) -> Request:
     if args.peer is NOBODY:
         return Request([], (None, NOBODY))
-    part = messages.receive_part(core, None, args.peer, args.detail)
-    return Request([part], finish=lambda runs: (pickle.loads(runs[0].take_bytes()), runs[0].peer))
+
+    def finish(runs: Sequence[Run]) -> tuple[Any, int]:
+        (run,) = runs
+        return _loads(core, "recv_object", run.take_bytes(), run.peer), run.peer
+
+    return Request([messages.receive_part(core, None, args.peer, args.detail)], finish=finish)
 
 
 ALL_GATHER = Operation("all_gather_object", _all_gather, takes_objects=True)

@@ -4,7 +4,6 @@ Such a call is several runs, submitted together so that it keeps one place among
 calls. The later ones are deferred: each is planned when those before it have finished.
 """
 
-import dataclasses
 import math
 import pickle
 from collections.abc import Callable
@@ -50,15 +49,11 @@ def deferred(core: "Core", call: Call, resolve: Callable[[], Part]) -> Part:
     return Part(core.planner.deferred(call), resolve=resolve_fully)
 
 
-def _stage(call: Call, what: str) -> Call:
-    return dataclasses.replace(call, form=f"{call.form}, {what}".lstrip(", "))
-
-
 def all_gather_counts(core: "Core", call: Call, count: int) -> tuple[Part, Array]:
     """A run that gathers one number from every rank, and the array that it fills."""
     counts = np.empty(core.size, np.int64)
     mine, ones = np.array([count], np.int64), (1,) * core.size
-    return collectives.gather_part(core, _stage(call, "lengths"), mine, counts, ones, None), counts
+    return collectives.gather_part(core, call, mine, counts, ones, None), counts
 
 
 def broadcast_bytes(
@@ -74,8 +69,8 @@ def broadcast_bytes(
             payload = np.empty(int(length), np.uint8)
         return collectives.broadcast_part(core, call, payload, root)
 
-    first = collectives.broadcast_part(core, _stage(call, "length"), length, root)
-    return [first, deferred(core, _stage(call, "bytes"), resolve)], lambda: payload
+    first = collectives.broadcast_part(core, call, length, root)
+    return [first, deferred(core, call, resolve)], lambda: payload
 
 
 class _LateResult:
@@ -120,7 +115,7 @@ def _gather_to(core: "Core", args: Arguments, root: int | None) -> Request:
         return _counted(collectives.known_gather(core, args, rows, root), counts, lambda: rows)
 
     name = "all_gather" if root is None else "gather"
-    call = Call(name, native_dtype(x), (None, *row_shape), root=root, form="counts=auto")
+    call = Call(name, native_dtype(x), (None, *row_shape), root=root, form="counts='auto'")
     result = _LateResult(args, x) if root is None or root == core.rank else None
     first, gathered = all_gather_counts(core, call, n_rows)
 
@@ -153,12 +148,10 @@ def _all_to_all(core: "Core", args: Arguments) -> Request:
         request = collectives.known_all_to_all(core, args, sent, received)
         return _counted(request, counts, lambda: received or sent)
 
-    call = Call("all_to_all", native_dtype(x), (None, *x.shape[1:]), form="counts exchanged")
+    call = Call("all_to_all", native_dtype(x), (None, *x.shape[1:]), form="recv_counts=None")
     result, arrived, ones = _LateResult(args, x), np.empty(core.size, np.int64), (1,) * core.size
     is_in_place = sharing_of(x, args.out) is not Sharing.APART
-    first = collectives.all_to_all_part(
-        core, _stage(call, "lengths"), np.array(sent, np.int64), arrived, ones, ones
-    )
+    first = collectives.all_to_all_part(core, call, np.array(sent, np.int64), arrived, ones, ones)
 
     def resolve() -> Part:
         rows = tuple(arrived.tolist())
@@ -199,14 +192,14 @@ def _scatter(core: "Core", args: Arguments) -> Request:
         check_out(out, native_dtype(out), (lengths[core.rank],))
         return collectives.scatter_part(core, call, x, out, lengths, root)
 
-    first = collectives.broadcast_part(core, _stage(call, "row length"), row_elems, root)
+    first = collectives.broadcast_part(core, call, row_elems, root)
     return Request([first, deferred(core, call, resolve)], out)
 
 
 def _scatter_with_shape(
     core: "Core", args: Arguments, x: Array | None, given_rows: Rows | None, root: int
 ) -> Request:
-    call = Call("scatter", root=root, form="without out")
+    call = Call("scatter", root=root, form="out=None")
     kind, description = kind_of(args.original_x), None
     if x is not None:
         description = pickle.dumps((kind, native_dtype(x), x.shape[1:], given_rows))

@@ -9,7 +9,7 @@ from ccl.comm.agreement import Limits
 from ccl.comm.core import Core
 from ccl.comm.notes import Wish
 from ccl.comm.split import adopt
-from ccl.config import Config, checked_int
+from ccl.config import Config, checked_int, checked_timeout
 from ccl.errors import ArgumentError, RankLostError, UsageError, name_ranks
 from ccl.log import logger
 
@@ -17,7 +17,7 @@ SILENCE_S = (2.0, 10.0)
 """A rank that does not answer at all gets `timeout`, held within these bounds."""
 
 
-def shrink(parent: Core, exclude: object, config: Config | None) -> Core:
+def shrink(parent: Core, exclude: object, config: Config | None, timeout: object) -> Core:
     """Take part in a shrink, and start the child's init job."""
     parent.check_caller("shrink")
     if parent.is_closed:
@@ -27,18 +27,25 @@ def shrink(parent: Core, exclude: object, config: Config | None) -> Core:
         parent.raise_if_failed("Its ranks never met, so it cannot shrink; make a new one.")
     settings = init_job.check_config(parent.config if config is None else config)
     wish = Wish(None if exclude is None else _checked_ranks(parent, exclude), settings.agreed)
+    limits = _limits(
+        settings.config, checked_timeout(timeout, f"rank {parent.rank}: shrink: timeout")
+    )
 
     # Never the parent's family, even with `split_share`: the child is to outlive its failure.
     child = init_job.new_core(settings.config, parent.device)
     child.is_child = True
-    init_job.start(child, parent.survivors.in_turn(child, lambda _: _agree(child, parent, wish)))
+    muster = parent.survivors.in_turn(child, lambda _: _agree(child, parent, wish, limits))
+    init_job.start(child, muster)
     return child
 
 
-def _agree(child: Core, parent: Core, wish: Wish) -> None:
-    config, (shortest_s, longest_s) = child.config, SILENCE_S
-    patience_s = max(shortest_s, min(config.timeout, config.init_timeout))
-    limits = Limits(min(patience_s, longest_s), patience_s)
+def _limits(config: Config, timeout_s: float | None) -> Limits:
+    shortest_s, longest_s = SILENCE_S
+    patience_s = max(shortest_s, timeout_s or min(config.timeout, config.init_timeout))
+    return Limits(min(patience_s, longest_s), patience_s)
+
+
+def _agree(child: Core, parent: Core, wish: Wish, limits: Limits) -> None:
     attempt = parent.survivors.agree(wish, limits, child.abort)
     assert attempt.outcome
     if attempt.outcome.error:

@@ -7,7 +7,7 @@ from ccl.bootstrap.unique_id import derive_key
 from ccl.comm import init_job
 from ccl.comm.core import Core
 from ccl.comm.wishes import Exchange, operation
-from ccl.config import Config, checked_int
+from ccl.config import Config, checked_int, checked_timeout
 from ccl.errors import ArgumentError, MismatchError, name_ranks
 
 _LIMIT = (1 << 63) - 1
@@ -28,15 +28,18 @@ def adopt(child: Core, parent: Core, label: str, parent_ranks: list[int]) -> Non
     child.mailbox = Mailbox(secret, child.rank, parent.mailbox.contact.ip)
 
 
-def split(parent: Core, color: object, key: object, config: Config | None) -> Core | None:
+def split(
+    parent: Core, color: object, key: object, config: Config | None, timeout: object
+) -> Core | None:
     """Take part in a split. The child's init job is started, here or when the open group ends."""
     parent.check_usable("split")
     with parent.issuer.refusing(operation("split")):
         settings = init_job.check_config(parent.config if config is None else config)
         key = checked_int(key, "key", -_LIMIT, _LIMIT)
+        timeout_s = checked_timeout(timeout)
         wish = _Wish(_checked_color(color), key, settings.agreed)
     is_async = wish.color is not None and not settings.config.blocking
-    exchange = Exchange(parent, "split", wish, async_op=is_async)
+    exchange = Exchange(parent, "split", wish, timeout_s, async_op=is_async)
     if wish.color is None:
         return None
 

@@ -29,8 +29,11 @@ def operation(name: str) -> Operation:
 class Exchange(Generic[_Wish]):
     """Making one issues the call, or adds it to the open group."""
 
-    def __init__(self, parent: "Core", name: str, wish: _Wish, *, async_op: bool) -> None:
-        issuer, call = parent.issuer, Invocation(operation(name), wish, *[None] * 5)
+    def __init__(
+        self, parent: "Core", name: str, wish: _Wish, timeout_s: float | None, *, async_op: bool
+    ) -> None:
+        issuer = parent.issuer
+        call = Invocation(operation(name), wish, None, None, None, None, timeout_s)
         self._work = issuer.bind(issuer.build(call, wish, None), call, None, None)
         issuer.start(self._work, async_op)
 

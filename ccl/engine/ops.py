@@ -10,8 +10,6 @@ import numpy as np
 
 from ccl.errors import ArgumentError
 
-__all__ = ["Op", "premul_sum"]
-
 
 class Op(enum.StrEnum):
     """The built-in reductions. Each equals its name in lower case; the last three are bitwise."""

@@ -158,6 +158,8 @@ def test_buffer_objects(comm):
     assert comm.all_gather(b"ab" if comm.rank else b"", counts="auto") == b"ab"
     for x in b"ab", bytearray(2), array.array("d", [1]), memoryview(b"ab"):
         assert type(comm.all_gather(x)) is type(x)
+        share = comm.scatter(comm.all_gather(x))  # Off the root, the kind has to travel.
+        assert (type(share), share) == (type(x), x)
 
 
 def test_torch_tensors():

@@ -236,3 +236,10 @@ def test_info_logs_the_start_and_the_end_of_each_ranks_init(tmp_path):
     assert len(set(hashes)) == 1
     by_rank = sorted(zip(*steps, strict=True), key=lambda step: step[0])
     assert by_rank == [("0", "START"), ("0", "COMPLETE"), ("1", "START"), ("1", "COMPLETE")]
+
+
+@pytest.mark.parametrize(("code", "aborts"), [(None, False), (0, False), (1, True), ("", True)])
+def test_leaving_with_by_an_exit_aborts_unless_its_status_is_0(code, aborts):
+    with pytest.raises(SystemExit), ccl.init() as comm:
+        raise SystemExit(code)
+    assert isinstance(comm.error, ccl.AbortedError) == aborts

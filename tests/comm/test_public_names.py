@@ -2,6 +2,9 @@
 
 import inspect
 import pickle
+import re
+import subprocess
+import sys
 from pathlib import Path
 
 import ccl
@@ -15,15 +18,22 @@ def described(name, value):
         for parameter in inspect.signature(value).parameters.values()
         if parameter.name != "self"
     ]
-    return f"{name}{inspect.Signature(parameters)}"
+    return re.sub(r"<function (\w+) at \w+>", r"\1", f"{name}{inspect.Signature(parameters)}")
 
 
 def test_names_and_signatures():
     lines = [described(name, getattr(ccl, name)) for name in ccl.__all__]
+    for name in ccl.algorithms.__all__:
+        lines.append(described(f"algorithms.{name}", getattr(ccl.algorithms, name)))
     for kind in ccl.Communicator, ccl.Work:
         members = [(name, value) for name, value in vars(kind).items() if not name.startswith("_")]
         lines += [described(f"{kind.__name__}.{name}", value) for name, value in members]
     assert sorted(lines) == Path(__file__).with_name("public_names.txt").read_text().splitlines()
+
+
+def test_the_subpackages_need_no_import_of_their_own():
+    code = "import ccl; ccl.algorithms.Tuner, ccl.transports.Transport, ccl.npu.Tensor"
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=60)
 
 
 def test_the_enums_equal_their_names():

@@ -10,7 +10,7 @@ import ccl
 from ccl import npu
 from support import layouts, ranks
 from support.oracle import assert_same, refused, to_numpy
-from support.threads import as_ranks
+from support.threads import as_ranks, on_threads
 
 
 def cut(whole, counts):
@@ -164,6 +164,47 @@ class Unloadable:
 def test_an_object_that_cannot_travel_leaves_the_communicator_usable(comm):
     for obj in threading.Lock(), (n for n in range(2)), comm:
         refused("cannot be pickled", comm.all_gather_object, obj)
-    with pytest.raises(ValueError, match="not a number"):
-        comm.all_gather_object(Unloadable())
     assert comm.all_gather_object(comm.rank) == [0, 1]
+
+
+@as_ranks(2)
+def test_an_object_that_cannot_be_unpickled_is_put_down_to_its_sender(comm):
+    obj = Unloadable() if comm.rank == 1 else "fine"
+    for name, make in {
+        "all_gather_object": lambda: comm.all_gather_object(obj),
+        "gather_object": lambda: comm.gather_object(obj),
+        "broadcast_object": lambda: comm.broadcast_object(obj, 1),
+        "scatter_object": lambda: comm.scatter_object([obj, "fine"], 1),
+        "recv_object": lambda: comm.send_object(obj, 0) if comm.rank else comm.recv_object(ccl.ANY),
+    }.items():
+        if comm.rank == 1 and name != "all_gather_object":
+            make()
+            continue
+        text = f"rank {comm.rank}: {name}: the object from rank 1 cannot be unpickled.*not a number"
+        with pytest.raises(ccl.Error, match=text) as caught:
+            make()
+        assert (caught.value.ranks, type(caught.value.__cause__)) == ((1,), ValueError)
+    assert comm.all_reduce(1) == 2
+
+
+@pytest.mark.parametrize(
+    ("make", "text"),
+    [
+        (lambda comm: comm.split(0), "split()"),
+        (lambda comm: comm.broadcast_object(1), "broadcast_object(root=0)"),
+        (lambda comm: comm.scatter(None), "scatter(root=0, out=None)"),
+        (lambda comm: comm.scan(1, exclusive=True), "scan(int64[], op=sum, exclusive=True)"),
+        (lambda comm: comm.all_gather(1, counts="auto"), "all_gather(int64[*], counts='auto')"),
+        (
+            lambda comm: comm.all_to_all(np.ones(2), send_counts=[2, 0]),
+            "all_to_all(float64[*], recv_counts=None)",
+        ),
+    ],
+)
+def test_a_mismatch_shows_a_call_in_its_callers_words(make, text):
+    def differ(comm):
+        with pytest.raises(ccl.MismatchError) as caught:
+            make(comm) if comm.rank else comm.barrier()
+        assert f"rank 1: {text} at " in str(caught.value)
+
+    on_threads(differ, 2)

@@ -120,7 +120,18 @@ def test_a_bad_split_leaves_the_parent_usable(comm):
     refused("color=-1.*None", comm.split, -1)
     refused("color='a'", comm.split, "a")
     refused("key=0.5", comm.split, 0, 0.5)
+    refused("timeout=0", comm.split, 0, timeout=0)
     refused("expected a ccl.Config", comm.split, 0, config={})
     with pytest.raises(ccl.MismatchError, match="differ in deterministic"):
         comm.split(0, config=ccl.Config(deterministic=comm.rank == 0))
     assert comm.all_reduce(1) == 2
+
+
+def test_a_split_takes_a_timeout_which_its_child_does_not_inherit():
+    comms = ccl.comm_init_all(2, config())
+    children = each(lambda comm: comm.split(0, timeout=50), comms)
+    assert children[0].config == comms[0].config
+    with pytest.raises(ccl.WaitTimeoutError, match=r"(?s)rank 1 in split\(\).*now 0.2 s"):
+        comms[0].split(0, timeout=0.2)
+    wait_until(lambda: comms[1].error)
+    each(ccl.Communicator.close, children + comms)

@@ -1,6 +1,7 @@
 """shrink and grow among ranks that are threads: arguments, children, and parents afterwards."""
 
 import dataclasses
+import math
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -219,4 +220,21 @@ def test_a_grow_fails_on_all_members_if_one_misses_the_table(monkeypatch):
         each(work, comms)
         with pytest.raises(ccl.Error):
             newcomer.barrier()
+    each(ccl.Communicator.close, comms)
+
+
+def test_shrink_and_grow_take_a_timeout():
+    def work(comm):
+        with pytest.raises(ccl.ArgumentError, match="shrink: timeout=0"):
+            comm.shrink(timeout=0)
+        with pytest.raises(ccl.ArgumentError, match="grow: timeout=0"):
+            comm.grow(3, unique_id, timeout=0)
+        with pytest.raises(ccl.WaitTimeoutError, match="2 of 3 did not check in"):
+            comm.grow(3, unique_id, timeout=3)
+        check(comm)
+
+    comms, unique_id = ccl.comm_init_all(2, config(init_timeout=math.inf)), ccl.get_unique_id()
+    each(work, comms)
+    with pytest.raises(ccl.WaitTimeoutError, match="waited 2 s for rank 1"):
+        comms[0].shrink([], timeout=2)
     each(ccl.Communicator.close, comms)
