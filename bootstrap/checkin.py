@@ -72,6 +72,11 @@ def withdraw(uid: UniqueId, rank: int, nranks: int, error: BaseException) -> Non
     _Visit(uid, rank, nranks, math.inf, AbortFlag()).withdraw(error, WITHDRAW_S)
 
 
+def first_warning_s(timeout_s: float) -> float:
+    """How long a wait for ranks lasts before it names them. With no timeout, it never does."""
+    return math.inf if timeout_s == math.inf else min(FIRST_WARNING_S, timeout_s / 2)
+
+
 class _Visit:
     def __init__(
         self,
@@ -91,9 +96,7 @@ class _Visit:
         self._host_rank: int | None = None
         self._resolved: Address | None = None
         self._progress_at = time.monotonic()
-        self._warn_after_s = (
-            math.inf if timeout_s == math.inf else min(FIRST_WARNING_S, timeout_s / 2)
-        )
+        self._warn_after_s = first_warning_s(timeout_s)
 
     def run(
         self, make_entry: Callable[[str], dict[str, Any]], agreed: Mapping[str, object]

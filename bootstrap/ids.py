@@ -14,8 +14,6 @@ from ccl.bootstrap.tokens import read_token, root_key_for
 from ccl.bootstrap.unique_id import Fields, Hosting, UniqueId, derive_id, derive_key
 from ccl.errors import ArgumentError
 
-__all__ = ["get_unique_id"]
-
 SERVER_S = 5.0
 """How long a `ccl root` may take to answer."""
 
@@ -42,17 +40,16 @@ def get_unique_id(address: str | None = None, *, server: str | None = None) -> U
     return own_root(choose_address(address)).new_id()
 
 
-def id_from_comm_id(text: str, label: str = "", *, rank_0_hosts: bool = True) -> UniqueId:
-    """The id that all compute who have this 'host:port', this label and the same token.
-
-    Unless `rank_0_hosts`, a launcher on that host starts the root, with `Root.serving(uid)`.
-    """
-    hosting = Hosting.RANK_0 if rank_0_hosts else Hosting.LAUNCHER
-    return computed_id(_parse_remote(text, "CCL_COMM_ID"), label, hosting)
+def id_from_comm_id(text: str) -> UniqueId:
+    """The id that all compute who have this 'host:port' and the same token."""
+    return computed_id(_parse_remote(text, "CCL_COMM_ID"))
 
 
 def computed_id(address: Address, label: str = "", hosting: Hosting = Hosting.RANK_0) -> UniqueId:
-    """As `id_from_comm_id`, for an address that has been read."""
+    """The id that all compute who have this address, this label and the same token.
+
+    With `Hosting.LAUNCHER`, a launcher on that host starts the root, by `Root.serving(uid)`.
+    """
     token = read_token(one_host=address.is_loopback)
     nonce = derive_key(token, f"computed id {label}")
     return Fields(*fit_in_id(address), root_key_for(token, address.port), nonce, hosting).to_id()

@@ -8,8 +8,6 @@ from typing import NamedTuple
 
 from ccl.errors import ArgumentError
 
-__all__ = ["UniqueId"]
-
 ID_BYTES = 128
 KEY_BYTES = 16
 NAMESPACE_BYTES = 6

@@ -127,9 +127,9 @@ class _Attempt:
         try:
             if folder := self._output.rank_folder(self._restarts, local_rank):
                 env["TORCHELASTIC_ERROR_FILE"] = str(folder / "error.json")
-            channels = self._output.open_channels(rank, local_rank, folder, tail)
+            outlets = self._output.open_outlets(rank, local_rank, folder, tail)
             on_exit = functools.partial(self._exited, rank, tail)
-            self._processes.start(spec.command, env, channels, on_exit)
+            self._processes.start(spec.command, env, outlets, on_exit)
         except OSError as error:
             if error.errno in (errno.ENOEXEC, errno.ENOENT) and error.filename == spec.command[0]:
                 raise ArgumentError(

@@ -23,9 +23,9 @@ from ccl.bootstrap.root import Root
 from ccl.bootstrap.unique_id import UniqueId, derive_id
 from ccl.errors import TransportError, name_ranks
 from ccl.launch.loop import Loop
-from ccl.launch.rendezvous import Meeting, as_nodes
+from ccl.launch.rendezvous import Rendezvous, as_nodes
 from ccl.launch.spec import JobSpec
-from ccl.launch.variables import Placement, reserve_port
+from ccl.launch.variables import NodePlacement, reserve_port
 from ccl.launch.verdict import Failure, abridge
 from ccl.version import VERSION
 
@@ -39,7 +39,7 @@ class Nodes:
     """This launcher's place among them. For a job on one node, `mailbox` is None."""
 
     def __init__(
-        self, placement: Placement, hosts: Sequence[str] = (), mailbox: Mailbox | None = None
+        self, placement: NodePlacement, hosts: Sequence[str] = (), mailbox: Mailbox | None = None
     ) -> None:
         self.lost: str | None = None
         """What became of a launcher that has gone. There is no restart without it."""
@@ -59,7 +59,7 @@ class Nodes:
         """The nodes that this one deals with."""
         return range(1, self._placement.nnodes) if self._is_hub else range(1)
 
-    def begin_attempt(self) -> Placement:
+    def begin_attempt(self) -> NodePlacement:
         """Where this node's ranks stand, with a fresh id."""
         self._attempt += 1
         self._stop_at, self._ended, self._verdict = math.inf, {}, None
@@ -159,15 +159,15 @@ def join_nodes(spec: JobSpec, say: Callable[[str], None], abort: AbortFlag) -> I
             port = cleanup.enter_context(reserve_port(port)).getsockname()[1]
             return bytes(root.new_id()), spec.master_addr or host, port
 
-        if (plan := spec.rendezvous) is None:
+        if spec.rendezvous is None:
             yield Nodes(_place(offer(Root(), LOOPBACK, spec.master_port), [spec.local_size], 0))
             return
-        meeting = Meeting(plan, say, abort)
+        rendezvous = Rendezvous(spec.rendezvous, say, abort)
         entry: Message = {"host": socket.gethostname(), "size": spec.local_size}
-        if meeting.root:
-            entry["offer"] = offer(meeting.root, plan.host, 0)
-        node_rank = meeting.take_rank()
-        mailbox = Mailbox(meeting.secret, node_rank, meeting.local_ip)
+        if rendezvous.root:
+            entry["offer"] = offer(rendezvous.root, spec.rendezvous.host, 0)
+        node_rank = rendezvous.take_rank()
+        mailbox = Mailbox(rendezvous.secret, node_rank, rendezvous.local_ip)
         cleanup.callback(mailbox.close, {"gone": "has left"}, _LINGER_S)
         agreed = {
             "--rdzv-id": spec.run_id,
@@ -175,7 +175,7 @@ def join_nodes(spec: JobSpec, say: Callable[[str], None], abort: AbortFlag) -> I
             "--keep-going": spec.keep_going,
             "the version of ccl": VERSION,
         }
-        table = meeting.gather(node_rank, entry | {"contact": mailbox.contact.pack()}, agreed)
+        table = rendezvous.gather(node_rank, entry | {"contact": mailbox.contact.pack()}, agreed)
         placement = _place(table[0]["offer"], [node["size"] for node in table], node_rank)
         nodes = Nodes(placement, [node["host"] for node in table], mailbox)
         mailbox.start([Contact.unpack(node["contact"]) for node in table], nodes)
@@ -184,9 +184,9 @@ def join_nodes(spec: JobSpec, say: Callable[[str], None], abort: AbortFlag) -> I
         yield nodes
 
 
-def _place(offer: tuple[bytes, str, int], sizes: Sequence[int], node_rank: int) -> Placement:
+def _place(offer: tuple[bytes, str, int], sizes: Sequence[int], node_rank: int) -> NodePlacement:
     job_id, master_addr, master_port = offer
-    return Placement(
+    return NodePlacement(
         job_id=UniqueId(job_id),
         size=sum(sizes),
         local_size=sizes[node_rank],

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ccl.errors import ArgumentError
 from ccl.launch.console import Lines, open_screens
-from ccl.launch.processes import Channel
+from ccl.launch.processes import Outlet
 from ccl.launch.spec import STDERR, STDOUT, JobSpec
 from ccl.launch.verdict import Tail
 
@@ -24,7 +24,7 @@ class Output:
         self._spec = spec.output
         self._role = spec.role
         self._screens = dict(zip((STDOUT, STDERR), open_screens(in_a_hurry), strict=True))
-        self._terminals: dict[Channel, Callable[[], None]] = {}
+        self._terminals: dict[Outlet, Callable[[], None]] = {}
         self._loss_reported = False
         self.folder: Path | None = None
         if any(self._spec.logged) or self._spec.log_dir:
@@ -55,14 +55,14 @@ class Output:
         folder.mkdir(parents=True, exist_ok=True)
         return folder
 
-    def open_channels(
+    def open_outlets(
         self, rank: int, local_rank: int, folder: Path | None, tail: Tail
-    ) -> list[Channel]:
+    ) -> list[Outlet]:
         """A rank's stdout and stderr."""
         label = string.Template(self._spec.label).safe_substitute(
             rank=rank, local_rank=local_rank, role_name=self._role
         )
-        channels = []
+        outlets = []
         for stream, screen in self._screens.items():
             sinks: list[Callable[[bytes], None]] = [tail.feed] if stream == STDERR else []
             shown = self._spec.shown[local_rank] & stream
@@ -73,15 +73,15 @@ class Output:
                 sinks.append(_LogFile(folder / _FILE_NAMES[stream], self.say).feed)
             # A stream that is logged is no terminal, so that the file gets no colours.
             terminal = screen.open_terminal(len(label)) if shown and not logged else None
-            channels.append(channel := Channel(sinks, terminal))
+            outlets.append(outlet := Outlet(sinks, terminal))
             if terminal:
-                self._terminals[channel] = functools.partial(screen.fit, terminal[0], len(label))
-        return channels
+                self._terminals[outlet] = functools.partial(screen.fit, terminal[0], len(label))
+        return outlets
 
     def resize(self) -> None:
         """Pass on a change in the size of our terminal."""
-        for channel, fit in self._terminals.items():
-            if channel.is_open:
+        for outlet, fit in self._terminals.items():
+            if outlet.is_open:
                 fit()
 
 

@@ -19,7 +19,7 @@ _DRAIN_READS = 64  # More than a pipe holds. Bounded, since a grandchild may wri
 _KILL_WAIT_S = 5.0  # A process in uninterruptible sleep outlasts even SIGKILL.
 
 
-class Channel:
+class Outlet:
     """A pipe or pseudo-terminal from a rank. Each sink gets its bytes, and b"" at the end."""
 
     def __init__(
@@ -74,17 +74,17 @@ class Channel:
 class Process:
     """One rank: the leader of a process group, which dies if we do."""
 
-    def __init__(self, child: subprocess.Popen[bytes], channels: Sequence[Channel]) -> None:
+    def __init__(self, child: subprocess.Popen[bytes], outlets: Sequence[Outlet]) -> None:
         self.pid = child.pid
-        self.channels = channels
+        self.outlets = outlets
         self.status: int | None = None
         """As in `subprocess`: negative for a signal, None while it runs."""
         self._child = child
 
     def reap(self) -> None:
         self.status = self._child.wait()
-        for channel in self.channels:
-            channel.drain()
+        for outlet in self.outlets:
+            outlet.drain()
 
 
 class ProcessSet:
@@ -112,38 +112,38 @@ class ProcessSet:
             if self._adopts:
                 self.reap_orphans()
             for process in self.processes:
-                for channel in process.channels:
-                    channel.drain()
+                for outlet in process.outlets:
+                    outlet.drain()
 
     def start(
         self,
         command: Sequence[str],
         env: Mapping[str, str],
-        channels: Sequence[Channel],
+        outlets: Sequence[Outlet],
         on_exit: Callable[[Process], object],
         *,
         stdin: int | None = None,
         pass_fds: Iterable[int] = (),
     ) -> Process:
-        """Start a rank. `channels` are its stdout, its stderr, and any others that it inherits."""
+        """Start a rank. `outlets` are its stdout, its stderr, and any others that it inherits."""
         try:
             child = subprocess.Popen(
                 command,
                 env=env,
                 stdin=stdin,
-                stdout=channels[0].their_end,
-                stderr=channels[1].their_end,
-                pass_fds=[*pass_fds, *(channel.their_end for channel in channels[2:])],
+                stdout=outlets[0].their_end,
+                stderr=outlets[1].their_end,
+                pass_fds=[*pass_fds, *(outlet.their_end for outlet in outlets[2:])],
                 # Not a new session: the scheduler may group by session, and then a rank that
                 # yields its core does not yield it to its peers.
                 process_group=0,
                 preexec_fn=_leave_job_control if stdin is None and os.isatty(0) else None,
             )
         finally:
-            for channel in channels:
-                channel.attach(self._loop)
-                self._cleanup.callback(channel.close)
-        process = Process(child, channels)
+            for outlet in outlets:
+                outlet.attach(self._loop)
+                self._cleanup.callback(outlet.close)
+        process = Process(child, outlets)
         self.processes.append(process)
         self._tether(child.pid)
         pidfd = _os.pidfd_open(child.pid)

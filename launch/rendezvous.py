@@ -26,7 +26,7 @@ from ccl.errors import (
     WaitTimeoutError,
     name_ranks,
 )
-from ccl.launch.spec import Rendezvous
+from ccl.launch.spec import RendezvousSpec
 
 _REACH_S = 30.0  # For the master to come up, unless the user gave a time.
 _AFTER_WRONG_TOKEN_S = 10.0  # For the rest to come after all, unless the user gave a time.
@@ -37,15 +37,15 @@ _HOW_TO_WAIT_LONGER = "--rdzv-conf join_timeout=SECONDS"
 Entry = dict[str, Any]
 
 
-class Meeting:
+class Rendezvous:
     """One launcher's way into a job. Node 0 has a `root`, which the caller must close."""
 
-    def __init__(self, plan: Rendezvous, say: Callable[[str], None], abort: AbortFlag) -> None:
-        self._plan = plan
+    def __init__(self, spec: RendezvousSpec, say: Callable[[str], None], abort: AbortFlag) -> None:
+        self._spec = spec
         self._say = say
         self._abort = abort
-        self._address = Address(plan.host, plan.port)
-        self._timeout_s = plan.timeout_s or Config().init_timeout
+        self._address = Address(spec.host, spec.port)
+        self._timeout_s = spec.timeout_s or Config().init_timeout
         self._uid = computed_id(self._address, "launchers", Hosting.LAUNCHER)
         self.secret = secret_of(self._uid)
         with self._in_node_terms():
@@ -57,7 +57,7 @@ class Meeting:
         """Wait until the master answers, and give this node's rank."""
         if self.root:
             return 0
-        given, nnodes = self._plan.node_rank, self._plan.nnodes
+        given, nnodes = self._spec.node_rank, self._spec.nnodes
         with self._in_node_terms():
             self._reach_master()
             # At random: in order, each node would try all the ranks that are taken.
@@ -78,7 +78,7 @@ class Meeting:
         entry = entry | {"agreed": dict(agreed)}
         try:
             with self._in_node_terms(), self._minding_tokens():
-                table = self._check_in(self._uid, node_rank, self._plan.nnodes, entry)
+                table = self._check_in(self._uid, node_rank, self._spec.nnodes, entry)
         except ArgumentError:  # The id is spent.
             raise self._full() from None
         except Error:
@@ -89,12 +89,12 @@ class Meeting:
         return table
 
     def _try_to_host(self) -> Root | None:
-        if self._plan.is_host is False:
+        if self._spec.is_host is False:
             return None
         try:
             return Root.serving(self._uid)
         except TransportError as error:
-            if not self._plan.is_host:
+            if not self._spec.is_host:
                 return None  # Another node's address, or another launcher here was quicker.
             if isinstance(error, AddressInUse):
                 raise TransportError(
@@ -104,7 +104,7 @@ class Meeting:
             raise
 
     def _reach_master(self) -> None:
-        limit_s = self._plan.timeout_s or _REACH_S
+        limit_s = self._spec.timeout_s or _REACH_S
         began = dialed_until = time.monotonic()
         noticed = False
         with Connection(self._resolved, fields_of(self._uid).root_key, patient=True) as connection:
@@ -158,15 +158,15 @@ class Meeting:
             while not root.saw_wrong_key:
                 if over.wait(POLL_INTERVAL_S):
                     return
-            limit_s = self._plan.timeout_s or _AFTER_WRONG_TOKEN_S
+            limit_s = self._spec.timeout_s or _AFTER_WRONG_TOKEN_S
             self._say(f"{problem}; waiting {limit_s:g} s more, in case it was of another job")
-            if not self._plan.timeout_s and not over.wait(limit_s):
+            if not self._spec.timeout_s and not over.wait(limit_s):
                 verdict = AbortedError(
                     f"nodes are missing at {self._address}, and {problem}. Give all nodes the "
                     f"same CCL_TOKEN, or the same {token_path()}; if it was of another job, add "
                     f"{_HOW_TO_WAIT_LONGER}"
                 )
-                withdraw(self._uid, 0, self._plan.nnodes, verdict)
+                withdraw(self._uid, 0, self._spec.nnodes, verdict)
 
         with contextlib.ExitStack() as cleanup:
             if self.root:
@@ -179,7 +179,7 @@ class Meeting:
     @contextlib.contextmanager
     def _in_node_terms(self) -> Iterator[None]:
         """The root speaks of ranks and of init. Its errors' types and `ranks` say all we need."""
-        nnodes = self._plan.nnodes
+        nnodes = self._spec.nnodes
         try:
             yield
         except WaitTimeoutError as error:

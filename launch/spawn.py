@@ -20,11 +20,9 @@ from ccl.errors import ArgumentError, RankLostError, UsageError, WaitTimeoutErro
 from ccl.launch import shipping
 from ccl.launch.absence import Absence
 from ccl.launch.loop import Loop
-from ccl.launch.processes import Channel, Process, ProcessSet, cannot_start, describe_exit
-from ccl.launch.variables import Placement, rank_environments, reserve_port
+from ccl.launch.processes import Outlet, Process, ProcessSet, cannot_start, describe_exit
+from ccl.launch.variables import NodePlacement, rank_environments, reserve_port
 from ccl.launch.worker import LENGTH_BYTES, SHOW_STACKS, Report
-
-__all__ = ["spawn"]
 
 Environment = Mapping[str, object]
 
@@ -90,7 +88,7 @@ def spawn(
         root = cleanup.enter_context(Root())
         job_id, unique_id = root.new_id(), root.new_id()
         port = cleanup.enter_context(reserve_port()).getsockname()[1]
-        placement = Placement(job_id=job_id, size=nranks, local_size=nranks, master_port=port)
+        placement = NodePlacement(job_id=job_id, size=nranks, local_size=nranks, master_port=port)
         call_fd = cleanup.enter_context(
             _memory_file(pickle.dumps((nranks, unique_id, config, sys.argv)), call)
         )
@@ -133,13 +131,13 @@ class _Rank:
 
     def start(self, processes: ProcessSet, env: Mapping[str, str], call_fd: int) -> None:
         try:
-            channels = [Channel([_Relay(stream)]) for stream in (sys.stdout, sys.stderr)]
-            channels.append(Channel([self._receive]))
-            numbers = map(str, (self.rank, call_fd, channels[-1].their_end))
+            outlets = [Outlet([_Relay(stream)]) for stream in (sys.stdout, sys.stderr)]
+            outlets.append(Outlet([self._receive]))
+            numbers = map(str, (self.rank, call_fd, outlets[-1].their_end))
             self.process = processes.start(
                 [sys.executable, "-P", "-c", _PROGRAM, *numbers, *map(str, sys.path)],
                 env,
-                channels,
+                outlets,
                 self._exited,
                 stdin=None if os.isatty(0) else subprocess.DEVNULL,
                 pass_fds=[call_fd],
@@ -205,7 +203,7 @@ class _Relay:
 
 def _first_cause(loop: Loop, processes: ProcessSet, ranks: Sequence[_Rank]) -> _Rank:
     def first() -> tuple[bool, float, int]:
-        return min((r.failure.consequence, r.failure.when, r.rank) for r in ranks if r.failure)
+        return min((r.failure.echo, r.failure.when, r.rank) for r in ranks if r.failure)
 
     loop.run_until(lambda: not first()[0] or not processes.running(), _CAUSE_WAIT_S)
     loop.run_until(lambda: not processes.running(), _UNWIND_S)

@@ -8,7 +8,7 @@ STDOUT, STDERR = 1, 2  # Descriptor numbers, and also the bits of --redirects an
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Rendezvous:
+class RendezvousSpec:
     """How the launchers of several nodes find each other."""
 
     nnodes: int
@@ -40,7 +40,7 @@ class JobSpec:
 
     command: Sequence[str]
     local_size: int
-    rendezvous: Rendezvous | None
+    rendezvous: RendezvousSpec | None
     """None for a job on this node alone."""
     master_addr: str | None
     master_port: int

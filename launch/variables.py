@@ -6,26 +6,27 @@ import socket
 from collections.abc import Sequence
 
 from ccl import machine
+from ccl.bootstrap.address import LOOPBACK
 from ccl.bootstrap.unique_id import UniqueId
 from ccl.errors import TransportError
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Placement:
+class NodePlacement:
     """Where this host's ranks stand in one attempt at a job."""
 
     job_id: UniqueId
     size: int
     local_size: int
     master_port: int
-    master_addr: str = "127.0.0.1"
+    master_addr: str = LOOPBACK
     first_rank: int = 0
     node_rank: int = 0
     nnodes: int = 1
 
 
 def rank_environments(
-    placement: Placement, cores: Sequence[set[int]] | None = None
+    placement: NodePlacement, cores: Sequence[set[int]] | None = None
 ) -> list[dict[str, str]]:
     """Our own environment as each local rank should see it."""
     threads = max(1, machine.usable_cores() // placement.local_size)

@@ -23,12 +23,12 @@ class Report(NamedTuple):
     """The result or the exception."""
     traceback: str | None = None
     """None for a result."""
-    consequence: bool = False
+    echo: bool = False
     """Whether the exception only tells of another rank's failure."""
     when: float = 0.0
 
 
-def is_consequence(error: BaseException | None) -> bool:
+def _is_echo(error: BaseException | None) -> bool:
     """Whether this exception, or one that led to it, says that a peer failed first."""
     seen = set()
     while error is not None and id(error) not in seen:
@@ -65,9 +65,7 @@ def main(rank: int, call_fd: int, report_fd: int) -> None:
             when = time.monotonic()
             frames = error.__traceback__ and (error.__traceback__.tb_next or error.__traceback__)
             text = "".join(traceback.format_exception(type(error), error, frames))
-            report(
-                Report(shipping.pack_exception(error, shipped), text, is_consequence(error), when)
-            )
+            report(Report(shipping.pack_exception(error, shipped), text, _is_echo(error), when))
 
     try:
         from ccl.comm.create import comm_init_rank

@@ -1,14 +1,12 @@
 """Links over plain TCP: the authenticated connection of the meeting becomes the link."""
 
 import contextlib
-import fcntl
 import select
 import socket
-import struct
-import termios
 import time
 
 from ccl.bootstrap.control import close_in_forked_child
+from ccl.bootstrap.control.sockets import has_unacknowledged_bytes
 from ccl.transports import _links
 from ccl.transports.interface import Link, Meeting, Transport
 
@@ -35,12 +33,9 @@ class TcpLink(Link):
         """
         poller = select.poll()
         poller.register(self._socket, select.POLLIN)
-        while self._unacknowledged_bytes() and time.monotonic() < deadline:
+        while has_unacknowledged_bytes(self._socket) and time.monotonic() < deadline:
             if poller.poll(1) and not self._socket.recv(1 << 16, socket.MSG_DONTWAIT):
                 return
-
-    def _unacknowledged_bytes(self) -> int:
-        return int(struct.unpack("i", fcntl.ioctl(self._socket, termios.TIOCOUTQ, bytes(4)))[0])
 
 
 class TcpTransport(Transport):

@@ -9,22 +9,17 @@ peer's end, so a farewell always arrives before the end-of-file that follows it.
     router, member    which mailbox a frame is for, and what that mailbox knows of each rank
     peer, connection  dialling another process, writing to it, and seeing it end
     reception         listeners, and callers that have not yet proved themselves
+    holding           what arrives for a mailbox that has not started
     handshake, frames the protocols, free of I/O
+    contact, sockets  where an endpoint listens, and the sockets that lead there
+    descriptors       what a forked child must drop
+    probe, status     asking from outside: has a process ended, and what is it doing
 """
 
-from ccl.bootstrap.control.contact import Contact
-from ccl.bootstrap.control.descriptors import close_in_forked_child
-from ccl.bootstrap.control.frames import MAX_MESSAGE_BYTES
-from ccl.bootstrap.control.mailbox import Mailbox
-from ccl.bootstrap.control.member import Handler
-from ccl.bootstrap.control.status import ProcessStatus, query_local_processes
-
-__all__ = [
-    "MAX_MESSAGE_BYTES",
-    "Contact",
-    "Handler",
-    "Mailbox",
-    "ProcessStatus",
-    "close_in_forked_child",
-    "query_local_processes",
-]
+from ccl.bootstrap.control.contact import Contact as Contact
+from ccl.bootstrap.control.descriptors import close_in_forked_child as close_in_forked_child
+from ccl.bootstrap.control.frames import MAX_MESSAGE_BYTES as MAX_MESSAGE_BYTES
+from ccl.bootstrap.control.mailbox import Mailbox as Mailbox
+from ccl.bootstrap.control.member import Handler as Handler
+from ccl.bootstrap.control.status import ProcessStatus as ProcessStatus
+from ccl.bootstrap.control.status import query_local_processes as query_local_processes

@@ -6,6 +6,7 @@ import os
 from dataclasses import dataclass, field
 
 from ccl import machine
+from ccl.bootstrap.unique_id import join_address
 from ccl.errors import TransportError
 
 PROCESS_ID_BYTES = 16
@@ -36,7 +37,7 @@ class Contact:
 
     @property
     def address(self) -> str:
-        return f"[{self.ip}]:{self.port}" if ":" in self.ip else f"{self.ip}:{self.port}"
+        return join_address(self.ip, self.port)
 
     def pack(self) -> list[object]:
         """The contact as plain data, key included."""

@@ -5,7 +5,7 @@ import time
 
 from ccl.bootstrap.control.connection import footprint_bytes
 from ccl.bootstrap.control.loop import Loop
-from ccl.bootstrap.control.member import Address, Arrival
+from ccl.bootstrap.control.member import Arrival, MailboxId
 
 HOLD_S = 900.0
 MAX_HELD_BYTES = 64 << 20
@@ -14,32 +14,33 @@ _MAX_OVERFLOWS = 4096
 
 
 class Holding:
-    """Past a limit, all that the oldest address holds is dropped, and its mailbox is told."""
+    """Past a limit, all that waits for the oldest mailbox is dropped, and that mailbox is told."""
 
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
-        self._held: dict[Address, tuple[float, list[Arrival]]] = {}  # With expiry; oldest first.
-        self._dropped_senders: dict[Address, int] = {}
+        self._held: dict[MailboxId, tuple[float, list[Arrival]]] = {}  # With expiry; oldest first.
+        self._dropped_senders: dict[MailboxId, int] = {}
         self._nbytes = 0
         self._n_descriptors = 0
         self._sweep_is_due = False
 
     def put(self, arrival: Arrival) -> None:
-        self._held.setdefault(arrival.address, (time.monotonic() + HOLD_S, []))[1].append(arrival)
+        _, arrivals = self._held.setdefault(arrival.mailbox_id, (time.monotonic() + HOLD_S, []))
+        arrivals.append(arrival)
         self._count(arrival, +1)
         while self._nbytes > MAX_HELD_BYTES or self._n_descriptors > MAX_HELD_DESCRIPTORS:
             self._drop_oldest()
         self._schedule_sweep()
 
-    def take(self, address: Address) -> list[Arrival]:
-        _, arrivals = self._held.pop(address, (0.0, []))
+    def take(self, mailbox_id: MailboxId) -> list[Arrival]:
+        _, arrivals = self._held.pop(mailbox_id, (0.0, []))
         for arrival in arrivals:
             self._count(arrival, -1)
         return arrivals
 
-    def take_dropped_sender(self, address: Address) -> int | None:
-        """A rank whose letters to `address` were dropped, if there is one."""
-        return self._dropped_senders.pop(address, None)
+    def take_dropped_sender(self, mailbox_id: MailboxId) -> int | None:
+        """A rank whose letters to `mailbox_id` were dropped, if there is one."""
+        return self._dropped_senders.pop(mailbox_id, None)
 
     def close(self) -> None:
         while self._held:
@@ -51,11 +52,11 @@ class Holding:
         self._n_descriptors += sign * (len(arrival.fds) + is_link)
 
     def _drop_oldest(self) -> None:
-        address = next(iter(self._held))
-        for arrival in self.take(address):
+        mailbox_id = next(iter(self._held))
+        for arrival in self.take(mailbox_id):
             arrival.reject()
             if not isinstance(arrival.carrier, socket.socket):  # A dial calls again by itself.
-                self._dropped_senders[address] = arrival.frame.letter.source
+                self._dropped_senders[mailbox_id] = arrival.frame.letter.source
         if len(self._dropped_senders) > _MAX_OVERFLOWS:
             del self._dropped_senders[next(iter(self._dropped_senders))]
 

@@ -14,7 +14,7 @@ from ccl.bootstrap.control.descriptors import Descriptor
 from ccl.bootstrap.control.dial import Dial, DialError
 from ccl.bootstrap.control.endpoint import Endpoint
 from ccl.bootstrap.control.frames import Kind, Letter, Message, pack_message, tag_of
-from ccl.bootstrap.control.member import Address, Handler, Member, cannot_reach
+from ccl.bootstrap.control.member import Handler, MailboxId, Member, cannot_reach
 from ccl.errors import ArgumentError, UsageError
 
 _CLOSE_MARGIN_S = 2.0  # Past the linger, for a control thread that some handler holds up.
@@ -33,7 +33,7 @@ class Mailbox:
         if not is_host_ip(local_ip):
             raise ArgumentError(f"{local_ip!r} is not the IP address of one interface")
         self._secret = secret
-        self._address = Address(tag_of(secret), rank)
+        self._id = MailboxId(tag_of(secret), rank)
         self._contacts: Sequence[Contact] | None = None
         self._is_closing = False
         self._is_closed = False
@@ -75,18 +75,12 @@ class Mailbox:
         else:
             self._loop.post(self._if_open, Member.send, rank, body, copies)
             return
-        raise cannot_reach(self._address.rank, rank, contact, trouble)
+        raise cannot_reach(self._id.rank, rank, contact, trouble)
 
     def watch(self, rank: int) -> None:
         """Connect to the rank, so that `on_farewell` or `on_lost` tells when it is gone."""
         self._contact_of(rank)
         self._loop.post(self._if_open, Member.watch, rank)
-
-    def is_connected(self, rank: int) -> bool:
-        """Whether there is a control connection to the rank's process just now."""
-        process_id = self._contact_of(rank).process_id
-        peer = self._endpoint.router.peers.get(process_id)
-        return process_id == self.contact.process_id or bool(peer and peer.is_connected)
 
     def dial(self, rank: int, hello: Message, *, local: bool, abort: AbortFlag) -> socket.socket:
         """A new connection, in blocking mode, whose other end goes to the rank's `on_connection`.
@@ -97,7 +91,7 @@ class Mailbox:
         contact = self._contact_of(rank)
         if threading.current_thread() is self._loop.thread:
             raise UsageError("dial would block the control thread; call it from another")
-        request = Parcel(Letter(Kind.LINK, *self._address, rank, pack_message(hello)), self._secret)
+        request = Parcel(Letter(Kind.LINK, *self._id, rank, pack_message(hello)), self._secret)
 
         def check() -> None:
             abort.check()
@@ -107,7 +101,7 @@ class Mailbox:
         try:
             return Dial(self.contact.process_id, contact, request, check).run(local=local)
         except DialError as error:
-            raise cannot_reach(self._address.rank, rank, contact, str(error)) from None
+            raise cannot_reach(self._id.rank, rank, contact, str(error)) from None
 
     def call_later(self, delay_s: float, function: Callable[[], object]) -> None:
         """Run `function` on the control thread, unless that has ended by then."""
@@ -154,7 +148,7 @@ class Mailbox:
         self._contacts = contacts  # A held message may be answered before `start` has returned.
         if not self._has_retired:
             router = self._endpoint.router
-            self._member = Member(self._secret, self._address, contacts, handler, router.peer_for)
+            self._member = Member(self._secret, self._id, contacts, handler, router.peer_for)
             router.start(self._member)
 
     def _if_open(self, method: Callable[..., None], *args: object) -> None:
@@ -165,7 +159,7 @@ class Mailbox:
         if self._has_retired:
             return
         member, self._member, self._has_retired = self._member, None, True
-        self._endpoint.router.retire(self._address, self._secret, body, member)
+        self._endpoint.router.retire(self._id, self._secret, body, member)
         peers = set(member.acquaintances.values() if member else ())
         self._endpoint.release(peers, linger_s, self._wake_closers)
 

@@ -38,7 +38,7 @@ class Handler(Protocol):
         """Plain data for `ccl status`, with no secret in it."""
 
 
-class Address(NamedTuple):
+class MailboxId(NamedTuple):
     """A rank of a communicator."""
 
     tag: bytes
@@ -54,8 +54,8 @@ class Arrival(NamedTuple):
     fds: Sequence[Descriptor] = ()
 
     @property
-    def address(self) -> Address:
-        return Address(self.frame.letter.tag, self.frame.letter.target)
+    def mailbox_id(self) -> MailboxId:
+        return MailboxId(self.frame.letter.tag, self.frame.letter.target)
 
     def reject(self, verdict: Verdict | None = None) -> None:
         """Free what came with the frame. A dial that gets no verdict calls again."""
@@ -71,12 +71,12 @@ class Member:
     def __init__(
         self,
         secret: bytes,
-        address: Address,
+        mailbox_id: MailboxId,
         contacts: Sequence[Contact],
         handler: Handler,
         peer_for: Callable[[bytes], Peer],
     ) -> None:
-        self.address, self.contacts, self.handler = address, contacts, handler
+        self.mailbox_id, self.contacts, self.handler = mailbox_id, contacts, handler
         self.acquaintances: dict[int, Peer] = {}  # The ranks that are owed a farewell.
         self._secret, self._peer_for = secret, peer_for
         self._watched: set[int] = set()
@@ -91,12 +91,12 @@ class Member:
         contact = self.contacts[rank]
         peer = self.acquaintances[rank] = self._peer_for(contact.process_id)
         peer.connect(contact)
-        peer.send(Parcel(Letter(Kind.WATCH, *self.address, rank), self._secret))
+        peer.send(Parcel(Letter(Kind.WATCH, *self.mailbox_id, rank), self._secret))
 
     def send(self, rank: int, body: bytes, fds: Sequence[Descriptor]) -> None:
         self.watch(rank)
         if peer := self.acquaintances.get(rank):
-            letter = Letter(Kind.MESSAGE, *self.address, rank, body, bool(fds))
+            letter = Letter(Kind.MESSAGE, *self.mailbox_id, rank, body, bool(fds))
             peer.send(Parcel(letter, self._secret, fds))
 
     def deliver(self, arrival: Arrival) -> None:
@@ -139,7 +139,7 @@ class Member:
     def report_trouble(self, rank: int, trouble: str) -> None:
         if rank not in self._troubled and rank < len(self.contacts):
             self._troubled.add(rank)
-            error = cannot_reach(self.address.rank, rank, self.contacts[rank], trouble)
+            error = cannot_reach(self.mailbox_id.rank, rank, self.contacts[rank], trouble)
             run_guarded(self.handler.on_trouble, rank, error)
 
     def _ranks_of(self, peer: Peer) -> list[int]:

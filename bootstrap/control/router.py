@@ -11,7 +11,7 @@ from ccl.bootstrap.control.frames import Frame, Kind, Letter, Verdict
 from ccl.bootstrap.control.handshake import ListenerHandshake
 from ccl.bootstrap.control.holding import Holding
 from ccl.bootstrap.control.loop import Loop, run_guarded
-from ccl.bootstrap.control.member import Address, Arrival, Member
+from ccl.bootstrap.control.member import Arrival, MailboxId, Member
 from ccl.bootstrap.control.peer import Peer
 
 MAX_FAREWELLS = 4096
@@ -21,11 +21,11 @@ MAX_FAREWELL_BYTES = 16 << 20
 class Router:
     def __init__(self, loop: Loop, process_id: bytes) -> None:
         self.peers: dict[bytes, Peer] = {}
-        self.members: dict[Address, Member] = {}
+        self.members: dict[MailboxId, Member] = {}
         self.late_watchers: set[Peer] = set()  # Answered with a farewell that may be unsent.
         self._loop, self._process_id = loop, process_id
         self._holding = Holding(loop)
-        self._farewells: dict[Address, tuple[bytes, bytes]] = {}  # Secret and body; oldest first.
+        self._farewells: dict[MailboxId, tuple[bytes, bytes]] = {}  # Secret and body; oldest first.
         self._farewell_bytes = 0
 
     def peer_for(self, process_id: bytes) -> Peer:
@@ -34,26 +34,28 @@ class Router:
         return self.peers[process_id]
 
     def start(self, member: Member) -> None:
-        self._forget_farewell(member.address)
-        self.members[member.address] = member
-        if (sender := self._holding.take_dropped_sender(member.address)) is not None:
+        self._forget_farewell(member.mailbox_id)
+        self.members[member.mailbox_id] = member
+        if (sender := self._holding.take_dropped_sender(member.mailbox_id)) is not None:
             member.report_trouble(sender, "its messages came too early, and could not all be kept")
-        for arrival in self._holding.take(member.address):
+        for arrival in self._holding.take(member.mailbox_id):
             member.deliver(arrival)
         for peer in dict.fromkeys(member.acquaintances.values()):
             if peer.loss:
                 member.on_peer_lost(peer)
 
-    def retire(self, address: Address, secret: bytes, body: bytes, member: Member | None) -> None:
+    def retire(
+        self, mailbox_id: MailboxId, secret: bytes, body: bytes, member: Member | None
+    ) -> None:
         """Say farewell for a mailbox, now and to whoever asks later. `member` if it started."""
-        if self.members.get(address) is member:  # Not so if two threads claimed one rank.
-            self.members.pop(address, None)
-            if member or address not in self._farewells:
-                self._remember_farewell(address, secret, body)
-            for arrival in self._holding.take(address):
+        if self.members.get(mailbox_id) is member:  # Not so if two threads claimed one rank.
+            self.members.pop(mailbox_id, None)
+            if member or mailbox_id not in self._farewells:
+                self._remember_farewell(mailbox_id, secret, body)
+            for arrival in self._holding.take(mailbox_id):
                 self._route(arrival)
         for rank, peer in member.acquaintances.items() if member else ():
-            peer.send(Parcel(Letter(Kind.FAREWELL, *address, rank, body), secret))
+            peer.send(Parcel(Letter(Kind.FAREWELL, *mailbox_id, rank, body), secret))
 
     def drop_unreachable_peers(self) -> None:
         """Stop dialling those that we cannot reach and that no mailbox needs any more."""
@@ -98,30 +100,32 @@ class Router:
         return header + b"".join(packed)
 
     def _route(self, arrival: Arrival) -> None:
-        if member := self.members.get(arrival.address):
+        if member := self.members.get(arrival.mailbox_id):
             member.deliver(arrival)
-        elif arrival.address in self._farewells:
+        elif arrival.mailbox_id in self._farewells:
             self._answer_for_closed(arrival)
         else:
             self._holding.put(arrival)
 
     def _answer_for_closed(self, arrival: Arrival) -> None:
-        secret, body = self._farewells[arrival.address]
+        secret, body = self._farewells[arrival.mailbox_id]
         letter, peer = arrival.frame.letter, arrival.carrier
         is_signed = arrival.frame.is_signed_by(secret)
         arrival.reject(Verdict.CLOSED if is_signed else Verdict.REFUSED)
         # Every sender watches first, so this answers each of them once.
         if is_signed and letter.kind is Kind.WATCH and isinstance(peer, Peer) and not peer.loss:
-            peer.send(Parcel(Letter(Kind.FAREWELL, *arrival.address, letter.source, body), secret))
+            peer.send(
+                Parcel(Letter(Kind.FAREWELL, *arrival.mailbox_id, letter.source, body), secret)
+            )
             self.late_watchers.add(peer)
 
-    def _remember_farewell(self, address: Address, secret: bytes, body: bytes) -> None:
-        self._forget_farewell(address)
-        self._farewells[address] = secret, body
+    def _remember_farewell(self, mailbox_id: MailboxId, secret: bytes, body: bytes) -> None:
+        self._forget_farewell(mailbox_id)
+        self._farewells[mailbox_id] = secret, body
         self._farewell_bytes += len(body)
         while len(self._farewells) > MAX_FAREWELLS or self._farewell_bytes > MAX_FAREWELL_BYTES:
             self._forget_farewell(next(iter(self._farewells)))
 
-    def _forget_farewell(self, address: Address) -> None:
-        _, body = self._farewells.pop(address, (b"", b""))
+    def _forget_farewell(self, mailbox_id: MailboxId) -> None:
+        _, body = self._farewells.pop(mailbox_id, (b"", b""))
         self._farewell_bytes -= len(body)

@@ -7,7 +7,6 @@ So a rank believes only what appears under its key after it has overwritten that
 """
 
 import dataclasses
-import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,7 +17,7 @@ from torch.distributed.constants import default_pg_timeout
 from ccl import machine, settings
 from ccl.abort import POLL_INTERVAL_S
 from ccl.bootstrap.address import LOOPBACK, Address, local_ip, resolve
-from ccl.bootstrap.checkin import FIRST_WARNING_S
+from ccl.bootstrap.checkin import first_warning_s
 from ccl.bootstrap.ids import get_unique_id
 from ccl.bootstrap.unique_id import UniqueId, name_of
 from ccl.comm.communicator import Communicator
@@ -36,8 +35,10 @@ def join(options: Any, config: object) -> Communicator:
     """The communicator for torch's `_DistributedBackendOptions`, and the user's `pg_options`."""
     config = _config_for(options, config)
     rank, size = options.group_rank, options.group_size
-    meeting = _Meeting(options.store, rank, size, check_config(config).config)
-    return comm_init_rank(size, meeting.take_id() if rank else meeting.give_id(), rank, config)
+    rendezvous = _Rendezvous(options.store, rank, size, check_config(config).config)
+    return comm_init_rank(
+        size, rendezvous.take_id() if rank else rendezvous.give_id(), rank, config
+    )
 
 
 def _config_for(options: Any, given: object) -> Config:
@@ -53,7 +54,7 @@ def _config_for(options: Any, given: object) -> Config:
     return dataclasses.replace(config, name=config.name or name)
 
 
-class _Meeting:
+class _Rendezvous:
     def __init__(self, store: Store, rank: int, size: int, config: Config) -> None:
         self._store, self._rank, self._size, self._config = store, rank, size, config
         self._write(rank, _HERE + machine.namespace_id("net"))
@@ -95,7 +96,7 @@ class _Meeting:
         """Polls, since the store's own waits cannot be interrupted and name nobody."""
         timeout_s = self._config.init_timeout
         began, pause_s = time.monotonic(), _FIRST_PAUSE_S
-        warn_after_s = math.inf if timeout_s == math.inf else min(FIRST_WARNING_S, timeout_s / 2)
+        warn_after_s = first_warning_s(timeout_s)
         while ranks := [rank for rank in ranks if not is_done(rank)]:
             waited_s = time.monotonic() - began
             if waited_s >= min(warn_after_s, timeout_s):

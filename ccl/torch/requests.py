@@ -4,10 +4,9 @@ Nothing here sends. Torch checks almost nothing, so these functions raise Argume
 communicator will not see: the lengths of lists, and the tensors that go through a staging array.
 """
 
-import functools
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -36,7 +35,7 @@ _OPS = {
     ReduceOp.BOR.value: "or",
     ReduceOp.BXOR.value: "xor",
 }
-_same_premul_sum = functools.lru_cache(premul_sum)  # The call cache knows an op by its identity.
+_same_premul_sum = lru_cache(premul_sum)  # The call cache knows an op by its identity.
 
 
 def view(tensor: Tensor) -> Array:

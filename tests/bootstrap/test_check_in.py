@@ -18,11 +18,12 @@ from ccl import (
     get_unique_id,
 )
 from ccl.bootstrap import checkin, protocol
+from ccl.bootstrap.address import Address
 from ccl.bootstrap.checkin import withdraw
 from ccl.bootstrap.connection import Connection
-from ccl.bootstrap.ids import id_from_comm_id
+from ccl.bootstrap.ids import computed_id, id_from_comm_id
 from ccl.bootstrap.root import Root
-from ccl.bootstrap.unique_id import derive_id, fields_of
+from ccl.bootstrap.unique_id import Hosting, derive_id, fields_of
 from support.rendezvous import DEADLINE_S, ThreadRank, free_port, meet
 
 
@@ -143,13 +144,13 @@ def test_a_rank_0_that_never_comes_is_named():
 
 
 def test_a_launcher_may_host_a_computed_id_but_the_token_must_match(monkeypatch):
-    address = f"127.0.0.1:{free_port()}"
-    uid = id_from_comm_id(address, "job", rank_0_hosts=False)
+    address = Address("127.0.0.1", free_port())
+    uid = computed_id(address, "job", Hosting.LAUNCHER)
     early = ThreadRank(uid, 0, 2)
     with Root.serving(uid):
         assert ThreadRank(uid, 1, 2).table() == early.table()
         monkeypatch.setenv("CCL_TOKEN", "another")
-        wrong = id_from_comm_id(address, "job")
+        wrong = computed_id(address, "job")
         assert "same CCL_TOKEN" in str(ThreadRank(wrong, 1, 2).failure(TransportError))
         assert "has that port" in str(ThreadRank(wrong, 0, 2).failure(TransportError))
 

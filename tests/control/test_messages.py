@@ -49,7 +49,6 @@ def test_processes_that_dial_at_once_keep_one_connection_per_pair(remote):
 def test_threads_are_ranks_and_keep_their_own_order(local):
     first, second = start_all(local(0), local(1))
     assert first.contact == second.contact
-    assert first.box.is_connected(1)
     with ThreadPoolExecutor(4) as pool:
         pool.map(lambda t: [first.send(1, {"t": t, "n": n}) for n in range(200)], range(4))
     messages = sorted((event[2] for event in second.take(800)), key=lambda m: m["t"])

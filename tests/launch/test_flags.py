@@ -6,7 +6,7 @@ import pytest
 
 from ccl import machine
 from ccl.errors import ArgumentError
-from ccl.launch.spec import Rendezvous
+from ccl.launch.spec import RendezvousSpec
 from ccl.tools.main import main
 from ccl.tools.run import read_spec
 from support.launching import CCL_RUN, run, shell
@@ -64,7 +64,7 @@ def test_variables_give_defaults(monkeypatch):
     ],
 )
 def test_where_nodes_meet(flags, host, port, node_rank, is_host):
-    assert read(f"--nnodes 2 {flags} train.py").rendezvous == Rendezvous(
+    assert read(f"--nnodes 2 {flags} train.py").rendezvous == RendezvousSpec(
         nnodes=2, host=host, port=port, node_rank=node_rank, is_host=is_host, timeout_s=None
     )
 
