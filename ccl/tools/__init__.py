@@ -1,1 +1,1 @@
-"""The `ccl` command, one module per subcommand."""
+"""The `ccl` command, one module per subcommand, and a few that they share."""

@@ -26,9 +26,9 @@ def entrants(collective: str, topology: Topology) -> list[str]:
     return [a.name for a in catalog.BUILT_IN if a.collective == collective and a.suits(topology)]
 
 
-def whole_sizes(collective: str, sizes: Sequence[int], n_ranks: int) -> list[int]:
+def whole_sizes(collective: str, sizes: Sequence[int], nranks: int) -> list[int]:
     """The nearest sizes that the collective's whole buffer can have."""
-    grain = _ITEMSIZE * (n_ranks if collective in CHUNK_PER_RANK else 1)
+    grain = _ITEMSIZE * (nranks if collective in CHUNK_PER_RANK else 1)
     return [0] if collective == "barrier" else sorted({max(1, n // grain) * grain for n in sizes})
 
 

@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 import ccl
 from ccl import machine, plugins, settings
 from ccl.errors import Error
-from ccl.tools.main import Parser
+from ccl.tools.arguments import Parser
 from ccl.tools.text import counted, duration, plain, wrapped
 
 _JSON_VERSION = 1

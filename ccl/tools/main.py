@@ -4,12 +4,10 @@ A subcommand is the module of its name beside this one, with `main(argv) -> int`
 that was asked for is imported.
 """
 
-import argparse
 import importlib
 import os
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
 
 from ccl.errors import ArgumentError, Error
 from ccl.version import VERSION
@@ -26,13 +24,6 @@ SUBCOMMANDS = {
     "status": "show what the ranks of your running jobs are doing",
     "doctor": "check the install and the machine",
 }
-
-
-class Parser(argparse.ArgumentParser):
-    """A parser that reports a bad command line as an ArgumentError."""
-
-    def error(self, message: str) -> NoReturn:
-        raise ArgumentError(f"{message}; see `{self.prog} --help`")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

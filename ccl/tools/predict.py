@@ -5,6 +5,7 @@ import gc
 import json
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
 
 from ccl import settings
 from ccl.algorithms import Topology, catalog
@@ -14,9 +15,15 @@ from ccl.algorithms.model import Demands, Model
 from ccl.algorithms.tuning_file import read_tuning
 from ccl.config import checked_int
 from ccl.errors import ArgumentError
-from ccl.tools.main import Parser
+from ccl.tools.arguments import Parser
+from ccl.tools.shape import add_shape_options, shape_from
+from ccl.tools.text import duration, table, terminal_columns
+
+Result: TypeAlias = dict[str, Any]
+"""One size, as --json gives it."""
 
 _JSON_VERSION = 1
+_PIPE_COLUMNS = 80
 _MAX_BYTES = 1 << 50
 _LINK_KINDS = {"shm": "inside a host", "tcp": "TCP inside a host", "network": "between hosts"}
 
@@ -38,62 +45,31 @@ def main(argv: Sequence[str]) -> int:
     figures = _figures(arguments)
     topology = shape_from(arguments, arguments.ranks_per_core, arguments.network_only)
     model = Model(topology, figures)
-    demands = Demands(rank_order=arguments.deterministic)
-
-    gc.disable()  # A long schedule is millions of objects with no cycles among them.
-    try:
-        tables = [model.table(collective, nbytes, demands) for nbytes in sizes]
-    finally:
-        gc.enable()
-    algorithms = [catalog.find(collective, name, "predict") for name in tables[0].costs_us]
-    rows = [
-        (nbytes, {a.name: model.estimate_exactly(a, nbytes).time_us for a in algorithms})
-        for nbytes in sizes
-    ]
+    results = _predict(model, collective, sizes, Demands(rank_order=arguments.deterministic))
     if arguments.json:
-        results = [
-            {"bytes": nbytes, "choice": table.cheapest.name, "time_us": times_us}
-            for (nbytes, times_us), table in zip(rows, tables, strict=True)
-        ]
         document = {"version": _JSON_VERSION, "source": "model", "collective": collective}
         shape = {"ranks": topology.size, "hosts": len(topology.hosts)}
         print(json.dumps(document | shape | {"results": results}))
-        return 0
-    print("\n".join(_heading(collective, topology, figures)))
-    cells = [["bytes", *tables[0].costs_us, "choice"]]
-    for (nbytes, times_us), table in zip(rows, tables, strict=True):
-        cells.append([str(nbytes), *map(_duration, times_us.values()), table.cheapest.name])
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print("  ".join(map(str.rjust, row, widths)))
+    else:
+        print(*_heading(collective, topology, figures), *_tables(results), sep="\n")
     return 0
 
 
-def add_shape_options(parser: Parser) -> None:
-    parser.add_argument("--hosts", type=int, help="how many hosts the cluster has (default 1)")
-    parser.add_argument(
-        "--ranks-per-host",
-        metavar="N[,N...]",
-        help="ranks on every host (default 1), or on each host in turn",
-    )
-
-
-def shape_from(
-    arguments: argparse.Namespace, ranks_per_core: float = 1.0, network_only: bool = False
-) -> Topology:
-    """The cluster that the options of `add_shape_options` describe."""
-    flag, most = "--ranks-per-host", settings.MAX_RANKS
-    texts = ("1" if arguments.ranks_per_host is None else arguments.ranks_per_host).split(",")
-    counts = [checked_int(settings.parse_int(text, flag), flag, 1, most) for text in texts]
-    if arguments.hosts is not None:
-        n_hosts = checked_int(arguments.hosts, "--hosts", 1, most)
-        if len(counts) not in (1, n_hosts):
-            raise ArgumentError(f"{flag} has {len(counts)} counts, expected 1 or {n_hosts}")
-        counts *= n_hosts // len(counts)
-    if sum(counts) > most:
-        raise ArgumentError(f"that makes {sum(counts)} ranks, and a communicator has up to {most}")
-    host_ids = [host for host, count in enumerate(counts) for _ in range(count)]
-    return Topology(host_ids, ranks_per_core, network_only)
+def _predict(model: Model, collective: str, sizes: list[int], demands: Demands) -> list[Result]:
+    gc.disable()  # A long schedule is millions of objects with no cycles among them.
+    try:
+        costs = [model.table(collective, nbytes, demands) for nbytes in sizes]
+    finally:
+        gc.enable()
+    algorithms = [catalog.find(collective, name, "predict") for name in costs[0].costs_us]
+    return [
+        {
+            "bytes": nbytes,
+            "choice": cost.cheapest.name,
+            "time_us": {a.name: model.estimate_exactly(a, nbytes).time_us for a in algorithms},
+        }
+        for nbytes, cost in zip(sizes, costs, strict=True)
+    ]
 
 
 def _parser() -> Parser:
@@ -159,8 +135,19 @@ def _heading(collective: str, topology: Topology, figures: Figures) -> Iterator[
         yield "# each rank has a link to each other of its host, and its own network port"
 
 
-def _duration(time_us: float) -> str:
-    for unit, scale in ("s", 1e6), ("ms", 1e3):
-        if time_us >= scale:
-            return f"{time_us / scale:.2f} {unit}"
-    return f"{time_us:.2f} us"
+def _tables(results: list[Result]) -> Iterator[str]:
+    """The times, with as many sizes abreast as fit; then the choice for each size."""
+    names = ["bytes", *results[0]["time_us"]]
+    name_width, line_width = max(map(len, names)), terminal_columns() or _PIPE_COLUMNS
+    lines: list[str] = []
+    for result in results:
+        cells = [str(result["bytes"]), *(duration(t / 1e6) for t in result["time_us"].values())]
+        width = 2 + max(map(len, cells))
+        if not lines or len(lines[0]) + width > line_width:
+            yield from lines
+            yield ""
+            lines = [name.ljust(name_width) for name in names]
+        lines = [line + cell.rjust(width) for line, cell in zip(lines, cells, strict=True)]
+    yield from lines
+    yield ""
+    yield table([["bytes", "choice"], *([str(r["bytes"]), r["choice"]] for r in results)], ">")

@@ -7,7 +7,7 @@ import ccl
 from ccl.bootstrap.environment import discover
 from ccl.config import Config, checked_int
 from ccl.errors import ArgumentError
-from ccl.tools.run import MAX_LOCAL_RANKS
+from ccl.tools.arguments import MAX_LOCAL_RANKS
 
 _Result = TypeVar("_Result")
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ccl import log, settings
 from ccl.bootstrap.root import Root
 from ccl.bootstrap.tokens import read_token, token_path
-from ccl.tools.main import Parser
+from ccl.tools.arguments import Parser
 
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 

@@ -11,13 +11,10 @@ from typing import Any
 
 from ccl import machine, npu, settings
 from ccl.bootstrap.address import LOOPBACK, parse_address
-from ccl.config import checked_int
 from ccl.errors import ArgumentError
 from ccl.launch.job import run_job
-from ccl.launch.spec import STDERR, STDOUT, JobSpec, OutputSpec, Rendezvous
-from ccl.tools.main import Parser
-
-MAX_LOCAL_RANKS = 4096
+from ccl.launch.spec import STDERR, STDOUT, JobSpec, OutputSpec, RendezvousSpec
+from ccl.tools.arguments import MAX_LOCAL_RANKS, Parser, whole_number
 
 _STATIC_PORT, _C10D_PORT = 29500, 29400
 _USE_TORCHRUN = "start the job with torchrun, under which ccl.init() works too"
@@ -95,7 +92,7 @@ def read_spec(argv: Sequence[str]) -> JobSpec:
         master_port=0 if args.standalone else _port(args.master_port or "0"),
         run_id=args.rdzv_id.strip(),
         role=args.role,
-        max_restarts=_number(args.max_restarts, "--max-restarts", 0, sys.maxsize - 1),
+        max_restarts=whole_number(args.max_restarts, "--max-restarts", 0, sys.maxsize - 1),
         keep_going=args.keep_going,
         bind=_choice(args.bind, "--bind", "cores", "none") == "cores",
         signals=[_signal(name) for name in _items(args.signals_to_handle)],
@@ -211,11 +208,11 @@ def _local_size(text: str) -> int:
             )
         case word if not word.lstrip("+-").isdigit():
             raise ArgumentError(f"--nproc-per-node={text!r}: expected a number, auto, cpu or npu")
-    return _number(text, "--nproc-per-node", 1, MAX_LOCAL_RANKS)
+    return whole_number(text, "--nproc-per-node", 1, MAX_LOCAL_RANKS)
 
 
-def _rendezvous(args: argparse.Namespace) -> Rendezvous | None:
-    counts = {_number(n, "--nnodes", 1, settings.MAX_RANKS) for n in args.nnodes.split(":", 1)}
+def _rendezvous(args: argparse.Namespace) -> RendezvousSpec | None:
+    counts = {whole_number(n, "--nnodes", 1, settings.MAX_RANKS) for n in args.nnodes.split(":", 1)}
     if len(counts) > 1:
         raise ArgumentError(
             f"--nnodes={args.nnodes}: the number of nodes is fixed; give one, or {_USE_TORCHRUN}"
@@ -226,7 +223,9 @@ def _rendezvous(args: argparse.Namespace) -> Rendezvous | None:
             raise ArgumentError(f"--standalone means one node, not {nnodes}; leave it out")
         return None
     static = _choice(args.rdzv_backend, "--rdzv-backend", "static", "c10d") == "static"
-    node_rank = _number(args.node_rank or "0", "--node-rank", 0, nnodes - 1) if static else None
+    node_rank = (
+        whole_number(args.node_rank or "0", "--node-rank", 0, nnodes - 1) if static else None
+    )
     conf = {}
     for key, _, value in (item.partition("=") for item in _items(args.rdzv_conf)):
         conf[_choice(key, "--rdzv-conf key", "join_timeout", "timeout", "is_host")] = value
@@ -241,7 +240,7 @@ def _rendezvous(args: argparse.Namespace) -> Rendezvous | None:
     timeout_s = settings.parse_seconds(timeout, source) if timeout else None
     if nnodes == 1:
         return None
-    return Rendezvous(
+    return RendezvousSpec(
         nnodes=nnodes,
         host=host,
         port=port or (_STATIC_PORT if static else _C10D_PORT),
@@ -256,7 +255,7 @@ def _output(args: argparse.Namespace, local_size: int, script: list[str]) -> Out
     redirected = _streams(args.redirects or "0", "--redirects", local_size)
     teed = _streams(args.tee or ("3" if args.log_dir and not asked else "0"), "--tee", local_size)
     watched = {
-        _number(item, "--local-ranks-filter", 0, local_size - 1)
+        whole_number(item, "--local-ranks-filter", 0, local_size - 1)
         for item in _items(args.local_ranks_filter or "")
     } or set(range(local_size))
     discard = args.log_dir == os.devnull
@@ -286,7 +285,7 @@ def _streams(text: str, flag: str, local_size: int) -> list[int]:
                 f"{flag}={text!r}: expected 0, 1 (stdout), 2 (stderr) or 3 (both); "
                 "or one of those per local rank, as in 0:1,1:3"
             )
-        streams[_number(match[1], f"{flag}: local rank", 0, local_size - 1)] = int(match[2])
+        streams[whole_number(match[1], f"{flag}: local rank", 0, local_size - 1)] = int(match[2])
     return streams
 
 
@@ -307,13 +306,9 @@ def _choice(text: str, flag: str, *choices: str) -> str:
     return word
 
 
-def _number(text: str, flag: str, lowest: int, highest: int) -> int:
-    return checked_int(settings.parse_int(text, flag), flag, lowest, highest)
-
-
 def _delay(text: str, flag: str) -> float:
     return 0 if re.fullmatch(r"0+\.?0*s?", text.strip()) else settings.parse_seconds(text, flag)
 
 
 def _port(text: str) -> int:
-    return _number(text, "--master-port", 0, 65535)
+    return whole_number(text, "--master-port", 0, 65535)

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from ccl import settings
 from ccl.bootstrap.control import query_local_processes
 from ccl.errors import name_ranks
-from ccl.tools.main import Parser
+from ccl.tools.arguments import Parser
 from ccl.tools.text import counted, duration, plain, table, wrapped
 
 Entry: TypeAlias = dict[str, Any]

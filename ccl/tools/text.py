@@ -1,13 +1,9 @@
 """Text for a terminal: other people's strings made harmless, and tables that fit."""
 
-import os
 import shutil
 import sys
 import textwrap
 from collections.abc import Sequence
-from pathlib import Path
-
-from ccl.errors import ArgumentError
 
 _NARROWEST_CUT_COLUMN = 16
 
@@ -65,24 +61,3 @@ def table(rows: Sequence[Sequence[str]], alignments: str) -> str:
         fields = zip(cells, alignments, widths, strict=True)
         lines.append(wrapped(last, "".join(f"{c:{side}{width}}  " for c, side, width in fields)))
     return "\n".join(lines)
-
-
-def check_writable(path: Path, flag: str) -> None:
-    """Refuse an output file now, and not after the work that was to fill it."""
-    try:
-        is_writable = not path.is_dir() and (
-            os.access(path, os.W_OK)
-            if path.exists()
-            else path.parent.is_dir() and os.access(path.parent, os.W_OK)
-        )
-    except OSError:
-        is_writable = False
-    if not is_writable:
-        raise ArgumentError(
-            f"{flag} {plain(path)}: expected a file in a folder that exists and may be written"
-        )
-
-
-def cannot(verb: str, path: Path, error: OSError) -> ArgumentError:
-    """The error for a file that the user named."""
-    return ArgumentError(f"cannot {verb} {plain(path)}: {error.strerror}")

@@ -9,9 +9,9 @@ from ccl.algorithms import Topology, catalog, check
 from ccl.algorithms.collectives import collective_named
 from ccl.config import checked_int
 from ccl.errors import ArgumentError, name_ranks
-from ccl.tools.main import Parser
-from ccl.tools.predict import add_shape_options, shape_from
+from ccl.tools.arguments import Parser
 from ccl.tools.ranks import check_own_ranks
+from ccl.tools.shape import add_shape_options, shape_from
 
 if TYPE_CHECKING:
     from ccl.comm.communicator import Communicator
@@ -75,14 +75,14 @@ def _parser() -> Parser:
     return parser
 
 
-def _survey_real_ranks(n_ranks: int | None) -> tuple[Topology, Transports] | None:
+def _survey_real_ranks(nranks: int | None) -> tuple[Topology, Transports] | None:
     import ccl
 
-    if n_ranks is None:
+    if nranks is None:
         with ccl.init() as comm:
             return _survey(comm)
-    check_own_ranks(n_ranks)
-    surveyed: tuple[Topology, Transports] = ccl.spawn(_survey, n_ranks)[0]
+    check_own_ranks(nranks)
+    surveyed: tuple[Topology, Transports] = ccl.spawn(_survey, nranks)[0]
     return surveyed
 
 

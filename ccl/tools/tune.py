@@ -1,7 +1,6 @@
 """`ccl tune`: time every algorithm on real ranks, and write a file for `Config(tuner=...)`."""
 
 import math
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -13,7 +12,7 @@ from ccl.algorithms.tuning_file import Shape, Tuning, write_tuning
 from ccl.config import checked_int
 from ccl.errors import ArgumentError
 from ccl.tools import text
-from ccl.tools.main import Parser
+from ccl.tools.arguments import Parser, check_writable, unset_overrides
 from ccl.tools.ranks import check_own_ranks, on_launched_ranks
 
 if TYPE_CHECKING:
@@ -24,7 +23,7 @@ _SMALLEST_BYTES = 64
 _LARGEST_BYTES = 1 << 30
 _SIZE_FACTOR = 4
 _SUSPECT_FACTOR = 2.0
-_OVERRIDES = ("CCL_ALGORITHM", "CCL_TUNER", "CCL_DETERMINISTIC")  # Would decide the contest.
+_OVERRIDES = ("algorithm", "tuner", "deterministic")  # Would decide the contest.
 
 
 class _Order(NamedTuple):
@@ -46,8 +45,7 @@ def main(argv: Sequence[str]) -> int:
     while sizes[0] >= _SIZE_FACTOR * _SMALLEST_BYTES:
         sizes.insert(0, sizes[0] // _SIZE_FACTOR)
     order = _Order(list(dict.fromkeys(names)), sizes, seconds, arguments.output.expanduser())
-    for variable in _OVERRIDES:
-        os.environ.pop(variable, None)
+    unset_overrides(_OVERRIDES)
 
     if arguments.ranks is None:
         report = on_launched_ranks(
@@ -55,7 +53,7 @@ def main(argv: Sequence[str]) -> int:
         )
     else:
         check_own_ranks(arguments.ranks, fewest=2)
-        text.check_writable(order.output, "--output")
+        check_writable(order.output, "--output")
         report = ccl.spawn(_tune, arguments.ranks, order)[0]
     if report:
         print(report)
@@ -89,7 +87,7 @@ def _check(comm: "ccl.Communicator", order: _Order) -> None:
             "one rank has nothing to measure; give --ranks, or start this under your launcher, "
             "as in `ccl run -n 4 -m ccl tune`"
         )
-    text.check_writable(order.output, "--output")
+    check_writable(order.output, "--output")
 
 
 def _tune(comm: "ccl.Communicator", order: _Order) -> str | None:

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import ccl
 from ccl.errors import ArgumentError
 from ccl.launch.cores import claim_cores
+from ccl.tools.arguments import check_writable
 from ccl.tools.bench import plot, results
 from ccl.tools.bench.measure import Bench
 from ccl.tools.bench.options import Options, check_memory, parse, parser
 from ccl.tools.bench.table import Screen, Table
 from ccl.tools.ranks import check_own_ranks, on_launched_ranks
-from ccl.tools.text import check_writable
 
 
 def main(argv: Sequence[str]) -> int:

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from ccl import settings
 from ccl.comm.init_job import check_config
-from ccl.config import Config, checked_int
+from ccl.config import Config
 from ccl.errors import ArgumentError
+from ccl.tools.arguments import Parser, unset_overrides, whole_number
 from ccl.tools.bench.values import DTYPES, OPS
 from ccl.tools.bench.workloads import WORKLOADS
-from ccl.tools.main import Parser
 from ccl.tools.text import counted
 
 AVERAGES = ("rank 0", "mean", "min", "max")
@@ -138,7 +138,7 @@ def check_memory(nbytes: int, n_local_ranks: int) -> None:
 
 
 def _count(text: str, flag: str, lowest: int, highest: int = _MOST_ITERATIONS) -> int:
-    return checked_int(settings.parse_int(text, flag), flag, lowest, highest)
+    return whole_number(text, flag, lowest, highest)
 
 
 def _choice(text: str, what: str, names: Collection[str]) -> str:
@@ -198,9 +198,7 @@ def _config(arguments: argparse.Namespace) -> Config:
     given = {field: getattr(arguments, field) for field in ("transport", "algorithm", "tuner")}
     if arguments.timeout.strip() != "0":
         given["timeout"] = settings.parse_seconds(arguments.timeout, "-T")
-    for field, value in given.items():
-        if value is not None:  # A flag beats the variable, which would beat the config.
-            os.environ.pop(f"CCL_{field.upper()}", None)
+    unset_overrides(field for field, value in given.items() if value is not None)
     config = Config(**given)
     check_config(config)
     return config

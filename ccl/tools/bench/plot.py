@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ccl.errors import ArgumentError
+from ccl.tools.arguments import cannot, check_writable
 from ccl.tools.bench.results import Curve
-from ccl.tools.text import cannot, check_writable, plain
+from ccl.tools.text import plain
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 _MARKERS = "osD^vPX"

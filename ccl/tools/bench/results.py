@@ -11,8 +11,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import ccl
 from ccl.errors import ArgumentError
+from ccl.tools.arguments import cannot
 from ccl.tools.bench.options import Options
-from ccl.tools.text import cannot, counted, plain
+from ccl.tools.text import counted, plain
 
 Document: TypeAlias = dict[str, Any]
 

@@ -11,16 +11,17 @@ from typing import Any
 
 import ccl
 from ccl import settings
+from ccl.bootstrap.address import LOOPBACK
 from ccl.comm.init_job import check_config
 from ccl.errors import ArgumentError
 from ccl.launch.cores import claim_cores
-from ccl.tools.main import Parser
+from ccl.tools.arguments import Parser, unset_overrides
 from ccl.tools.replay.player import Outcome, Script, play
 from ccl.tools.replay.standins import config_from
 from ccl.tools.text import counted, duration, plain, wrapped
 from ccl.tools.trace import add_trace_options, load
 from ccl.tools.trace.reader import Call, Job, Site
-from ccl.tools.trace.summary import calls_by_site, first_rows, missing_ranks, n_ranks_in
+from ccl.tools.trace.summary import calls_by_site, first_rows, missing_ranks, nranks_in
 
 _JSON_VERSION = 1
 _MOST_PROCESSES = 1024
@@ -65,8 +66,7 @@ def _replay(job: Job, arguments: argparse.Namespace) -> dict[Call, Outcome]:
         for field in _OVERRIDDEN
         if (value := getattr(arguments, field)) is not None
     }
-    for field in overrides:  # A flag beats the variable, which would beat the config.
-        os.environ.pop(f"CCL_{field.upper()}", None)
+    unset_overrides(overrides)
     configs = {
         member: config_from(member.config | overrides, timeout_s)
         for process in job.processes
@@ -75,7 +75,7 @@ def _replay(job: Job, arguments: argparse.Namespace) -> dict[Call, Outcome]:
     for config in set(configs.values()):
         check_config(config)
     unique_ids = {
-        index: ccl.get_unique_id("127.0.0.1")
+        index: ccl.get_unique_id(LOOPBACK)
         for index, members in enumerate(job.communicators)
         if not any(each.made_by and each.made_by.name == "split" for each in members.values())
     }
@@ -125,12 +125,12 @@ def _report(job: Job, outcomes: dict[Call, Outcome]) -> dict[str, Any]:
     sites = []
     for (site, name), recorded in calls_by_site(job).items():
         if calls := [call for call in recorded if call in outcomes]:
-            n_ranks = n_ranks_in(calls)
+            nranks = nranks_in(calls)
             sites.append(
                 {"file": site.file, "line": site.line, "call": name}
-                | {"ranks": n_ranks, "calls": len(calls)}
-                | {"recorded_s": sum(c.ended_ns - c.began_ns for c in calls) / 1e9 / n_ranks}
-                | {"replayed_s": sum(outcomes[call].time_s for call in calls) / n_ranks}
+                | {"ranks": nranks, "calls": len(calls)}
+                | {"recorded_s": sum(c.ended_ns - c.began_ns for c in calls) / 1e9 / nranks}
+                | {"replayed_s": sum(outcomes[call].time_s for call in calls) / nranks}
             )
     failed = collections.defaultdict(list)
     for call, (_, error) in outcomes.items():

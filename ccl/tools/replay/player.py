@@ -115,8 +115,8 @@ class _Player:
         # A communicator whose making failed has no calls.
         step = [call for call in step if call.member in self._communicators]
         is_async = bool(step) and step[0].mode in ("async", "stream")
-        loans: list[Any] = []
-        makers = [self._prepare(call, is_async, loans) for call in step]
+        borrowed: list[Any] = []
+        makers = [self._prepare(call, is_async, borrowed) for call in step]
         results: list[Any] = []
         began = time.perf_counter()
 
@@ -143,7 +143,7 @@ class _Player:
                     return
                 with self._noting(step, began):
                     results[0].wait()
-            self._buffers.take_back(loans)
+            self._buffers.take_back(borrowed)
 
         return finish
 
@@ -168,14 +168,14 @@ class _Player:
 
         return finish
 
-    def _prepare(self, call: Call, is_async: bool, loans: list[Any]) -> Callable[[], Any]:
+    def _prepare(self, call: Call, is_async: bool, borrowed: list[Any]) -> Callable[[], Any]:
         comm, keywords = self._communicators[call.member], dict[str, Any](_required(call.name))
         if call.is_refused:  # Whatever was wrong, the call only kept its place.
             keywords["color" if call.name == "split" else "timeout"] = -1
         else:
             try:
                 device = comm.device if call.tensor else 0
-                keywords |= arguments_for(call.arguments, device, self._buffers, loans)
+                keywords |= arguments_for(call.arguments, device, self._buffers, borrowed)
             except ccl.Error:
                 raise
             except Exception as error:

@@ -32,7 +32,9 @@ class Buffers:
     def __init__(self) -> None:
         self._free: dict[object, list[Any]] = collections.defaultdict(list)
 
-    def lend(self, n_elems: int, dtype: np.dtype[Any], device: int | None, loans: list[Any]) -> Any:
+    def lend(
+        self, n_elems: int, dtype: np.dtype[Any], device: int | None, borrowed: list[Any]
+    ) -> Any:
         step = 1 << max(0, n_elems.bit_length() - 3)
         capacity = n_elems + -n_elems % step
         key = capacity, dtype, device
@@ -44,18 +46,18 @@ class Buffers:
             else:
                 buffer = ccl.npu.empty(capacity, dtype, device=device)
             take(buffer, "buffer").view.view(np.uint8).fill(0)  # Written, so the pages are real.
-        loans.append((key, buffer))
+        borrowed.append((key, buffer))
         return buffer[:n_elems]
 
-    def take_back(self, loans: list[Any]) -> None:
-        for key, buffer in loans:
+    def take_back(self, borrowed: list[Any]) -> None:
+        for key, buffer in borrowed:
             self._free[key].append(buffer)
 
 
 def arguments_for(
-    recorded: Record, device: int, buffers: Buffers, loans: list[Any]
+    recorded: Record, device: int, buffers: Buffers, borrowed: list[Any]
 ) -> dict[str, Any]:
-    """A call's keyword arguments. `loans` gets the buffers that they use."""
+    """A call's keyword arguments. `borrowed` gets the buffers that they use."""
 
     def array(form: Record, inside: Any = None) -> Any:
         dtype, shape = np.dtype(form["dtype"]), tuple(form["shape"])
@@ -65,7 +67,7 @@ def arguments_for(
         if inside is not None and stride == 1:
             return inside.reshape(-1)[form["offset_in_out"] :][:n_elems].reshape(shape)
         place = device if form["memory"] == "device" else None
-        whole = buffers.lend(n_elems * stride, dtype, place, loans)
+        whole = buffers.lend(n_elems * stride, dtype, place, borrowed)
         return whole.reshape(shape) if stride == 1 else whole.reshape((*shape, 2))[..., 0]
 
     arguments = {name: _value(name, each) for name, each in recorded.items()}

@@ -5,8 +5,8 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from ccl.tools.main import Parser
-from ccl.tools.text import check_writable, plain, wrapped
+from ccl.tools.arguments import Parser, check_writable
+from ccl.tools.text import plain, wrapped
 from ccl.tools.trace import summary, timeline
 from ccl.tools.trace.analysis import align_clocks
 from ccl.tools.trace.reader import Job, choose_job, read_jobs

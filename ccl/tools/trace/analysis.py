@@ -41,10 +41,10 @@ def match_messages(job: Job) -> Iterator[tuple[Call, Call]]:
     for call in job.calls():
         if call.name in MESSAGES and call.was_made and not call.is_refused:
             member, arguments = call.member, call.arguments
-            channel = member.communicator, str(arguments.get("tag", 0))
+            scope = member.communicator, str(arguments.get("tag", 0))
             sender = arguments.get("src") if call.sender is None else call.sender
-            sends[channel, str(member.rank), str(arguments.get("dst"))].append(call)
-            receives[channel, str(sender), str(member.rank)].append(call)
+            sends[scope, str(member.rank), str(arguments.get("dst"))].append(call)
+            receives[scope, str(sender), str(member.rank)].append(call)
     for key, calls in sends.items():
         yield from zip(calls, receives[key], strict=False)
 

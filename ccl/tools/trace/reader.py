@@ -12,7 +12,8 @@ from ccl.comm.tracing import COLLECTIVES, ENDINGS, MAKERS, MESSAGES
 from ccl.config import checked_int
 from ccl.errors import ArgumentError
 from ccl.settings import MAX_RANKS
-from ccl.tools.text import cannot, plain
+from ccl.tools.arguments import cannot
+from ccl.tools.text import plain
 
 _T = TypeVar("_T")
 

@@ -29,7 +29,7 @@ def calls_by_site(job: Job) -> dict[tuple[Site, str], list[Call]]:
     return dict(sorted(by_site.items(), key=lambda item: -_total_s(item[1])))
 
 
-def n_ranks_in(calls: list[Call]) -> int:
+def nranks_in(calls: list[Call]) -> int:
     return len({call.member.who for call in calls})
 
 
@@ -50,10 +50,10 @@ def summarise(job: Job) -> Summary:
             "file": site.file,
             "line": site.line,
             "call": name,
-            "ranks": (n_ranks := n_ranks_in(calls)),
+            "ranks": (nranks := nranks_in(calls)),
             "calls": len(calls),
-            "time_s": _total_s(calls) / n_ranks,
-            "waited_s": waited_ns[site, name] / 1e9 / n_ranks,
+            "time_s": _total_s(calls) / nranks,
+            "waited_s": waited_ns[site, name] / 1e9 / nranks,
             "algorithms": sorted({c.algorithm.partition(",")[0] for c in calls if c.algorithm}),
         }
         for (site, name), calls in calls_by_site(job).items()

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ccl.tools.text import cannot
+from ccl.tools.arguments import cannot
 from ccl.tools.trace.analysis import match_messages
 from ccl.tools.trace.reader import Call, Job
 
