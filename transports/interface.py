@@ -72,7 +72,10 @@ class Meeting:
 
 
 class Link(abc.ABC):
-    """One end of an ordered, reliable stream of bytes to a peer, and back."""
+    """One end of an ordered, reliable stream of bytes to a peer, and back.
+
+    A plugin derives from `StreamLink`: what `native` returns is private.
+    """
 
     @abc.abstractmethod
     def native(self) -> _links.NativeLink:
@@ -108,6 +111,7 @@ class StreamLink(Link):
         """A descriptor and `select.poll` events that show when a call that gave 0 may not."""
 
     def native(self) -> _links.NativeLink:
+        """Lets the engine call the methods above. A subclass leaves this alone."""
         return _links.over_plugin(self)
 
 

@@ -61,12 +61,15 @@ if TYPE_CHECKING:
         seed,
     )
     from ccl.npu.runtime import DeferredCallError
+    from ccl.npu.soc import Soc
     from ccl.npu.storage import DataPtr, Storage
     from ccl.npu.streams import Event, Stream, current_stream, default_stream, set_stream, stream
-    from ccl.npu.tensors import Tensor
+    from ccl.npu.tensors import Tensor, ViewInfo
     from ccl.npu.tiling import GRAPH_FAILED, GRAPH_SUCCESS, OpTilingRegistry
     from ccl.npu.tiling_context import (
         ContextBuilder,
+        ContextHolder,
+        TensorDescription,
         TilingContext,
         TilingData,
         TilingError,
@@ -77,6 +80,7 @@ __all__ = [
     "GRAPH_FAILED",
     "GRAPH_SUCCESS",
     "ContextBuilder",
+    "ContextHolder",
     "DataPtr",
     "DeferredCallError",
     "DeviceProperties",
@@ -90,12 +94,15 @@ __all__ = [
     "OpTilingRegistry",
     "OutOfMemoryError",
     "RaceError",
+    "Soc",
     "Storage",
     "Stream",
     "Tensor",
+    "TensorDescription",
     "TilingContext",
     "TilingData",
     "TilingError",
+    "ViewInfo",
     "Workspace",
     "clear_npu_overflow_flag",
     "current_device",
@@ -157,6 +164,7 @@ __all__ = [
 # Searched in order, lowest layer first, so that asking about devices does not import numpy.
 _MODULES = (
     "identity",
+    "soc",
     "runtime",
     "devices",
     "streams",

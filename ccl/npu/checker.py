@@ -14,8 +14,8 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from ccl.errors import UsageError
-from ccl.npu.identity import call_site
 from ccl.npu.lanes import Clock, Lane, merge
+from ccl.npu.sites import call_site
 from ccl.npu.storage import Array, DataPtr, Usage, address_of
 
 if TYPE_CHECKING:

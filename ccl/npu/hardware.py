@@ -8,9 +8,10 @@ import time
 from collections.abc import Callable
 
 from ccl.npu.allocator import CachingAllocator
-from ccl.npu.capacity import DeviceMemory, WorkspaceAllocator
+from ccl.npu.capacity import DeviceMemory
 from ccl.npu.lanes import Clock, Lane, merge
 from ccl.npu.runtime import runtime
+from ccl.npu.workspace import WorkspaceAllocator
 
 STREAMS_PER_POOL = 32
 

@@ -1,9 +1,7 @@
-"""Ids for tensors and their kin, and the user's line that a call came from."""
+"""Ids for tensors and their kin."""
 
 import enum
 import itertools
-import sys
-from types import FrameType
 
 from ccl.errors import ArgumentError
 
@@ -54,15 +52,3 @@ def reset_ids() -> None:
     for kind, generator in _GENERATORS.items():
         if kind is not IdKind.FUNCTION_MAGIC_NAME:
             generator.reset()
-
-
-def call_site() -> str:
-    """'file:line' of the innermost caller outside ccl."""
-    frame: FrameType = sys._getframe(1)
-    while frame.f_back and _is_library(frame):
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
-
-
-def _is_library(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).partition(".")[0] in ("ccl", "contextlib")

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from ccl.errors import ArgumentError, UsageError
 from ccl.log import TRACE, logger
 from ccl.npu import lanes
-from ccl.npu.identity import call_site
 from ccl.npu.runtime import runtime
+from ccl.npu.sites import call_site
 
 if TYPE_CHECKING:
     from ccl.npu.allocator import MemPool

@@ -51,11 +51,13 @@ class ElementwiseTiling(NamedTuple):
     blocks: Sequence[tuple[int, int]]
 
     def pack(self) -> bytes:
+        """The bytes to append to a context's `tiling_data`."""
         pairs = [(_FORMAT_VERSION, self.tile_elements), *self.blocks]
         return b"".join(_PAIR.pack(*pair) for pair in pairs)
 
     @classmethod
     def unpack(cls, data: bytes) -> ElementwiseTiling:
+        """The inverse of `pack`. Raises TilingError for other bytes."""
         if not data or len(data) % _PAIR.size or _PAIR.unpack_from(data)[0] != _FORMAT_VERSION:
             raise TilingError(f"its {len(data)} bytes of data are not from ElementwiseTiling.pack")
         (_, tile_elements), *blocks = _PAIR.iter_unpack(data)

@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, Any, SupportsIndex
 from ccl import log, settings
 from ccl.errors import ArgumentError, Error, UsageError
 from ccl.npu import options
-from ccl.npu.identity import call_site
 from ccl.npu.options import Options
+from ccl.npu.sites import call_site
 from ccl.npu.soc import SOCS, Soc, find_soc
 
 if TYPE_CHECKING:

@@ -96,18 +96,22 @@ class Storage:
 
     @property
     def id(self) -> int:
+        """A number from the counter `IdKind.RAW_TENSOR`. It stays the same after `resize_`."""
         return self._id
 
     @property
     def data_ptr(self) -> DataPtr:
+        """The owner of its memory."""
         return self._pointer
 
     @property
     def nbytes(self) -> int:
+        """Its size."""
         return self._nbytes
 
     @property
     def device(self) -> int:
+        """The index of its device."""
         return self._pointer.device
 
     @property
@@ -122,7 +126,7 @@ class Storage:
 
     @property
     def allocator(self) -> CachingAllocator | None:
-        """The allocator that `resize_` would use."""
+        """The allocator that `resize_` would use, if any. Its members are private."""
         return runtime.device(self.device).allocator if self._resizable else None
 
     def resize_(self, nbytes: int) -> None:

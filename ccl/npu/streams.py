@@ -42,6 +42,7 @@ class Stream:
 
     @property
     def device(self) -> int:
+        """The index of its device."""
         return self._lane.device
 
     def record_event(self, event: Event | None = None) -> Event:

@@ -173,26 +173,32 @@ class Tensor(GradientHolder):
 
     @property
     def view_info(self) -> ViewInfo | None:
+        """What it is a view of, or None if it is no view."""
         return self._source
 
     @property
     def device(self) -> int:
+        """The index of its device."""
         return self._device
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The type of its elements."""
         return self._array.dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The size of each axis."""
         return self._array.shape
 
     @property
     def ndim(self) -> int:
+        """How many axes it has."""
         return self._array.ndim
 
     @property
     def nbytes(self) -> int:
+        """The bytes of its own elements, which may be fewer than its storage has."""
         return self._array.nbytes
 
     @property
@@ -221,23 +227,27 @@ class Tensor(GradientHolder):
         self._storage._adopt(self)
 
     def numel(self) -> int:
+        """How many elements it has."""
         return self._array.size
 
     def stride(self) -> tuple[int, ...]:
-        """In elements."""
+        """The step along each axis, in elements."""
         return tuple(step // self._array.itemsize for step in self._array.strides)
 
     def storage(self) -> Storage:
+        """The bytes under it, which its views share."""
         return self._storage
 
     def storage_offset(self) -> int:
-        """In elements."""
+        """Where in the storage its first element is, in elements."""
         return self._offset_bytes() // self._array.itemsize
 
     def data_ptr(self) -> int:
+        """The address of its first element."""
         return self._storage._pointer.address + self._offset_bytes()
 
     def is_contiguous(self) -> bool:
+        """Whether its elements lie in row-major order, with no gaps."""
         return self._array.flags.c_contiguous
 
     def record_stream(self, stream: Stream) -> None:
@@ -268,6 +278,7 @@ class Tensor(GradientHolder):
 
     @property
     def T(self) -> Tensor:
+        """A view with the axes reversed."""
         return self._alias(self._array.T)
 
     def __copy__(self) -> Tensor:
@@ -280,9 +291,11 @@ class Tensor(GradientHolder):
         return Tensor(shape, self.dtype if dtype is None else dtype, device=self._device)
 
     def clone(self) -> Tensor:
+        """A contiguous copy."""
         return self.astype(self.dtype)
 
     def contiguous(self) -> Tensor:
+        """This tensor if it is contiguous, else a copy that is."""
         return self if self.is_contiguous() else self.clone()
 
     def astype(self, dtype: DTypeLike) -> Tensor:
@@ -300,9 +313,11 @@ class Tensor(GradientHolder):
         return self
 
     def fill_(self, value: complex) -> Tensor:
+        """Set every element to `value`, and return this tensor."""
         return self.copy_(value)
 
     def zero_(self) -> Tensor:
+        """Set every element to 0, and return this tensor."""
         return self.copy_(0)
 
     def __getitem__(self, index: Any) -> Tensor:
@@ -330,9 +345,11 @@ class Tensor(GradientHolder):
         return self._array.copy()
 
     def tolist(self) -> Any:
+        """A copy on the host, as nested lists of Python numbers."""
         return self.numpy().tolist()
 
     def item(self) -> Any:
+        """Its only element, as a Python number."""
         if self._array.size != 1:
             raise ArgumentError(f"{self!r} is not one number; index or reduce it, or use numpy()")
         return self.numpy().item()
@@ -393,38 +410,48 @@ class Tensor(GradientHolder):
         return operators.elementwise("Abs", self)
 
     def add_(self, other: Operand) -> Tensor:
+        """Add in place, and return this tensor."""
         return operators.elementwise("Add", self, other, out=self)
 
     def sub_(self, other: Operand) -> Tensor:
+        """Subtract in place, and return this tensor."""
         return operators.elementwise("Sub", self, other, out=self)
 
     def mul_(self, other: Operand) -> Tensor:
+        """Multiply in place, and return this tensor."""
         return operators.elementwise("Mul", self, other, out=self)
 
     def div_(self, other: Operand) -> Tensor:
+        """Divide in place, and return this tensor."""
         return operators.elementwise("Div", self, other, out=self)
 
     def relu(self) -> Tensor:
+        """A new tensor, with 0 for each negative element."""
         return operators.elementwise("Maximum", self, 0)
 
     def exp(self) -> Tensor:
+        """A new tensor, with e to the power of each element."""
         return operators.elementwise("Exp", self)
 
     def sqrt(self) -> Tensor:
+        """A new tensor, with the square root of each element."""
         return operators.elementwise("Sqrt", self)
 
     def tanh(self) -> Tensor:
+        """A new tensor, with the hyperbolic tangent of each element."""
         return operators.elementwise("Tanh", self)
 
     def sum(self, axis: int | tuple[int, ...] | None = None, keepdims: bool = False) -> Tensor:
+        """The sum along those axes, by default all. Narrower floats are added in float32."""
         return operators.reduce("ReduceSum", np.sum, self, axis, keepdims)
 
     def mean(self, axis: int | tuple[int, ...] | None = None, keepdims: bool = False) -> Tensor:
+        """The mean along those axes, by default all. Narrower floats are added in float32."""
         return operators.reduce("ReduceMean", np.mean, self, axis, keepdims)
 
 
 def from_host(values: Array, device: DeviceLike, name: str | None) -> Tensor:
-    """A new tensor with a copy of `values`."""
+    """A new tensor with a copy of `values`. Users' pickles name it, so it must not move."""
     tensor = Tensor(values.shape, values.dtype, name, device=device)
     operators.initialize(tensor, values)
     return tensor

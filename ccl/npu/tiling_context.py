@@ -32,6 +32,7 @@ class TensorDescription(NamedTuple):
 
     @property
     def n_elements(self) -> int:
+        """How many elements the device holds."""
         return math.prod(self.storage_shape)
 
 
@@ -43,6 +44,7 @@ class TilingData:
         self._content = b""
 
     def append(self, data: bytes) -> None:
+        """Add bytes at the end. Raises TilingError past the capacity."""
         if (total := len(self._content) + len(data)) > self.capacity:
             raise TilingError(f"{total} bytes of tiling data exceed the capacity, {self.capacity}")
         self._content += data
@@ -59,6 +61,7 @@ class Workspace:
         self._sizes: list[int] = []
 
     def append(self, nbytes: int) -> None:
+        """Ask for one more buffer. Raises TilingError past the capacity."""
         if len(self._sizes) >= self.capacity:
             raise TilingError(f"more workspace sizes than the capacity, {self.capacity}")
         if operator.index(nbytes) < 0:
@@ -97,6 +100,7 @@ class ContextHolder:
         self._context = context
 
     def get_context(self) -> TilingContext:
+        """The context, to pass to a tiling function."""
         return self._context
 
 
@@ -138,6 +142,7 @@ class ContextBuilder:
         return self
 
     def add_attr(self, name: str, value: object) -> Self:
+        """Give the call an attribute, which the function finds in `attributes`."""
         self._attributes[name] = value
         return self
 
