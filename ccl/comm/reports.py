@@ -136,6 +136,7 @@ def own_status(core: "Core") -> dict[str, Any]:
         "waiting_s": core.stalls.longest_s(),
         "waits_for": report.waits_for,
         "in_call": report.is_waiting,
+        "position": None if report.is_waiting else _plain(position_of(core.calling_thread)),
         "local_pids": [
             [rank, member.contact.pid]
             for rank, member in enumerate(core.members)

@@ -91,6 +91,7 @@ def _rank(report: Entry, waits_in: str | None) -> Entry:
     keys = ("rank", "pid", "n_collectives", "last_call", "waiting_s", "waits_for", "error")
     return {key: report[key] for key in keys} | {
         "state": state,
+        "position": report["position"] or None,
         "waits_in": waits_in if state == "elsewhere" else None,
     }
 
@@ -162,8 +163,9 @@ def _remarks(communicator: Entry) -> Iterator[str]:
 
 
 def _reason(rank: Entry) -> str:
+    position = f"; it is now {rank['position']}" if rank["position"] else ""
     return {
-        "outside": "it is outside any call, while others wait for it",
+        "outside": f"it is outside any call, while others wait for it{position}",
         "elsewhere": f"it waits in communicator {rank['waits_in']}",
         "stopped": f"it is stopped; `kill -CONT {rank['pid']}` resumes it",
         "no answer": "it does not answer, so it is frozen or holds the GIL",

@@ -53,6 +53,7 @@ def test_the_rank_that_is_outside_a_call_is_named(launcher):
     assert [rank["state"] for rank in world["ranks"]] == ["waiting", "elsewhere", "outside"]
     assert (world["odd_ranks"], pair["odd_ranks"]) == ([1, 2], [1])
     assert world["ranks"][1]["waits_in"] == "pair"
+    assert world["ranks"][2]["position"].endswith("stuck.py:9")
     assert world["ranks"][0]["waiting_s"] >= 1
     assert re.fullmatch(r"all_reduce\(float64.*stuck.py:11", world["ranks"][0]["last_call"])
 

@@ -144,6 +144,20 @@ def test_a_rank_killed_inside_a_call_has_left_its_record(tmp_path):
     assert second.startswith("rank 0, recv at test_trace.py:") and "RankLostError" in second
 
 
+def test_the_rank_that_never_came_to_a_collective_is_blamed(tmp_path):
+    def job(comm):
+        comm.barrier()
+        while comm.rank == 1 and not comm.error:
+            time.sleep(0.01)
+        if comm.rank != 1:
+            comm.all_reduce(np.zeros(3), timeout=1)
+
+    ccl.spawn(job, 3, env={"CCL_TRACE": tmp_path}, return_exceptions=True, timeout=100)
+    summary = summary_of(tmp_path)
+    assert summary["problems"][0].startswith("rank 1 never came to the all_reduce that others")
+    assert max(summary["ranks"], key=lambda rank: rank["caused_s"])["name"] == "rank 1"
+
+
 def test_a_file_cut_off_anywhere_is_read_up_to_there(recordings, tmp_path):
     folder = shutil.copytree(recordings / "slow", tmp_path / "trace")
     path = next(folder.iterdir())

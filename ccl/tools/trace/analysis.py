@@ -2,6 +2,7 @@
 
 import bisect
 import collections
+import dataclasses
 import statistics
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -33,6 +34,18 @@ def match_collectives(job: Job) -> list[list[Call]]:
             n_seen[call.member] += 1
             meetings[call.member.communicator, n_seen[call.member]].append(call)
     return list(meetings.values())
+
+
+def absences(job: Job, calls: list[Call]) -> list[Call]:
+    """If a collective hung: the calls that others never began, as if begun at its very end."""
+    if all(c.ended_line and (c.error or ("",))[0] != "WaitTimeoutError" for c in calls):
+        return []
+    present, ended_ns = {call.member for call in calls}, max(call.ended_ns for call in calls)
+    return [
+        dataclasses.replace(calls[0], member=member, began_ns=ended_ns)
+        for member in job.communicators[calls[0].member.communicator].values()
+        if member not in present
+    ]
 
 
 def match_messages(job: Job) -> Iterator[tuple[Call, Call]]:
@@ -101,7 +114,7 @@ def find_waits(job: Job) -> dict[str, list[Wait]]:
     """Each rank's waits, in order and with no overlap. Those in init are left out."""
     pairs = [pair for both in match_messages(job) for pair in (both, both[::-1])]
     for calls in match_collectives(job):
-        last = max(calls, key=lambda call: call.began_ns)
+        last = max([*absences(job, calls), *calls], key=lambda call: call.began_ns)
         pairs += [(call, last) for call in calls if call.name != "init"]
     waits: dict[str, list[Wait]] = collections.defaultdict(list)
     for call, awaited in sorted(pairs, key=lambda pair: pair[0].began_ns):

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from ccl.errors import name_ranks
 from ccl.tools.text import counted, duration, plain, table, wrapped
-from ccl.tools.trace.analysis import blame, find_waits
+from ccl.tools.trace.analysis import absences, blame, find_waits, match_collectives
 from ccl.tools.trace.reader import Call, Job, Site
 
 Summary: TypeAlias = dict[str, Any]
@@ -157,6 +157,12 @@ def _total_s(calls: list[Call]) -> float:
 
 def _problems(job: Job) -> Iterator[str]:
     """Ranks that stopped short come first, as they are the likely cause of the others' errors."""
+    missed: dict[str, Call] = {}
+    for calls in match_collectives(job):
+        for call in absences(job, calls):
+            missed.setdefault(call.member.who, call)
+    for who, call in missed.items():
+        yield f"{who} never came to the {call.name} that others waited in at {call.site}"
     failures: dict[tuple[str, str], Call] = {}
     for process in job.processes:
         calls = list(process.calls.values())
