@@ -10,6 +10,7 @@ import operator
 import os
 import re
 import threading
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
@@ -37,13 +38,20 @@ class DeferredCallError(Error, RuntimeError):
     """A call that was queued until the runtime started has failed. The cause is chained."""
 
 
+class _SideLanes(dict[int, "Lane"]):
+    """One thread's. Its id is among the hindrances while it holds any, and the thread lives."""
+
+    def __init__(self, hindrances: set[object]) -> None:
+        weakref.finalize(self, hindrances.discard, id(self))
+
+
 class ThreadState(threading.local):
     """What is current in one thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, hindrances: set[object]) -> None:
         self.starting = False
         self.device: int | None = None
-        self.lanes: dict[int, Lane] = {}  # By device; the default lane is never listed.
+        self.lanes = _SideLanes(hindrances)  # By device; the default lane is never listed.
         self.pools: dict[int, MemPool] = {}
         self.capture: Capture | None = None
 
@@ -52,13 +60,13 @@ class Runtime:
     """There is one in a process: `runtime`."""
 
     def __init__(self) -> None:
-        self.thread = ThreadState()
         self.initialized = False
         self.ready = False  # Initialised, and a device has been selected.
         self.plain = False  # Ready, and no mode or capture needs to see each job.
         # What may keep a job from simply running in its caller: the runtime if it is not plain,
-        # default lanes that must wait, and (thread, device) pairs on other lanes.
+        # default lanes that must wait, and threads that are on other lanes.
         self.hindrances: set[object] = {self}
+        self.thread = ThreadState(self.hindrances)
         self.forked = False
         self.default_device = 0
         self.devices: list[Device] = []

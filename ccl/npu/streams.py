@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 import time
 from collections.abc import Callable, Iterator
 
@@ -149,13 +148,12 @@ def set_stream(stream: Stream) -> None:
     """Make the stream and its device current in this thread."""
     lane = lane_of(stream)
     runtime.thread.device = lane.device
-    hindrance = threading.get_ident(), lane.device
+    side_lanes = runtime.thread.lanes
     if lane.is_default:
-        runtime.thread.lanes.pop(lane.device, None)
-        runtime.hindrances.discard(hindrance)
+        side_lanes.pop(lane.device, None)
     else:
-        runtime.thread.lanes[lane.device] = lane
-        runtime.hindrances.add(hindrance)
+        side_lanes[lane.device] = lane
+    (runtime.hindrances.add if side_lanes else runtime.hindrances.discard)(id(side_lanes))
 
 
 @contextlib.contextmanager

@@ -142,6 +142,17 @@ def test_a_stream_cannot_wait_for_itself():
         stream.synchronize()
 
 
+def test_a_thread_that_ends_on_a_side_stream_hinders_nobody():
+    npu.ones(1)
+    hindrances, seen = external.inline_layout()[0], []
+    thread = threading.Thread(
+        target=lambda: (npu.set_stream(npu.Stream()), seen.extend(hindrances))
+    )
+    thread.start()
+    thread.join()
+    assert len(seen) == 1 and not hindrances
+
+
 def test_the_inline_path_is_refused_whenever_something_must_come_first(hold):
     t, stream = npu.ones(1), npu.Stream()
     assert external.inline_arrays(0, t, t)
