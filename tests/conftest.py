@@ -1,6 +1,10 @@
 import os
+import signal
 
 import pytest
+
+# A shell starts background jobs with SIGINT ignored, and the ranks would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
