@@ -1,6 +1,7 @@
 """The settings of one communicator."""
 
 import dataclasses
+import math
 import numbers
 import os
 from collections.abc import Callable
@@ -62,7 +63,7 @@ class Config:
             value = getattr(self, field)
             if value is None and field == "deterministic":
                 continue
-            if value not in (True, False):
+            if getattr(value, "ndim", 0) or value not in (True, False):
                 raise ArgumentError(f"Config: {field}={value!r}, expected True or False")
             normalise(field, bool(value))
         for field in ("timeout", "init_timeout"):
@@ -95,9 +96,14 @@ def checked_int(value: object, what: str, lowest: int, highest: int) -> int:
 
 def checked_seconds(value: object, what: str) -> float:
     """`value` as a time limit."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
-        raise ArgumentError(f"{what}={value!r}, expected seconds above 0, or math.inf for no limit")
-    return float(value)
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        try:
+            seconds = float(value)
+        except OverflowError:
+            seconds = 0 if value < 0 else math.inf
+        if seconds > 0:
+            return seconds
+    raise ArgumentError(f"{what}={value!r}, expected seconds above 0, or math.inf for no limit")
 
 
 def checked_timeout(value: object, what: str = "timeout") -> float | None:

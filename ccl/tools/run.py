@@ -25,7 +25,7 @@ _FLAGS: dict[str, tuple[str | None, str | None, str | None, str]] = {
     "module": ("-m", None, None, "run SCRIPT as `python -m` does"),
     "no-python": (None, None, None, "run SCRIPT as a program of its own"),
     "run-path": (None, None, None, "run SCRIPT with this Python, whatever else is set"),
-    "bind": (None, "cores|none", "cores", "give each rank its own cores, if there are enough"),
+    "bind": (None, "cores|none", "cores", "share the cores out among the ranks, or do not"),
     "max-restarts": (None, "N", "0", "how often to start all ranks again after a failure"),
     "keep-going": (None, None, None, "when a rank fails, leave the others running"),
     "monitor-interval": (None, "SECONDS", "0.5", "how long ranks run on after a failure"),

@@ -42,6 +42,6 @@ try:
     importlib.import_module("torch")
 except ModuleNotFoundError as error:
     if error.name == "torch":
-        error.add_note('ccl.torch needs PyTorch: pip install "ccl[torch]"')
+        error.add_note("ccl.torch needs PyTorch: pip install torch")
     raise
 _register()

@@ -119,3 +119,10 @@ def test_a_rank_that_alone_skips_a_call_meets_a_mismatch_and_no_data(name):
         assert comm.rank != 1 or x.tolist() == [2] * 3
 
     on_threads(skip, 3)
+
+
+def test_odd_values_in_a_config_meet_our_own_checks():
+    assert ccl.Config(timeout=10**400).timeout == float("inf")
+    for odd in ({"timeout": -(10**400)}, {"timeout": float("nan")}, {"blocking": np.ones(2)}):
+        with pytest.raises(ccl.ArgumentError, match=next(iter(odd))):
+            ccl.Config(**odd)

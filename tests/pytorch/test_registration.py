@@ -57,4 +57,4 @@ def test_without_torch_our_import_says_what_to_install():
     result = run(
         sys.executable, "-P", "-c", "import sys; sys.modules['torch'] = None; import ccl.torch"
     )
-    assert 'pip install "ccl[torch]"' in result.err
+    assert "pip install torch" in result.err
