@@ -46,8 +46,10 @@ def test_a_killed_rank_is_named_though_its_forked_child_lives(unix, tmp_path):
     with ProcessRank(uid=str(uid), rank=2, nranks=3, announce=True, fork=True) as victim:
         assert victim.report() == "waiting"
         victim.kill()
-        for rank in (survivor, ThreadRank(uid, 1, 3)):
-            error = rank.failure(RankLostError)
+        first = survivor.failure(RankLostError)
+        # Only now has the root seen the death. Any sooner, the last rank would complete the table.
+        late = ThreadRank(uid, 1, 3).failure(RankLostError)
+        for error in (first, late):
             assert error.ranks == (2,)
             assert f"pid {victim.pid}" in str(error)
 
