@@ -20,7 +20,10 @@ class ArgumentError(Error, ValueError):
 
 
 class UsageError(Error, RuntimeError):
-    """The call is not allowed here or now. The communicator is as it was."""
+    """The call is not allowed here or now, or what it received cannot be unpickled here.
+
+    The communicator is as it was.
+    """
 
 
 class MismatchError(Error):

@@ -14,7 +14,7 @@ from ccl.comm.intake import Array
 from ccl.comm.messages import NOBODY
 from ccl.comm.request import Arguments, Operation, Part, Request
 from ccl.engine._engine import Run
-from ccl.errors import ArgumentError, Error
+from ccl.errors import ArgumentError, UsageError
 
 if TYPE_CHECKING:
     from ccl.comm.core import Core
@@ -50,8 +50,8 @@ def _loads(core: "Core", name: str, data: bytes | memoryview, sender: int) -> An
         return pickle.loads(data)
     except MemoryError:
         raise
-    except Exception as error:  # None of the subclasses fits: data was sent, and nothing failed.
-        raise Error(
+    except Exception as error:  # Not an ArgumentError, which promises that nothing was sent.
+        raise UsageError(
             f"rank {core.rank}: {name}: the object from rank {sender} cannot be unpickled "
             f"({type(error).__name__}: {error}); make its class importable here, or send plain "
             "data. The call is over, and the communicator is usable",

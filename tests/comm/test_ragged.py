@@ -181,7 +181,7 @@ def test_an_object_that_cannot_be_unpickled_is_put_down_to_its_sender(comm):
             make()
             continue
         text = f"rank {comm.rank}: {name}: the object from rank 1 cannot be unpickled.*not a number"
-        with pytest.raises(ccl.Error, match=text) as caught:
+        with pytest.raises(ccl.UsageError, match=text) as caught:
             make()
         assert (caught.value.ranks, type(caught.value.__cause__)) == ((1,), ValueError)
     assert comm.all_reduce(1) == 2
