@@ -169,7 +169,7 @@ def _variables() -> Iterator[Finding]:
     from ccl.log import logger
 
     slips = settings.near_misses()
-    ours = []
+    ours, warnings = [], []
     for name in sorted(name for name in os.environ if name.upper().startswith("CCL_")):
         if name in settings.VARIABLES:
             ours.append(f"{name}={'(hidden)' if name in _SECRET_VARIABLES else os.environ[name]}")
@@ -179,16 +179,18 @@ def _variables() -> Iterator[Finding]:
                 if name in slips
                 else "Unset it, unless oneCCL or another library reads it."
             )
-            yield Finding("warn", f"{name} is not a ccl setting, and has no effect", advice)
+            warnings.append((f"{name} is not a ccl setting, and has no effect", advice))
     for name in sorted(os.environ):
         if name.startswith("NCCL_") and name[1:] in settings.VARIABLES - os.environ.keys():
-            yield Finding("warn", f"{name} has no effect on ccl", f"Set {name[1:]} as well.")
+            warnings.append((f"{name} has no effect on ccl", f"Set {name[1:]} as well."))
+    yield from (Finding("warn", *warning) for warning in warnings)
     logger.disabled = True  # It would tell of the slips again.
     try:
         check_config(None)
     finally:
         logger.disabled = False
-    yield Finding("ok", " ".join(ours) or "no ccl setting is set")
+    if ours or not warnings:
+        yield Finding("ok", " ".join(ours) or "no ccl setting is set")
 
 
 def _transports() -> Iterator[Finding]:

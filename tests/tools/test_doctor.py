@@ -1,4 +1,5 @@
 import json
+import os
 import resource
 
 import pytest
@@ -38,6 +39,24 @@ def test_slips_are_named_and_no_secret_is_shown(monkeypatch):
     for expected in "Did you mean CCL_TOKEN?", "Set CCL_SOCKET_IFNAME", "CCL_TIMEOUT=50":
         assert expected in result.out
     assert "confidential" not in result.out + result.err and "\x1b" not in result.out
+
+
+@pytest.mark.parametrize(
+    ("names", "verdicts"),
+    [
+        ([], ["ok"]),
+        (["CCL_TIMOUT"], ["warn"]),
+        (["NCCL_DEBUG"], ["warn"]),
+        (["CCL_TIMOUT", "CCL_TIMEOUT"], ["warn", "ok"]),
+    ],
+)
+def test_a_slip_is_not_followed_by_word_that_nothing_is_set(names, verdicts, monkeypatch):
+    for name in [name for name in os.environ if name.upper().startswith(("CCL_", "NCCL_"))]:
+        monkeypatch.delenv(name)
+    for name in names:
+        monkeypatch.setenv(name, "50")
+    _, found = findings("--quick")
+    assert [verdict for verdict, _, _ in about("variables", found)] == verdicts
 
 
 @pytest.mark.parametrize(
