@@ -17,6 +17,7 @@ from ccl.bootstrap.hosting import own_root
 from ccl.bootstrap.ids import computed_id, id_from_comm_id, one_host_id
 from ccl.bootstrap.unique_id import UniqueId, derive_id
 from ccl.errors import ArgumentError
+from ccl.machine import process_stat
 from ccl.settings import MAX_RANKS, parse_int, read
 
 JOB_PORTS = range(21000, 26000)
@@ -166,7 +167,9 @@ def _ancestor_without(variable: bytes) -> int:
     pid = os.getppid()
     try:
         while b"\0" + variable + b"=" in b"\0" + Path(f"/proc/{pid}/environ").read_bytes():
-            pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
+            if (stat := process_stat(pid)) is None:
+                break
+            pid = stat.parent
     except OSError:
         pass  # One that we may not read was not started as part of a rank.
     return pid

@@ -3,6 +3,7 @@
 import os
 import socket
 from pathlib import Path
+from typing import NamedTuple
 
 from ccl import settings
 
@@ -50,6 +51,38 @@ def usable_cores() -> int:
     """How many cores this process can keep busy, by its affinity and its quota."""
     allowed = len(os.sched_getaffinity(0))
     return max(1, min(allowed, int(quota_cores() or allowed)))
+
+
+class ProcessStat(NamedTuple):
+    """What the kernel says of a process."""
+
+    state: str
+    """One letter, such as T for stopped or Z for a zombie."""
+    parent: int
+    group: int
+    n_threads: int
+    started_ticks: int
+    """Since boot. It tells apart the processes that have had one pid."""
+
+    @property
+    def is_alive(self) -> bool:
+        return self.state != "Z" or self.n_threads > 1  # A zombie may have threads left.
+
+
+def process_stat(pid: int) -> ProcessStat | None:
+    """None if the process is gone, or hidden from us."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb", 0) as file:
+            fields = file.read().rpartition(b")")[2].split()  # Its name may hold any bytes.
+        return ProcessStat(fields[0].decode(), *(int(fields[i]) for i in (1, 2, 17, 19)))
+    except (OSError, IndexError):
+        return None
+
+
+def process_table() -> dict[int, ProcessStat]:
+    """Every process that we can see, by pid."""
+    pids = map(int, filter(str.isdigit, os.listdir("/proc")))
+    return {pid: stat for pid in pids if (stat := process_stat(pid))}
 
 
 def _read(path: Path) -> str:

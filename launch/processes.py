@@ -8,9 +8,9 @@ import signal
 import subprocess
 import termios
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple, Self
+from typing import Self
 
-from ccl import _os
+from ccl import _os, machine
 from ccl.errors import TransportError
 from ccl.launch.loop import Loop
 
@@ -200,7 +200,7 @@ class ProcessSet:
 
     def _members(self) -> list[int]:
         """Live processes in the ranks' groups or descended from those, parents first."""
-        table = _process_table()
+        table = machine.process_table()
         # The number of a rank that was reaped may have gone to a stranger.
         groups = {p.pid for p in self.processes if p.status is None or p.pid not in table}
         children = collections.defaultdict(list)
@@ -210,32 +210,15 @@ class ProcessSet:
         found += [
             pid
             for pid, entry in table.items()
-            if entry.group in groups or (pid, entry.started) in self._seen
+            if entry.group in groups or (pid, entry.started_ticks) in self._seen
         ]
         if self._adopts:
             found += children[os.getpid()]
         for pid in found:  # Grows as it goes.
             found += children.pop(pid, ())
         # Remembered, since one that left its group is untraceable once its parent has died.
-        self._seen = {(pid, table[pid].started) for pid in found}
-        return [pid for pid in dict.fromkeys(found) if table[pid].alive]
-
-
-class _Entry(NamedTuple):
-    alive: bool
-    parent: int
-    group: int
-    started: int
-
-
-def _process_table() -> dict[int, _Entry]:
-    table = {}
-    for name in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb", 0) as file:
-            fields = file.read().rpartition(b")")[2].split()
-            alive = fields[0] != b"Z" or int(fields[17]) > 1  # A zombie may have threads left.
-            table[int(name)] = _Entry(alive, int(fields[1]), int(fields[2]), int(fields[19]))
-    return table
+        self._seen = {(pid, table[pid].started_ticks) for pid in found}
+        return [pid for pid in dict.fromkeys(found) if table[pid].is_alive]
 
 
 def _leave_job_control() -> None:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from ccl import settings
+from ccl import machine, settings
 from ccl.bootstrap.control import query_local_processes
 from ccl.errors import name_ranks
 from ccl.tools.arguments import Parser
@@ -180,13 +180,9 @@ def _proc(pid: int, name: str) -> str:
         return ""
 
 
-def _stat(pid: int) -> list[str]:
-    """The state, the parent's pid, and so on."""
-    return _proc(pid, "stat").rpartition(")")[2].split() or ["?", "0"]
-
-
 def _silence(pid: int) -> str:
-    return "stopped" if _stat(pid)[0] in "Tt" else "no answer"
+    stat = machine.process_stat(pid)
+    return "stopped" if stat and stat.state in "Tt" else "no answer"
 
 
 def _program(pid: int) -> str:
@@ -204,8 +200,8 @@ def _program(pid: int) -> str:
 
 def _with_descendants(pids: Collection[int]) -> set[int]:
     children = collections.defaultdict(list)
-    for name in filter(str.isdigit, os.listdir("/proc")):
-        children[int(_stat(int(name))[1])].append(int(name))
+    for pid, stat in machine.process_table().items():
+        children[stat.parent].append(pid)
     found = [pid for pid in pids if pid > 0]
     for pid in found:
         found += children.pop(pid, [])
