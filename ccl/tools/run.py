@@ -135,6 +135,8 @@ def _split(argv: Sequence[str]) -> tuple[list[str], list[str]]:
     flags, rest = [], list(argv)
     while rest and rest[0].startswith("-") and (word := rest.pop(0)) != "--":
         name, equals, value = word.partition("=")
+        if re.fullmatch(r"-np\d*", name):  # argparse would take it for `-n p`.
+            raise ArgumentError("-np is mpirun's flag; use -n, as in `ccl run -n 4 train.py`")
         flags.append((name := name.replace("_", "-")) + equals + value)
         if name.startswith("--"):
             complete = equals or any(switch.startswith(name[2:]) for switch in switches)

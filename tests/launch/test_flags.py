@@ -107,6 +107,8 @@ def test_a_log_folder_alone_keeps_everything():
         ("--no-python train.py", "executable"),
         ("--no-python -m train", "exclude each other"),
         ("-n 0 train.py", "1..4096"),
+        ("-np 2 train.py", "-np is mpirun's flag; use -n"),
+        ("--standalone -np=2 train.py", "-np is mpirun's flag; use -n"),
         ("-n gpu train.py", "auto, cpu or npu"),
         ("--nnodes 1:4 train.py", "torchrun"),
         ("--nnodes 2 --node-rank 2 train.py", "--node-rank=2"),
