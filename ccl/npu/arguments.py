@@ -55,6 +55,11 @@ def parse_dtype(dtype: DTypeLike | None) -> np.dtype[Any]:
     return parsed
 
 
+def is_extension_float(dtype: np.dtype[Any]) -> bool:
+    """Whether it is one of ml_dtypes' floats."""
+    return dtype.type.__module__ == "ml_dtypes" and "float" in dtype.name
+
+
 def is_number(value: object) -> bool:
     """Whether it is a Python or numpy scalar that can be an operand."""
     if isinstance(value, np.generic):

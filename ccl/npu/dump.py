@@ -12,8 +12,8 @@ import numpy as np
 
 from ccl.errors import ArgumentError
 from ccl.log import logger
+from ccl.npu.arguments import is_extension_float
 from ccl.npu.identity import IdKind, id_generator
-from ccl.npu.overflow import is_extension_float
 
 if TYPE_CHECKING:
     from ccl.npu.jobs import Run, Use

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
-from ccl.npu import jobs
+import numpy as np
+
+from ccl.npu import dump, jobs
 from ccl.npu.overflow import saturate
 from ccl.npu.runtime import DeviceLike, runtime
+from ccl.npu.storage import Array, DataPtr, Storage, Usage
 from ccl.npu.streams import Event, Stream
-
-if TYPE_CHECKING:
-    import numpy as np
-
-    from ccl.npu.storage import Array, DataPtr
-    from ccl.npu.tensors import Tensor
+from ccl.npu.tensors import Tensor
 
 
 def describe(tensor: Tensor) -> str:
@@ -58,8 +56,6 @@ def is_capturing() -> bool:
 
 def empty_on(device: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Tensor:
     """A tensor for a result."""
-    from ccl.npu.tensors import Tensor
-
     return Tensor(shape, dtype, device=device)
 
 
@@ -83,9 +79,6 @@ def inline_arrays(device: int, read: Tensor, written: Tensor | None) -> tuple[in
 
 def inline_layout() -> tuple[set[object], tuple[object, ...]]:
     """For doing that in C: a set that is empty if only devices need comparing, and the slots."""
-    from ccl.npu.storage import Storage, Usage
-    from ccl.npu.tensors import Tensor
-
     own = (vars(Tensor)[name] for name in ("_array", "_device", "_label", "_storage"))
     return runtime.hindrances, (*own, vars(Storage)["_usage"], vars(Usage)["version"])
 
@@ -191,9 +184,7 @@ class Flight:
 
     def _dump(self, *, outputs: bool) -> None:
         if self._dump_stem:
-            from ccl.npu.dump import save
-
-            save(self._dump_stem, self._uses, outputs=outputs)
+            dump.save(self._dump_stem, self._uses, outputs=outputs)
 
 
 def begin(

@@ -10,8 +10,8 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from ccl.errors import ArgumentError
 from ccl.npu import jobs, plans
-from ccl.npu.arguments import FLOAT32, is_number
-from ccl.npu.overflow import is_extension_float, saturate
+from ccl.npu.arguments import FLOAT32, is_extension_float, is_number
+from ccl.npu.overflow import saturate
 from ccl.npu.runtime import runtime
 from ccl.npu.storage import Array, address_of
 
@@ -47,7 +47,7 @@ def elementwise(op_type: str, *operands: Operand, out: Tensor | None = None) -> 
             "use the form that makes a new tensor"
         )
     output, device = out._array, runtime.device(out._device)
-    plan = plans.plan_for(op_type, output.size, (*dtypes, result_dtype))
+    plan = plans.plan_for(op_type, output.size, (*dtypes, result_dtype), runtime.plan_modes())
 
     def issue() -> jobs.Run:
         workspace = None

@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ccl.npu.arguments import is_extension_float
 from ccl.npu.runtime import runtime
 
 if TYPE_CHECKING:
     from ccl.npu.storage import Array
-
-
-def is_extension_float(dtype: np.dtype[Any]) -> bool:
-    """Whether it is one of ml_dtypes' floats."""
-    return dtype.type.__module__ == "ml_dtypes" and "float" in dtype.name
 
 
 def saturate(array: Array, device: int, workspace: Array | None = None) -> None:

@@ -5,16 +5,20 @@ from __future__ import annotations
 import functools
 import struct
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from ccl.log import TRACE, logger
 from ccl.npu.arguments import FLOAT32
-from ccl.npu.runtime import runtime
-from ccl.npu.storage import Array
 from ccl.npu.tiling import GRAPH_SUCCESS, OpTilingRegistry, TilingFunc, register_defaults
 from ccl.npu.tiling_context import ContextBuilder, TilingContext, TilingData, TilingError, Workspace
+
+if TYPE_CHECKING:
+    from ccl.npu.storage import Array
+
+Modes = tuple[str, bool, bool]
+"""The name of the SoC, whether it saturates, and whether it is deterministic."""
 
 UFUNCS: dict[str, np.ufunc] = {
     "Abs": np.absolute,
@@ -124,17 +128,19 @@ def default_tiling(context: TilingContext) -> int:
     return GRAPH_SUCCESS
 
 
-def plan_for(op_type: str, n_elements: int, dtypes: tuple[np.dtype[Any], ...]) -> Plan:
+def plan_for(
+    op_type: str, n_elements: int, dtypes: tuple[np.dtype[Any], ...], modes: Modes
+) -> Plan:
     """The plan for inputs and an output of those dtypes. Raises TilingError."""
-    modes = (runtime.soc.name, runtime.saturating, runtime.deterministic)
     return _make_plan(op_type, n_elements, dtypes, *modes, OpTilingRegistry._revision)
 
 
-def compile_plans(sizes: Iterable[int]) -> None:
+def compile_plans(sizes: Iterable[int], modes: Modes) -> None:
     """Plan every operator now, for float32 tensors with those element counts."""
     for n_elements in sizes:
         for op_type, ufunc in UFUNCS.items():
-            plan_for(op_type, n_elements, ufunc.resolve_dtypes((*[FLOAT32] * ufunc.nin, None)))
+            dtypes = ufunc.resolve_dtypes((*[FLOAT32] * ufunc.nin, None))
+            plan_for(op_type, n_elements, dtypes, modes)
 
 
 @functools.lru_cache(_MAX_PLANS)

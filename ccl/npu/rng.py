@@ -9,9 +9,8 @@ from numpy.typing import DTypeLike
 
 from ccl.errors import ArgumentError
 from ccl.npu import jobs
-from ccl.npu.arguments import ShapeLike, parse_dtype
+from ccl.npu.arguments import ShapeLike, is_extension_float, parse_dtype
 from ccl.npu.hardware import Device
-from ccl.npu.overflow import is_extension_float
 from ccl.npu.runtime import DeviceLike, runtime
 from ccl.npu.storage import Array
 from ccl.npu.tensors import Tensor

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from ccl.npu.hardware import Device
     from ccl.npu.jobs import Capture
     from ccl.npu.lanes import Lane
+    from ccl.npu.plans import Modes
 
 DeviceLike = SupportsIndex | str | None
 
@@ -150,6 +151,10 @@ class Runtime:
         """Read from the environment each time, until the start fixes it."""
         return len(self.devices or options.visible_devices())
 
+    def plan_modes(self) -> Modes:
+        """What an operator's plan depends on, besides its operands."""
+        return self.soc.name, self.saturating, self.deterministic
+
     def set_option(self, name: str, value: object) -> None:
         """Override a key of the config file."""
         parsed = options.parse_option(name, value)
@@ -200,7 +205,7 @@ class Runtime:
             if eager_device:
                 self._choose_overflow_mode(self.options)
             if self.options.compile_mode == "eager":
-                compile_plans(self.options.compile_sizes)
+                compile_plans(self.options.compile_sizes, self.plan_modes())
             _log_step("compile mode", self.options.compile_mode)
             if eager_device:
                 self._apply_determinism_and_timeout(self.options)
