@@ -17,7 +17,7 @@ Notes between two ranks must arrive in order. They may be late, and from some po
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from ccl.comm.notes import Note, Outcome, Proposal, Wish
+from ccl.comm.notes import Note, Outcome, Proposal, ShrinkWish
 from ccl.errors import Error, MismatchError, RankLostError, WaitTimeoutError, name_ranks
 
 _BEATS_PER_SILENCE = 8
@@ -43,7 +43,7 @@ class Attempt:
     """One call of `shrink` on one rank."""
 
     def __init__(
-        self, rank: int, size: int, ticket: int, wish: Wish, wants_final: bool, limits: Limits
+        self, rank: int, size: int, ticket: int, wish: ShrinkWish, wants_final: bool, limits: Limits
     ) -> None:
         self.rank, self.ticket, self.wish = rank, ticket, wish
         self.invited = wish.ranks(size)
@@ -197,7 +197,7 @@ class Attempt:
             self.outcome = Outcome(self.tickets(notes), error=_mismatch(wishes))
 
 
-def _mismatch(wishes: dict[int, Wish]) -> MismatchError:
+def _mismatch(wishes: dict[int, ShrinkWish]) -> MismatchError:
     arguments = {
         rank: {
             "exclude": wish.exclude if wish.exclude is None else [*wish.exclude],
@@ -237,7 +237,7 @@ class Agreement:
         self._told: Note | None = None
         self._beat_s = self._next_beat_at = 0.0
 
-    def begin(self, wish: Wish, limits: Limits, has_failed: bool) -> Attempt:
+    def begin(self, wish: ShrinkWish, limits: Limits, has_failed: bool) -> Attempt:
         """Call shrink, on a communicator that `has_failed` or not."""
         ticket, is_open = self._spent[self._rank] + 1, wish.exclude is None
         attempt = Attempt(self._rank, self._size, ticket, wish, has_failed or is_open, limits)

@@ -12,7 +12,7 @@ from ccl.errors import ArgumentError, Error, MismatchError, name_ranks
 from ccl.settings import MAX_RANKS
 
 
-class _Wish(NamedTuple):
+class _GrowWish(NamedTuple):
     unique_id: UniqueId | None = None
     refusal: str | None = None
 
@@ -28,9 +28,9 @@ def grow(parent: Core, nranks: Any, unique_id: Any, config: Config | None, timeo
     except ArgumentError as error:
         # Only one rank has the id to get wrong. Were it to skip the call, the parent would fail.
         refusal = f"rank {parent.rank}: grow: {error}"
-        Exchange(parent, "grow", _Wish(refusal=refusal), None, async_op=True)
+        Exchange(parent, "grow", _GrowWish(refusal=refusal), None, async_op=True)
         raise ArgumentError(refusal, [parent.rank]) from None
-    exchange = Exchange(parent, "grow", _Wish(own_id), timeout_s, async_op=True)
+    exchange = Exchange(parent, "grow", _GrowWish(own_id), timeout_s, async_op=True)
 
     def muster(child: Core) -> None:
         try:
@@ -74,7 +74,7 @@ def _checked_size(parent: Core, nranks: object) -> int:
         raise ArgumentError(f"{error}: it counts the {parent.size} present ranks too") from None
 
 
-def _the_id(wishes: list[_Wish]) -> UniqueId:
+def _the_id(wishes: list[_GrowWish]) -> UniqueId:
     for rank, wish in enumerate(wishes):
         if wish.refusal:
             raise ArgumentError(wish.refusal, [rank])

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from ccl.errors import Error, pack_error, unpack_error
 
 
-class Wish(NamedTuple):
+class ShrinkWish(NamedTuple):
     """The arguments of a call, which must be the same on all ranks."""
 
     exclude: tuple[int, ...] | None
@@ -38,7 +38,7 @@ class Proposal(NamedTuple):
 
 class Note(NamedTuple):
     ticket: int
-    wish: Wish
+    wish: ShrinkWish
     wants_final: bool
     leader: int
     dead: frozenset[int]
@@ -55,7 +55,7 @@ class Note(NamedTuple):
     @classmethod
     def unpack(cls, data: list[Any]) -> "Note":
         ticket, (exclude, settings), wants_final, leader, dead, silent, accepted, outcome = data
-        wish = Wish(None if exclude is None else tuple(exclude), settings)
+        wish = ShrinkWish(None if exclude is None else tuple(exclude), settings)
         accepted = accepted and Proposal(accepted[0], accepted[1], _unpack(accepted[2]))
         outcome = outcome and _unpack(outcome)
         dead, silent = frozenset(dead), frozenset(silent)

@@ -7,7 +7,7 @@ from typing import Any
 from ccl.comm import init_job
 from ccl.comm.agreement import Limits
 from ccl.comm.core import Core
-from ccl.comm.notes import Wish
+from ccl.comm.notes import ShrinkWish
 from ccl.comm.split import adopt
 from ccl.config import Config, checked_int, checked_timeout
 from ccl.errors import ArgumentError, RankLostError, UsageError, name_ranks
@@ -26,7 +26,7 @@ def shrink(parent: Core, exclude: object, config: Config | None, timeout: object
     if not hasattr(parent, "planner"):
         parent.raise_if_failed("Its ranks never met, so it cannot shrink; make a new one.")
     settings = init_job.check_config(parent.config if config is None else config)
-    wish = Wish(None if exclude is None else _checked_ranks(parent, exclude), settings.agreed)
+    wish = ShrinkWish(None if exclude is None else _checked_ranks(parent, exclude), settings.agreed)
     limits = _limits(
         settings.config, checked_timeout(timeout, f"rank {parent.rank}: shrink: timeout")
     )
@@ -45,7 +45,7 @@ def _limits(config: Config, timeout_s: float | None) -> Limits:
     return Limits(min(patience_s, longest_s), patience_s)
 
 
-def _agree(child: Core, parent: Core, wish: Wish, limits: Limits) -> None:
+def _agree(child: Core, parent: Core, wish: ShrinkWish, limits: Limits) -> None:
     attempt = parent.survivors.agree(wish, limits, child.abort)
     assert attempt.outcome
     if attempt.outcome.error:

@@ -13,7 +13,7 @@ from ccl.errors import ArgumentError, MismatchError, name_ranks
 _LIMIT = (1 << 63) - 1
 
 
-class _Wish(NamedTuple):
+class _SplitWish(NamedTuple):
     color: int | None
     key: int
     agreed: dict[str, object]
@@ -37,7 +37,7 @@ def split(
         settings = init_job.check_config(parent.config if config is None else config)
         key = checked_int(key, "key", -_LIMIT, _LIMIT)
         timeout_s = checked_timeout(timeout)
-        wish = _Wish(_checked_color(color), key, settings.agreed)
+        wish = _SplitWish(_checked_color(color), key, settings.agreed)
     is_async = wish.color is not None and not settings.config.blocking
     exchange = Exchange(parent, "split", wish, timeout_s, async_op=is_async)
     if wish.color is None:

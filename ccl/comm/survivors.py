@@ -13,7 +13,7 @@ from ccl.abort import POLL_INTERVAL_S, AbortFlag
 from ccl.bootstrap.control.probe import known_ended
 from ccl.comm.agreement import Agreement, Attempt, Limits
 from ccl.comm.group import check_not_awaiting_group
-from ccl.comm.notes import Note, Wish
+from ccl.comm.notes import Note, ShrinkWish
 from ccl.errors import AbortedError, Error, UsageError, name_ranks, pack_error, unpack_error
 from ccl.log import logger
 
@@ -99,7 +99,7 @@ class Survivors:
 
     # ---- Shrinking ----
 
-    def agree(self, wish: Wish, limits: Limits, abort: AbortFlag) -> Attempt:
+    def agree(self, wish: ShrinkWish, limits: Limits, abort: AbortFlag) -> Attempt:
         """Make one call, and return it once it has an outcome."""
         gone: set[int] = set()
         self._tell_of_losses(gone)
