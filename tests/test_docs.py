@@ -45,7 +45,8 @@ def test_the_table_of_settings_has_every_field_and_variable():
     table = (PROJECT / "docs/settings.md").read_text().split("|---|---|---|---|\n")[1]
     rows = [line.replace("`", "").split("|")[1:4] for line in table.split("\n\n")[0].splitlines()]
     rows = [[cell.strip() for cell in row] for row in rows]
-    assert sorted(variable for _, variable, _ in rows if variable) == sorted(settings.VARIABLES)
+    variables = [*settings.VARIABLES, "ASCEND_RT_VISIBLE_DEVICES"]
+    assert sorted(variable for _, variable, _ in rows if variable) == sorted(variables)
     defaults = {field.rstrip("*"): ast.literal_eval(default) for field, _, default in rows if field}
     assert defaults == dataclasses.asdict(ccl.Config())
     for field, variable, _ in rows:
