@@ -1,6 +1,8 @@
 """The manual's code runs, and its tables agree with the code.
 
 A python block is run if the line above it is `<!-- runs -->` or `<!-- runs on N ranks -->`.
+One that cannot run alone is marked `<!-- fragment -->`. Those of plugins.md need no mark: they make
+up one package, which tests/plugins runs.
 """
 
 import ast
@@ -20,6 +22,7 @@ from ccl.comm.init_job import check_config
 PROJECT = Path(__file__).parents[1]
 PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^<!-- runs(?: on (\d+) ranks?)? -->\n```python\n(.*?)^```", re.M | re.S)
+FRAGMENT = re.compile(r"^<!-- fragment -->\n```python\n", re.M)
 
 
 def blocks():
@@ -35,10 +38,12 @@ def test_a_marked_block_runs(nranks, code, tmp_path):
     subprocess.run([sys.executable, *launcher, "block.py"], cwd=tmp_path, check=True)
 
 
-def test_no_mark_is_misspelt_or_misplaced():
-    for page in PAGES:
-        text = page.read_text()
-        assert len(re.findall(r"^<!-- *run", text, re.M)) == len(BLOCK.findall(text)), page
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_block_runs_or_is_marked_as_a_fragment(page):
+    rest = FRAGMENT.sub("", BLOCK.sub("", page.read_text()))
+    assert not re.findall(r"^<!-- *(?:run|fragment).*", rest, re.M), "misspelt or misplaced"
+    if page.name != "plugins.md":
+        assert not re.findall(r"^ *``` *py.*\n.*", rest, re.M | re.I), "these have no mark"
 
 
 def test_the_table_of_settings_has_every_field_and_variable():
