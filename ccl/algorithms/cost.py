@@ -18,7 +18,7 @@ from ccl.algorithms.schedule import Copy, From, Recv, Schedule, Send, Step
 from ccl.algorithms.topology import Topology
 
 
-class Link(NamedTuple):
+class LinkFigures(NamedTuple):
     """One kind of link: a small message's time one way, and a long stream's 10^9 bytes a second."""
 
     latency_us: float
@@ -28,10 +28,10 @@ class Link(NamedTuple):
 class Figures(NamedTuple):
     """All that the model knows of the hardware."""
 
-    shm: Link = Link(0.3, 10.0)
-    tcp: Link = Link(6.0, 4.0)
+    shm: LinkFigures = LinkFigures(0.3, 10.0)
+    tcp: LinkFigures = LinkFigures(6.0, 4.0)
     """TCP within a host. Also what a network message costs the processor at each end."""
-    network: Link = Link(30.0, 3.0)
+    network: LinkFigures = LinkFigures(30.0, 3.0)
     """Between hosts. The ranks of a host share this bandwidth, in each direction."""
     copy_gb_s: float = 20.0
     """Copying or reducing within a rank."""
@@ -210,7 +210,7 @@ def _load(
     outward: Sequence[tuple[bool, int]],
     inward: Sequence[tuple[bool, int]],
     n_copied: int,
-    inside: Link,
+    inside: LinkFigures,
     figures: Figures,
 ) -> _Load:
     """Each entry of `outward` and `inward` is a peer: whether it is local, and how many chunks."""

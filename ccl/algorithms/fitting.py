@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ccl.algorithms import catalog
-from ccl.algorithms.cost import Figures, Link
+from ccl.algorithms.cost import Figures, LinkFigures
 from ccl.algorithms.model import Model
 from ccl.algorithms.topology import Topology
 from ccl.algorithms.tuning_file import Rule
@@ -92,5 +92,5 @@ def find_rules(timings: Timings) -> dict[str, tuple[Rule, ...]]:
 
 
 def _figures(numbers: Sequence[float]) -> Figures:
-    shm, tcp, network = (Link(*numbers[first : first + 2]) for first in (0, 2, 4))
+    shm, tcp, network = (LinkFigures(*numbers[first : first + 2]) for first in (0, 2, 4))
     return Figures(shm, tcp, network, copy_gb_s=numbers[6], switch_us=numbers[7])

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ccl.algorithms import catalog
 from ccl.algorithms.collectives import collective_named
-from ccl.algorithms.cost import Figures, Link
+from ccl.algorithms.cost import Figures, LinkFigures
 from ccl.algorithms.topology import Topology
 from ccl.errors import ArgumentError
 
@@ -21,7 +21,7 @@ _LINK_KINDS = ("shm", "tcp", "network")
 _RATES = ("copy_gb_s", "switch_us")
 
 
-class Shape(NamedTuple):
+class Cluster(NamedTuple):
     """What must be the same for measurements to carry over."""
 
     ranks_per_host: tuple[int, ...]
@@ -29,7 +29,7 @@ class Shape(NamedTuple):
     network_only: bool = False
 
     @classmethod
-    def of(cls, topology: Topology) -> "Shape":
+    def of(cls, topology: Topology) -> "Cluster":
         return cls(tuple(sorted(map(len, topology.hosts), reverse=True)), topology.network_only)
 
     def __str__(self) -> str:
@@ -50,7 +50,7 @@ class Rule(NamedTuple):
 class Tuning(NamedTuple):
     """The contents of a tuning file. What no rule covers is left to the model, with `figures`."""
 
-    shape: Shape
+    cluster: Cluster
     figures: Figures
     rules: Mapping[str, Sequence[Rule]]
     """By collective, in rising order of size."""
@@ -62,12 +62,12 @@ class Tuning(NamedTuple):
         return None
 
     def fits(self, topology: Topology) -> bool:
-        return self.shape == Shape.of(topology)
+        return self.cluster == Cluster.of(topology)
 
     def misfit(self, what: str, topology: Topology) -> ArgumentError:
         return ArgumentError(
-            f"{what} is for another cluster: it was measured on {self.shape}, and this "
-            f"communicator has {Shape.of(topology)}; run `ccl tune` here, or do without it"
+            f"{what} is for another cluster: it was measured on {self.cluster}, and this "
+            f"communicator has {Cluster.of(topology)}; run `ccl tune` here, or do without it"
         )
 
     def digest(self) -> str:
@@ -122,7 +122,7 @@ def _encode(tuning: Tuning) -> dict[str, object]:
     return {
         "format": FORMAT,
         "version": VERSION,
-        "cluster": tuning.shape._asdict(),
+        "cluster": tuning.cluster._asdict(),
         "figures": {kind: getattr(figures, kind)._asdict() for kind in _LINK_KINDS}
         | {name: getattr(figures, name) for name in _RATES},
         "algorithms": {
@@ -154,7 +154,9 @@ def _decode(document: object, what: str) -> Tuning:
         for text, entries in _table(document.get("algorithms", {}), "algorithms").items():
             collective = collective_named(text, what)
             rules[collective] = _rules(entries, collective, what)
-        return Tuning(_shape(document.get("cluster")), _figures(document.get("figures", {})), rules)
+        return Tuning(
+            _cluster(document.get("cluster")), _figures(document.get("figures", {})), rules
+        )
     except _DamageError as damage:
         raise _damaged(what, damage) from None
 
@@ -167,13 +169,13 @@ def _table(value: object, where: str, keys: Sequence[str] | None = None) -> dict
     return value
 
 
-def _shape(value: object) -> Shape:
-    table = _table(value, "cluster", Shape._fields)
+def _cluster(value: object) -> Cluster:
+    table = _table(value, "cluster", Cluster._fields)
     match table.get("ranks_per_host"), table.get("network_only", False):
         case [*counts], bool(network_only) if counts and all(
             type(count) is int and count > 0 for count in counts
         ):
-            return Shape(tuple(sorted(counts, reverse=True)), network_only)
+            return Cluster(tuple(sorted(counts, reverse=True)), network_only)
     raise _DamageError(
         "cluster needs ranks_per_host, a list of counts above 0, and network_only, true or false"
     )
@@ -185,9 +187,11 @@ def _figures(value: object) -> Figures:
         if name in _RATES:
             changes[name] = _positive(entry, f"figures.{name}")
         else:
-            table = _table(entry, f"figures.{name}", Link._fields)
-            numbers = (_positive(table.get(key), f"figures.{name}.{key}") for key in Link._fields)
-            changes[name] = Link(*numbers)
+            table = _table(entry, f"figures.{name}", LinkFigures._fields)
+            numbers = (
+                _positive(table.get(key), f"figures.{name}.{key}") for key in LinkFigures._fields
+            )
+            changes[name] = LinkFigures(*numbers)
     return Figures(**changes)
 
 

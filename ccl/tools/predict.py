@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from ccl import settings
 from ccl.algorithms import Topology, catalog
 from ccl.algorithms.collectives import collective_named
-from ccl.algorithms.cost import Figures, Link
+from ccl.algorithms.cost import Figures, LinkFigures
 from ccl.algorithms.model import Demands, Model
 from ccl.algorithms.tuning_file import read_tuning
 from ccl.config import checked_int
@@ -29,10 +29,10 @@ _LINK_KINDS = {"shm": "inside a host", "tcp": "TCP inside a host", "network": "b
 
 # Eight devices in a full mesh. HCCS is quoted at 56 GB/s a link, taken here as 28 each way. The
 # latencies and the 200 Gbit/s network port on each device are assumptions.
-_HCCS = Link(2.0, 28.0)
+_HCCS = LinkFigures(2.0, 28.0)
 _PRESETS = {
     "default": Figures(),
-    "ascend-910b": Figures(_HCCS, _HCCS, Link(10.0, 25.0), copy_gb_s=800.0, mesh=True),
+    "ascend-910b": Figures(_HCCS, _HCCS, LinkFigures(10.0, 25.0), copy_gb_s=800.0, mesh=True),
 }
 
 
@@ -115,7 +115,7 @@ def _figures(arguments: argparse.Namespace) -> Figures:
     else:
         figures = read_tuning(arguments.tuning).figures
     shm, tcp, network = (
-        Link(
+        LinkFigures(
             getattr(arguments, f"{kind}_latency") or getattr(figures, kind).latency_us,
             getattr(arguments, f"{kind}_bandwidth") or getattr(figures, kind).bandwidth_gb_s,
         )

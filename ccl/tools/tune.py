@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import ccl
 from ccl import settings
 from ccl.algorithms.collectives import COLLECTIVES, collective_named
-from ccl.algorithms.tuning_file import Shape, Tuning, write_tuning
+from ccl.algorithms.tuning_file import Cluster, Tuning, write_tuning
 from ccl.config import checked_int
 from ccl.errors import ArgumentError
 from ccl.tools import text
@@ -105,7 +105,7 @@ def _tune(comm: "ccl.Communicator", order: _Order) -> str | None:
     if comm.rank:
         return None
     figures = fitting.fit_figures(timings, topology)
-    tuning = Tuning(Shape.of(topology), figures, fitting.find_rules(timings))
+    tuning = Tuning(Cluster.of(topology), figures, fitting.find_rules(timings))
     write_tuning(order.output, tuning)
     return "\n".join(_report(tuning, timings, topology, order.output))
 
@@ -120,7 +120,7 @@ def _report(
         for collective, rules in tuning.rules.items()
         for limit, algorithm in rules
     ]
-    yield f"Measured on {tuning.shape}:\n\n{text.table(rows, '<<')}\n"
+    yield f"Measured on {tuning.cluster}:\n\n{text.table(rows, '<<')}\n"
     spans_hosts = len(topology.hosts) > 1
     in_use = {
         "shm": len(topology.hosts) < topology.size and not topology.network_only,

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from ccl.algorithms.cost import Figures, Link
-from ccl.algorithms.tuning_file import Shape, Tuning, write_tuning
+from ccl.algorithms.cost import Figures, LinkFigures
+from ccl.algorithms.tuning_file import Cluster, Tuning, write_tuning
 from ccl.tools.main import main
 
 
@@ -57,7 +57,7 @@ def test_predict_says_that_it_is_a_model(run):
 
 
 def test_predict_takes_link_speeds_from_flags_or_a_file(run, tmp_path):
-    write_tuning(tmp_path / "t", Tuning(Shape((1,)), Figures(network=Link(1000, 3)), {}))
+    write_tuning(tmp_path / "t", Tuning(Cluster((1,)), Figures(network=LinkFigures(1000, 3)), {}))
     line = "predict --hosts 4 --ranks-per-host 2 --sizes 8 --json"
     text = run(f"{line} --network-latency 1000")
     assert run(f"{line} --tuning {tmp_path / 't'}") == text

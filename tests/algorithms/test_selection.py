@@ -6,7 +6,7 @@ import pytest
 from ccl.algorithms import Topology
 from ccl.algorithms.catalog import BUILT_IN, find
 from ccl.algorithms.collectives import COLLECTIVES, chunk_counts
-from ccl.algorithms.cost import Figures, Link, profile
+from ccl.algorithms.cost import Figures, LinkFigures, profile
 from ccl.algorithms.model import MAX_TILED_BYTES, Model
 from ccl.algorithms.selection import Selector, check_settings
 from ccl.errors import ArgumentError
@@ -55,7 +55,7 @@ def test_model_gives_the_textbook_times_where_the_network_is_all_that_counts():
     def time_us(collective, name, nbytes, network):
         return modelled_us(collective, name, blocks(16, 1), nbytes, network=network)
 
-    far, thin = Link(1e5, 3), Link(30, 1e-3)  # The second takes 1 us for a byte.
+    far, thin = LinkFigures(1e5, 3), LinkFigures(30, 1e-3)  # The second takes 1 us for a byte.
     for collective, name, n_flights, buffers in [
         ("all_reduce", "ring", 30, 30 / 16),
         ("all_reduce", "halving_doubling", 8, 30 / 16),
@@ -71,7 +71,7 @@ def test_model_gives_the_textbook_times_where_the_network_is_all_that_counts():
 
 
 def test_model_knows_that_a_ring_meets_the_network_only_between_hosts():
-    time_us = modelled_us("all_reduce", "ring", blocks(8, 8), 0, network=Link(1e5, 3))
+    time_us = modelled_us("all_reduce", "ring", blocks(8, 8), 0, network=LinkFigures(1e5, 3))
     assert time_us == pytest.approx(2 * 63 / 8 * 1e5, rel=0.01)
 
 
@@ -79,7 +79,7 @@ def test_model_knows_that_ranks_share_a_port_unless_on_a_mesh():
     def time_us(**figures):
         return modelled_us("all_to_all", "direct", blocks(2, 4), MIB, **figures)
 
-    thin = Link(30, 1e-3)
+    thin = LinkFigures(30, 1e-3)
     assert time_us(network=thin) == pytest.approx(4 * time_us(network=thin, mesh=True), rel=0.01)
 
 

@@ -3,15 +3,15 @@ import json
 import pytest
 
 from ccl.algorithms import Topology
-from ccl.algorithms.cost import Figures, Link
+from ccl.algorithms.cost import Figures, LinkFigures
 from ccl.algorithms.selection import Selector, check_settings
-from ccl.algorithms.tuning_file import Rule, Shape, Tuning, read_tuning, write_tuning
+from ccl.algorithms.tuning_file import Cluster, Rule, Tuning, read_tuning, write_tuning
 from ccl.errors import ArgumentError
 
 TOPOLOGY = Topology("abb")
 TUNING = Tuning(
-    Shape.of(TOPOLOGY),
-    Figures(network=Link(1e6, 1.0)),
+    Cluster.of(TOPOLOGY),
+    Figures(network=LinkFigures(1e6, 1.0)),
     {"all_reduce": (Rule(1024, "star"), Rule(None, "ring")), "gather": (Rule(8, "tree"),)},
 )
 

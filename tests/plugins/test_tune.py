@@ -7,8 +7,8 @@ import pytest
 
 from ccl.algorithms import Topology, fitting
 from ccl.algorithms.collectives import COLLECTIVES
-from ccl.algorithms.cost import Figures, Link
-from ccl.algorithms.tuning_file import Rule, Shape, read_tuning
+from ccl.algorithms.cost import Figures, LinkFigures
+from ccl.algorithms.tuning_file import Cluster, Rule, read_tuning
 from ccl.tools import contest
 from ccl.tools.main import main
 from support.threads import on_threads
@@ -30,7 +30,7 @@ def test_writes_a_file_that_a_communicator_takes(line, collectives, tmp_path, mo
         output = subprocess.check_output([*command, "--max-bytes", "256", "-o", path], text=True)
     assert output.count(f"Wrote {path}") == 1
     tuning = read_tuning(path)
-    assert tuning.shape == Shape((2,)) and set(tuning.rules) == collectives
+    assert tuning.cluster == Cluster((2,)) and set(tuning.rules) == collectives
     assert tuning.figures.shm != Figures().shm and tuning.figures.network == Figures().network
     assert on_threads(lambda comm: comm.all_reduce(comm.rank + 1), 2, tuner=path) == [3, 3]
 
@@ -54,7 +54,7 @@ def test_bad_input(line, message, capsys, tmp_path, monkeypatch):
 
 
 def test_the_fit_finds_a_far_and_slow_network():
-    topology, truth = Topology("aabbcc"), Figures(network=Link(1000.0, 0.1))
+    topology, truth = Topology("aabbcc"), Figures(network=LinkFigures(1000.0, 0.1))
     names = dict.fromkeys(contest.entrants("all_reduce", topology), 0.0)
     cells = {("all_reduce", nbytes): names for nbytes in (8, 1 << 16, 1 << 22)}
     found = fitting.fit_figures(fitting.predict(cells, topology, truth), topology)
