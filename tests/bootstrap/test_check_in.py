@@ -24,7 +24,8 @@ from ccl.bootstrap.connection import Connection
 from ccl.bootstrap.ids import computed_id, id_from_comm_id
 from ccl.bootstrap.root import Root
 from ccl.bootstrap.unique_id import Hosting, derive_id, fields_of
-from support.rendezvous import DEADLINE_S, ThreadRank, free_port, meet
+from support.launching import unused_port
+from support.rendezvous import DEADLINE_S, ThreadRank, meet
 
 
 @pytest.fixture
@@ -72,7 +73,9 @@ def test_a_mismatch_fails_all_and_late_comers(root, rank, nranks, agreed, words)
     assert all(word in message for word in words), message
 
 
-def test_missing_ranks_are_named_in_a_warning_and_at_the_timeout(root, await_warning):
+def test_missing_ranks_are_named_in_a_warning_and_at_the_timeout(
+    root, await_warning, welcome_first
+):
     uid = root.new_id()
     patient = ThreadRank(uid, 0, 6)
     await_warning("ranks 1-5 of 6")
@@ -83,7 +86,7 @@ def test_missing_ranks_are_named_in_a_warning_and_at_the_timeout(root, await_war
         assert "ranks 1, 3-5" in str(error)
 
 
-def test_an_abort_reaches_the_others(root, await_warning):
+def test_an_abort_reaches_the_others(root, await_warning, patient_goodbye):
     uid = root.new_id()
     other = ThreadRank(uid, 0, 3)
     quitter = ThreadRank(uid, 1, 3)
@@ -95,13 +98,13 @@ def test_an_abort_reaches_the_others(root, await_warning):
 
 
 def test_an_abort_ends_the_wait_for_a_late_root(await_warning):
-    rank = ThreadRank(id_from_comm_id(f"127.0.0.1:{free_port()}"), 1, 2)
+    rank = ThreadRank(id_from_comm_id(f"127.0.0.1:{unused_port()}"), 1, 2)
     await_warning("rank 0's root")
     rank.abort.set(AbortedError("enough"))
     rank.failure(AbortedError)
 
 
-def test_a_failure_before_check_in_reaches_the_others(root):
+def test_a_failure_before_check_in_reaches_the_others(root, patient_goodbye):
     uid = root.new_id()
     withdraw(uid, 1, 2, ArgumentError("no such tuner"))
     error = ThreadRank(uid, 0, 2).failure(AbortedError)
@@ -109,7 +112,7 @@ def test_a_failure_before_check_in_reaches_the_others(root):
     assert "ArgumentError: no such tuner" in str(error)
 
 
-def test_an_oversize_entry_is_refused_and_the_others_learn_why(root):
+def test_an_oversize_entry_is_refused_and_the_others_learn_why(root, patient_goodbye):
     uid = root.new_id()
     other = ThreadRank(uid, 0, 2)
     entry = {"pad": bytes(protocol.MAX_ENTRY_BYTES)}
@@ -130,7 +133,7 @@ def test_a_closed_root(root, await_warning):
 
 
 def test_comm_id_gives_a_new_id_for_each_call_and_rank_0_may_be_late(monkeypatch, await_warning):
-    monkeypatch.setenv("CCL_COMM_ID", f"localhost:{free_port()}")
+    monkeypatch.setenv("CCL_COMM_ID", f"localhost:{unused_port()}")
     first, second = get_unique_id(), get_unique_id()
     early = ThreadRank(first, 1, 2)
     await_warning("rank 0's root")
@@ -139,12 +142,12 @@ def test_comm_id_gives_a_new_id_for_each_call_and_rank_0_may_be_late(monkeypatch
 
 
 def test_a_rank_0_that_never_comes_is_named():
-    uid = id_from_comm_id(f"127.0.0.1:{free_port()}")
+    uid = id_from_comm_id(f"127.0.0.1:{unused_port()}")
     assert ThreadRank(uid, 1, 2, timeout_s=0.1).failure(WaitTimeoutError).ranks == (0,)
 
 
 def test_a_launcher_may_host_a_computed_id_but_the_token_must_match(monkeypatch):
-    address = Address("127.0.0.1", free_port())
+    address = Address("127.0.0.1", unused_port())
     uid = computed_id(address, "job", Hosting.LAUNCHER)
     early = ThreadRank(uid, 0, 2)
     with Root.serving(uid):

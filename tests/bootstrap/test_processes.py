@@ -1,5 +1,6 @@
 """The rendezvous among real processes that die, stop, fork and run out of descriptors."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -10,8 +11,10 @@ import pytest
 from ccl import RankLostError, TransportError, UniqueId, WaitTimeoutError, get_unique_id
 from ccl.bootstrap import checkin
 from ccl.bootstrap.checkin import withdraw
+from ccl.bootstrap.connection import State
 from ccl.bootstrap.ids import id_from_comm_id, one_host_id
-from support.rendezvous import ProcessRank, ThreadRank, free_port
+from support.launching import unused_port
+from support.rendezvous import DEADLINE_S, ProcessRank, ThreadRank
 
 PRELUDE = """
 import os, resource, socket
@@ -29,6 +32,11 @@ def run(code, prefix=()):
     result = subprocess.run(command, capture_output=True, text=True, timeout=100)
     assert (result.returncode, result.stderr) == (0, ""), result.stderr
     return result.stdout
+
+
+def stop(process):
+    process.send_signal(signal.SIGSTOP)
+    os.waitid(os.P_PID, process.pid, os.WSTOPPED)
 
 
 @pytest.fixture
@@ -58,7 +66,7 @@ def test_a_killed_rank_is_named_though_its_forked_child_lives(unix, tmp_path):
 def test_the_death_of_the_rank_with_the_root_names_it(kind, host_rank, tmp_path, await_warning):
     uid = {
         "own": "make",
-        "comm id": str(id_from_comm_id(f"127.0.0.1:{free_port()}")),
+        "comm id": str(id_from_comm_id(f"127.0.0.1:{unused_port()}")),
         "one host": str(one_host_id(str(tmp_path))),
     }[kind]
     with ProcessRank(uid=uid, rank=host_rank, nranks=4, announce=True, fork=True) as host:
@@ -71,12 +79,21 @@ def test_the_death_of_the_rank_with_the_root_names_it(kind, host_rank, tmp_path,
 
 
 def test_a_root_that_is_no_rank_stops_and_dies(monkeypatch, await_warning):
+    dial = checkin._Visit._dial
+
+    def dial_until_connected(*args):  # A timeout that expires sooner says that nothing answers.
+        connection = dial(*args)
+        while connection.state is State.DIALING:
+            connection.poll()
+        return connection
+
+    monkeypatch.setattr(checkin._Visit, "_dial", dial_until_connected)
     monkeypatch.setattr(checkin, "ANSWER_S", 0.05)
     with ProcessRank(uid="make") as host:
         uid = UniqueId(host.report())
         waiting = ThreadRank(uid, 0, 3)
         await_warning("to check in")
-        host.send_signal(signal.SIGSTOP)
+        stop(host)
         await_warning("is it stopped?")
         late = ThreadRank(uid, 1, 3, timeout_s=0.1)
         assert "is it stopped" in str(late.failure(WaitTimeoutError))
@@ -91,7 +108,7 @@ def test_rank_0_may_exit_at_once_and_a_stopped_rank_is_only_slow(tmp_path):
         ProcessRank(uid=str(uid), rank=1, nranks=nranks, announce=True) as slow,
     ):
         assert slow.report() == "waiting"
-        slow.send_signal(signal.SIGSTOP)
+        stop(slow)
         ranks = [ThreadRank(uid, rank, nranks) for rank in range(2, nranks)]
         assert {len(rank.table()) for rank in ranks} == {nranks}
         assert host.wait() == 0
@@ -99,9 +116,11 @@ def test_rank_0_may_exit_at_once_and_a_stopped_rank_is_only_slow(tmp_path):
         assert slow.report() == host.report()
 
 
-def test_a_rank_0_that_failed_stays_for_late_comers(tmp_path):
+def test_a_rank_0_that_failed_stays_for_late_comers(tmp_path, patient_goodbye):
     uid = one_host_id(str(tmp_path))
-    with ProcessRank(uid=str(uid), rank=0, nranks=3, announce=True) as host:
+    with ProcessRank(
+        uid=str(uid), rank=0, nranks=3, announce=True, late_comer_s=DEADLINE_S
+    ) as host:
         assert host.report() == "waiting"
         withdraw(uid, 1, 3, ValueError("no data"))
         assert "no data" in host.report()

@@ -118,8 +118,10 @@ def test_a_busy_rank_is_awaited_and_a_stopped_one_is_left_out():
 
 def test_a_member_that_dies_in_a_grow_ends_it_at_once():
     def work(comm):
+        from ccl.bootstrap import checkin
         from ccl.comm import init_job
 
+        checkin.WITHDRAW_S = checkin._GOODBYE_S = 30  # The newcomer hears only through the root.
         unique_id = comm.broadcast_object(ccl.get_unique_id() if comm.rank == 0 else None)
         if comm.rank == 1:
             init_job.check_in = lambda *_: die()

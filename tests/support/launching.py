@@ -1,5 +1,6 @@
 """Running `ccl run` and other launchers as a user would."""
 
+import atexit
 import contextlib
 import os
 import socket
@@ -9,6 +10,9 @@ import textwrap
 from typing import NamedTuple
 
 CCL_RUN = (sys.executable, "-P", "-m", "ccl", "run")
+
+_port_holders = contextlib.ExitStack()
+atexit.register(_port_holders.close)
 
 
 class Result(NamedTuple):
@@ -69,6 +73,11 @@ def write_script(folder, text, name="job.py"):
 
 
 def unused_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """A port that refuses connections until a listener with SO_REUSEADDR takes it.
+
+    It stays bound until this process ends, so that the kernel gives it to nobody else.
+    """
+    holder = _port_holders.enter_context(socket.socket())
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return holder.getsockname()[1]

@@ -4,7 +4,6 @@ import contextlib
 import json
 import logging
 import os
-import socket
 import subprocess
 import sys
 import threading
@@ -12,7 +11,7 @@ import time
 from concurrent.futures import Future
 
 from ccl.abort import AbortFlag
-from ccl.bootstrap import checkin
+from ccl.bootstrap import checkin, registry
 from ccl.bootstrap.checkin import check_in
 from ccl.bootstrap.environment import discover
 from ccl.bootstrap.ids import get_unique_id
@@ -56,11 +55,6 @@ def meet(uid, nranks):
     assert all(table == first for table in others)
     assert [entry["rank"] for entry in first] == list(range(nranks))
     return first
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def wait_until(condition):
@@ -113,7 +107,18 @@ def report_when_waiting(fork):
     logging.getLogger("ccl").addHandler(Handler())
 
 
-def main(uid=None, rank=None, nranks=None, announce=False, fork=False, entry_bytes=0, rounds=1):
+def main(
+    uid=None,
+    rank=None,
+    nranks=None,
+    announce=False,
+    fork=False,
+    entry_bytes=0,
+    rounds=1,
+    late_comer_s=None,
+):
+    if late_comer_s:
+        registry.LATE_COMER_S = late_comer_s
     if announce:
         report_when_waiting(fork)
     if uid == "make":
