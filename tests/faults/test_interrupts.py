@@ -122,6 +122,7 @@ def test_ending_init(way):
             me.post("over")
             me.meet()
             return error
+        checkin._GOODBYE_S = 30  # Long enough for a handshake with a root that is short of CPU.
         if way == "ctrl-c":
             make_request = checkin._Visit._request
             checkin._Visit._request = lambda *args: (press_ctrl_c(), make_request(*args))[1]
@@ -162,7 +163,9 @@ def test_a_signal_handler_may_return_or_abort_but_makes_no_call(placement):
         comm.barrier()
         if me.rank:
             me.expect("handled")
-            return comm.all_reduce(values(1, 1000)), caught(comm.recv, np.zeros(1), 0)
+            total = comm.all_reduce(values(1, 1000))
+            me.meet()
+            return total, caught(comm.recv, np.zeros(1), 0)
 
         def try_calls(*_):
             refusals.extend([caught(comm.barrier), caught(comm.all_reduce, 1), caught(comm.close)])
@@ -175,6 +178,7 @@ def test_a_signal_handler_may_return_or_abort_but_makes_no_call(placement):
         assert len(refusals) == 3
         for error in refusals:
             check(error, ccl.UsageError, [], "signal handler")
+        me.meet()  # Or the abort might find rank 1 still in the all_reduce.
         once_stalled(comm, lambda: me.signal(0, signal.SIGUSR2))
         return total, caught(comm.barrier)
 

@@ -155,6 +155,7 @@ def test_limits_are_refused_at_once():
         objects.MAX_OBJECT_BYTES = 1000
         check(caught(comm.all_gather_object, bytes(1000)), ccl.ArgumentError, None, "limit is 1000")
         comm.barrier()
+        me.meet()  # Or the abort might find rank 1 still in the barrier.
         if me.rank == 0:  # A reason of any length and encoding still reaches the others.
             comm.abort("\udcff" + "é" * (2 << 20))
         return until(lambda: comm.error).ranks

@@ -11,13 +11,18 @@ import numpy as np
 import pytest
 
 import ccl
-from ccl.comm import methods
+from ccl.comm import methods, overdue
 from ccl.comm.position import position_of
 from ccl.engine import _engine as native
-from support.faults import caught, check, once_stalled, run, until
+from support.faults import DEADLINE_S, caught, check, once_stalled, run, until
 from support.ranks import PLACEMENTS, values
 
 everywhere = pytest.mark.parametrize("placement", PLACEMENTS)
+
+
+def await_every_answer():
+    """Where no rank is stopped: one that is short of CPU is not to be reported as silent."""
+    overdue._SURVEY_S = DEADLINE_S
 
 
 @everywhere
@@ -56,6 +61,8 @@ def test_past_the_timeout_the_late_rank_is_named_with_its_last_call(placement, l
             return caught(comm.barrier)
         if late == "stopped":
             me.signal(2, signal.SIGSTOP)
+        else:
+            await_every_answer()
         error = caught(comm.barrier, timeout=0.5 if me.rank == 0 else None)
         comm.close()
         me.post(f"failed-{me.rank}")
@@ -94,6 +101,7 @@ def test_a_busy_rank_says_which_line_it_is_on():
     def job(me):
         comm, woken = me.join(), threading.Event()
         if me.rank == 0:
+            await_every_answer()
             me.expect("asleep")
             error = caught(comm.barrier, timeout=0.1)  # Before any routine question.
             me.post("failed")
@@ -120,6 +128,7 @@ def test_a_receive_with_the_wrong_tag_is_shown_the_send():
             comm.send(np.zeros(3), 1, tag=5)
             me.meet()
             return until(lambda: comm.error)
+        await_every_answer()
         comm.recv(np.zeros(2), 0, tag=4)
         me.meet()
         return caught(comm.recv, np.zeros(3), 0, tag=6, timeout=0.2)

@@ -113,6 +113,7 @@ def ctrl_c_inside_backward():
         group = group_on(n_hosts, rank)
         model = DistributedDataParallel(network(), process_group=group)
         loss, comm = model(batch(0, rank)).sum(), ccl.torch.communicator(group)
+        dist.barrier()  # Or the interrupt might find rank 1 still setting up its model.
         if rank:
             comm._core.abort.wait(DEADLINE_S)
             assert isinstance(comm.error, ccl.AbortedError) and comm.error.ranks == (0,)
@@ -166,6 +167,7 @@ def timeouts():
     def job(rank):
         brief, patient = dist.new_group(timeout=timedelta(seconds=40)), dist.new_group()
         assert ccl.torch.communicator(brief).config.timeout == 40
+        dist.barrier()  # Or the timeout might find rank 1 still making the group.
         if rank == 0:
             with pytest.raises(ccl.WaitTimeoutError) as caught:
                 dist.barrier(patient, timeout=timedelta(seconds=0.2))
@@ -180,6 +182,7 @@ def set_timeout_holds_for_later_calls():
     def job(rank):
         groups = dist.new_group(), dist.new_group()
         calls = dist.barrier, lambda group: dist.recv(torch.ones(1), 1, group)
+        dist.barrier()  # Or a timeout might find rank 1 still making the groups.
         for group, call in zip(groups, calls, strict=True) if rank == 0 else ():
             with pytest.raises(ccl.ArgumentError, match="expected a timedelta"):
                 group.set_timeout(5)
