@@ -155,9 +155,13 @@ def test_the_backlog_for_a_peer_that_does_not_read_is_bounded(local, remote, mon
 
 def test_call_later_runs_on_the_control_thread_in_order_of_time(local):
     rank = local(0)
+    all_are_set = threading.Event()
+    rank.box.call_later(-60, lambda: (rank.events.put("held"), all_are_set.wait(30)))
+    assert rank.next() == "held"
     rank.box.call_later(float("inf"), lambda: rank.events.put("never"))
     rank.box.call_later(0.05, lambda: rank.events.put(threading.current_thread().name))
-    rank.box.call_later(-1, lambda: rank.events.put("first"))
+    rank.box.call_later(-60, lambda: rank.events.put("first"))
+    all_are_set.set()
     assert rank.take(2) == ["first", "ccl-control"]
 
 

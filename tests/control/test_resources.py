@@ -46,7 +46,8 @@ def test_strays_are_dropped(local, monkeypatch, is_local):
     sayings = [b"", opening[:9], opening, opening + bytes(32), b"GET / HTTP/1.1\r\n", b"\xff" * 999]
     strays = [connect(rank.contact, is_local) for _ in sayings]
     for stray, saying in zip(strays, sayings, strict=True):
-        stray.sendall(saying)
+        with contextlib.suppress(ConnectionError):  # Its time may be up already.
+            stray.sendall(saying)
     for stray in strays:
         with stray:
             assert len(read_to_end(stray)) in (0, 69)  # At most the challenge: never admitted.

@@ -91,10 +91,16 @@ def test_node_ranks_are_handed_out_and_sizes_may_differ():
     assert set(sizes) == {"4"} and len(set(ports)) == 1
 
 
-def test_a_failure_restarts_and_then_ends_every_node(node):
-    # Rank 0 is done at once, rank 1 would run for ever, and rank 2 fails.
-    job = shell("echo $TORCHELASTIC_RESTART_COUNT; case $RANK in 1) sleep 100;; 2) exit 5; esac")
-    results = run_together(*((*node(rank, 3), "--max-restarts", 1, *job) for rank in range(3)))
+def test_a_failure_restarts_and_then_ends_every_node(node, tmp_path):
+    # Rank 0 is done at once, rank 1 would run for ever, and rank 2 fails once they are that far.
+    job = shell("""
+        n=$TORCHELASTIC_RESTART_COUNT; echo $n; echo $$ > $RANK.$n
+        case $RANK in 0) exit;; 1) exec sleep 100; esac
+        until [ -s 0.$n ] && [ -s 1.$n ] && [ ! -e /proc/$(cat 0.$n) ]; do sleep 0.01; done
+        exit 5
+    """)
+    commands = [(*node(rank, 3), "--max-restarts", 1, *job) for rank in range(3)]
+    results = run_together(*commands, cwd=tmp_path)
     for rank, result in enumerate(results):
         assert (result.status, result.lines) == (5, [f"[{rank}] 0", f"[{rank}] 1"])
         assert result.err.count("first cause: rank 2") == 2

@@ -57,15 +57,17 @@ def test_the_cause_comes_last_though_its_rank_exits_last(tmp_path):
     script = write_script(
         tmp_path,
         """
-        import time, ccl
+        import os, time, ccl
         try:
             with ccl.init() as comm:
-                comm.barrier()
+                pids = comm.all_gather(os.getpid())
                 if comm.rank == 1:
                     {}["lost key"]
                 comm.barrier()
         except KeyError:
-            time.sleep(1)
+            while any(os.path.exists(f"/proc/{pid}") for pid in pids[::2]):
+                time.sleep(0.01)
+            time.sleep(0.7)  # Longer than the monitor interval.
             raise
         """,
     )
