@@ -20,33 +20,48 @@ static inline void prepare_to_write(const void *line) {
 
 enum {
     MIN_LOOPED_BYTES = 2 << 10,
-    /* The processor's own prefetcher stops at each page, and another core's lines are far away. */
-    PREFETCH_BYTES = 1 << 10,
+    /* The processor's own prefetcher stops at each page, and another core's lines are far away. So
+     * a copy takes turns between its two halves, and asks for the lines of each a turn ahead. */
+    TURN_BYTES = 512,
 };
+
+__attribute__((target("avx2"))) static inline void copy_line(char *to, const char *from,
+                                                             bool streaming) {
+    __m256i low = _mm256_loadu_si256((const __m256i *)from);
+    __m256i high = _mm256_loadu_si256((const __m256i *)from + 1);
+    if (streaming) {
+        _mm256_stream_si256((__m256i *)to, low);
+        _mm256_stream_si256((__m256i *)to + 1, high);
+    } else {
+        _mm256_store_si256((__m256i *)to, low);
+        _mm256_store_si256((__m256i *)to + 1, high);
+    }
+}
+
+__attribute__((target("avx2"))) static inline void copy_turn(char *to, const char *from,
+                                                             size_t left_bytes, bool streaming) {
+    for (size_t at = 0; at < TURN_BYTES && at < left_bytes; at += 64) {
+        if (at + TURN_BYTES < left_bytes) {
+            __builtin_prefetch(from + at + TURN_BYTES);
+            if (!streaming)
+                prepare_to_write(to + at + TURN_BYTES);
+        }
+        copy_line(to + at, from + at, streaming);
+    }
+}
 
 __attribute__((target("avx2"))) static inline void *copy_lines(char *to, const char *from,
                                                                size_t nbytes, bool streaming) {
-    size_t done = -(uintptr_t)to % 64;
-    memcpy(to, from, done);
-    for (; done + 64 <= nbytes; done += 64) {
-        if (done + PREFETCH_BYTES < nbytes) {
-            __builtin_prefetch(from + done + PREFETCH_BYTES);
-            if (!streaming)
-                prepare_to_write(to + done + PREFETCH_BYTES);
-        }
-        __m256i low = _mm256_loadu_si256((const __m256i *)(from + done));
-        __m256i high = _mm256_loadu_si256((const __m256i *)(from + done + 32));
-        if (streaming) {
-            _mm256_stream_si256((__m256i *)(to + done), low);
-            _mm256_stream_si256((__m256i *)(to + done + 32), high);
-        } else {
-            _mm256_store_si256((__m256i *)(to + done), low);
-            _mm256_store_si256((__m256i *)(to + done + 32), high);
-        }
+    size_t start = -(uintptr_t)to % 64, half = (nbytes - start) / 2 & -(size_t)64;
+    size_t middle = start + half, end = middle + half;
+    memcpy(to, from, start);
+    for (size_t at = start; at < middle; at += TURN_BYTES) {
+        copy_turn(to + at, from + at, middle - at, streaming);
+        copy_turn(to + at + half, from + at + half, middle - at, streaming);
     }
     if (streaming)
         _mm_sfence(); /* A release store does not order streaming stores; this does. */
-    memcpy(to + done, from + done, nbytes - done);
+    memcpy(to + end, from + end, nbytes - end);
     return to;
 }
 #endif
