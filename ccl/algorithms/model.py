@@ -10,6 +10,7 @@ MAX_TILED_BYTES = 24 << 20
 """The most that one tile of all of a rank's chunks may come to."""
 _TILE_ALIGNMENT = 64
 _HOST_TILES: tuple[int, ...] = (256 << 10,)  # Small enough to stay in the cache between rounds.
+_PAIR_TILES = (512 << 10,)  # A cell of the board is too small for these, but a pair uses none.
 _LOOPBACK_TILES = (1 << 20,)  # Each write to a socket costs some microseconds.
 _NETWORK_TILES = (256 << 10, 1 << 20, 4 << 20)
 
@@ -90,6 +91,8 @@ class Model:
         if self._topology.network_only:
             return _LOOPBACK_TILES
         crowding = self._topology.ranks_per_core
+        if crowding <= 1 and self._topology.size == 2:
+            return _PAIR_TILES
         if crowding <= 1 or algorithm.collective != "all_reduce":
             return _HOST_TILES
         # Its second round uses the tile again, after the core's other ranks have had the cache.
