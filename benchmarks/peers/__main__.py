@@ -2,8 +2,8 @@
 
 Every library is called from Python through its public interface, under its own launcher. A cell's
 time is the slowest rank's mean per call, the median of five batches, and then the median of the
-rounds. The libraries take turns in each cell. A lead is the fastest peer's time over ours.
-Beside ours run the bare loops of bare.c, which show what the machine allows.
+rounds. The libraries take turns in each cell. A lead is the fastest peer's time over ours, in the
+median round. Beside ours run the bare loops of bare.c, which show what the machine allows.
 Run it on a machine that does nothing else.
 """
 
@@ -73,9 +73,8 @@ def run_round(setting, number):
         return figures
 
 
-def measure(setting, n_rounds):
+def medians(rounds):
     """The median over the rounds of each figure, by contender and cell."""
-    rounds = [run_round(setting, number) for number in range(n_rounds)]
     return {
         name: {
             cell: {key: statistics.median(r[name][cell][key] for r in rounds) for key in figures}
@@ -83,6 +82,25 @@ def measure(setting, n_rounds):
         }
         for name, cells in rounds[0].items()
     }
+
+
+def ratio(rounds, cell, above, below):
+    """Taken within each round, as two medians may come from unlike states of the machine."""
+    return statistics.median(
+        r[above][cell]["median_s"] / r[below][cell]["median_s"] for r in rounds
+    )
+
+
+def measure(setting, n_rounds):
+    """The figures by contender and cell. Ours have their ratios too."""
+    rounds = [run_round(setting, number) for number in range(n_rounds)]
+    results = medians(rounds)
+    for ours in setting.ours:
+        for cell, figures in results[ours].items():
+            figures["lead"] = min(ratio(rounds, cell, peer, ours) for peer in setting.peers)
+            if twin := setting.bare_twins().get(ours):
+                figures["over_bare"] = ratio(rounds, cell, ours, twin)
+    return results
 
 
 def show_size(nbytes):
@@ -109,10 +127,10 @@ def print_table(name, setting, results):
         row = [show_us(seconds) for seconds in peers_s]
         for ours in setting.ours:
             figures = results[ours][cell]
-            leads[ours][cell] = lead = min(peers_s) / figures["median_s"]
+            leads[ours][cell] = lead = figures["lead"]
             row += [show_us(figures["median_s"]), show_us(figures["p99_s"]), f"{lead:.2f}"]
             if twins:
-                row.append(f"{figures['median_s'] / results[twins[ours]][cell]['median_s']:.2f}")
+                row.append(f"{figures['over_bare']:.2f}")
         collective, nbytes = cell.split()
         print(f"{collective:<15}{show_size(int(nbytes)):>8}" + "".join(f"{f:>11}" for f in row))
     for ours, by_cell in leads.items():

@@ -17,11 +17,10 @@ TICKS = {
 
 
 def draw(axes, name, setting):
-    results, curves = setting["results"], {}
-    for cell, figures in results["ccl"].items():
+    curves = {}
+    for cell, figures in setting["results"]["ccl"].items():
         collective, nbytes = cell.split()
-        fastest_s = min(results[peer][cell]["median_s"] for peer in setting["peers"])
-        curves.setdefault(collective, {})[int(nbytes)] = fastest_s / figures["median_s"]
+        curves.setdefault(collective, {})[int(nbytes)] = figures["lead"]
     for collective, leads in curves.items():
         axes.loglog(leads.keys(), leads.values(), "o-", label=collective)
     axes.axhline(1, color="black", linewidth=1)
