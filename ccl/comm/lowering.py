@@ -46,6 +46,7 @@ class Lowered(NamedTuple):
     tile_elems: int
     itemsize: int
     scratch_bytes: int
+    is_straight: bool
 
 
 class _Stripe(NamedTuple):
@@ -106,6 +107,7 @@ class _Lowering:
             self._tile_elems,
             self._itemsize,
             self._scratch_bytes,
+            all(self._is_plain_and_small(step) for steps in rounds for step in steps),
         )
 
     def _expand(self, step: ir.Step) -> Iterator[Step]:
@@ -159,10 +161,14 @@ class _Lowering:
             not self._buffers.output_is_strided
             and sends == [step for steps in rounds[:1] for step in steps][: len(sends)]
             and all(step.sources[0].region == native.REGION_SOURCE for step in sends)
-            and all(step.n_elems * step.itemsize <= SMALL_MESSAGE_BYTES for step in sends)
-            and all(step.n_elems <= self._tile_elems for step in sends)
+            and all(map(self._is_plain_and_small, sends))
         )
         return len(sends) if can_go_early else 0
+
+    def _is_plain_and_small(self, step: Step) -> bool:
+        return step.kind in (native.STEP_SEND, *_KINDS.values()) and step.n_elems <= min(
+            self._tile_elems, SMALL_MESSAGE_BYTES // step.itemsize
+        )
 
     def _link(self, peer: int, channel: int) -> Place:
         striped = self._topology.link_kind(self._rank, peer) != "shm"

@@ -79,6 +79,7 @@ class Plan:
         tile_elems: int = ...,
         itemsize: int = ...,
         scratch_bytes: int = ...,
+        is_straight: bool = ...,
     ) -> Plan: ...
     call: Any
 

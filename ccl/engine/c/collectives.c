@@ -51,7 +51,7 @@ static bool begin(Engine *engine, Run *run) {
         raise_event(engine, EVENT_NO_MEMORY, NULL, run, run->plan->scratch_bytes);
         return false;
     }
-    if (run->next && run->n_sent_early < run->plan->n_early_sends)
+    if (run->next && run->n_done_early < run->plan->n_early_sends)
         send_queued_early(engine);
     begin_steps(engine, run);
     return true;

@@ -99,6 +99,7 @@ typedef struct {
     Step *steps;
     size_t n_steps;
     size_t n_early_sends; /* If not 0: all sends are small, and are the first steps. */
+    bool is_straight;     /* One tile of small messages, copies and reductions. */
     size_t tile_elems, longest_elems, itemsize, scratch_bytes;
 } Plan;
 
@@ -145,7 +146,7 @@ struct Run {
     /* The driver's. Python reads some on the driver's thread, or once the run is over. */
     Run *next;
     int method;
-    size_t n_sent_early;
+    size_t n_done_early; /* Its first steps, before it was begun. */
     int peer;
     uint64_t ticket;
     size_t nbytes, done_bytes;
@@ -286,6 +287,9 @@ void begin_steps(Engine *, Run *);
 Progress advance_steps(Engine *, Run *);
 bool send_early(Engine *, Run *);
 bool flush_collective_ports(Engine *);
+
+/* straight.c, for the driver of an idle engine. If it is false, the run must be taken in. */
+bool run_straight(Engine *, Run *);
 
 /* collectives.c */
 void advance_collectives(Engine *);

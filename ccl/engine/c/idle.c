@@ -12,14 +12,14 @@ enum {
     YIELD_NS = 1000 * 1000,
     TICK_NS = 50 * 1000 * 1000, /* How often Python gets to see signals, deadlines and stalls. */
     SPINS_PER_CLOCK_READ = 16,
-    SHUNNING_FACTOR = 8,
     N_DOUBTED_YIELDS = 8,
+    N_BRIEF_WAITS = 64,
 };
 
 /* Followers, who wait for runs that another thread drives, sleep until this changes. */
 static atomic_uint follower_epoch;
 
-void relax(void) {
+static void relax(void) {
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -191,21 +191,35 @@ static Pass doze(Waiter *waiter, int64_t span_ns) {
 }
 
 /* Beside a process that computes, a yield costs a whole time slice, whereas a sleeper is woken at
- * once. So if that keeps happening this thread sleeps instead, for some times as long as it lost.
- */
+ * once. So if that keeps happening this thread sleeps instead, for longer each time. Not for long
+ * at first: the process may have been a peer, which is now ready for many small calls. */
 static _Thread_local int64_t shuns_yields_until_ns;
 
 static void yield(int64_t now) {
     static _Thread_local unsigned doubt; /* Each cheap yield takes one away. */
+    static _Thread_local int64_t shunned_ns;
     sched_yield();
     int64_t lost_ns = now_ns() - now;
     if (lost_ns <= YIELD_NS) {
         doubt -= doubt > 0;
         return;
     }
-    if (doubt)
-        shuns_yields_until_ns = now + SHUNNING_FACTOR * (lost_ns < TICK_NS ? lost_ns : TICK_NS);
+    shunned_ns = doubt ? min_size(2 * shunned_ns + YIELD_NS, TICK_NS) : 0;
+    shuns_yields_until_ns = now + lost_ns + shunned_ns;
     doubt = N_DOUBTED_YIELDS;
+}
+
+/* One short wait for a peer. False if they are used up, and it is time to `drive`. */
+bool linger(const Engine *engine, unsigned n_waits) {
+    if (!engine->crowded) {
+        relax();
+        return n_waits < N_BRIEF_WAITS;
+    }
+    int64_t now = now_ns();
+    if (n_waits >= N_BRIEF_WAITS || now < shuns_yields_until_ns)
+        return false;
+    yield(now);
+    return true;
 }
 
 static void start_clocks(Waiter *waiter, int64_t now) {

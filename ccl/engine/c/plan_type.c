@@ -99,26 +99,28 @@ static bool read_rounds(Plan *plan, PyObject *rounds) {
 }
 
 static PyObject *plan_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
-    static char *names[] = {"engine",     "kind",     "call",          "hash",   "nbytes",
-                            "layouts",    "trials",   "peer",          "rounds", "n_early_sends",
-                            "tile_elems", "itemsize", "scratch_bytes", NULL};
+    static char *names[] = {"engine",        "kind",          "call",       "hash",
+                            "nbytes",        "layouts",       "trials",     "peer",
+                            "rounds",        "n_early_sends", "tile_elems", "itemsize",
+                            "scratch_bytes", "is_straight",   NULL};
     Plan *self = (Plan *)type->tp_alloc(type, 0);
     if (!self)
         return NULL;
     PyObject *engine, *call, *layouts[2] = {Py_None, Py_None}, *rounds = NULL;
     PyObject *trials[2] = {NULL, NULL};
-    int kind;
+    int kind, is_straight = false;
     self->tile_elems = 1;
     if (!PyArg_ParseTupleAndKeywords(
-            args, keywords, "O!iOK|$(nn)(OO)(O!O!)iO!nnnn", names, &EngineType, &engine, &kind,
+            args, keywords, "O!iOK|$(nn)(OO)(O!O!)iO!nnnnp", names, &EngineType, &engine, &kind,
             &call, &self->hash, &self->nbytes[REGION_SOURCE], &self->nbytes[REGION_TARGET],
             &layouts[0], &layouts[1], &TrialType, &trials[0], &TrialType, &trials[1], &self->peer,
             &PyTuple_Type, &rounds, &self->n_early_sends, &self->tile_elems, &self->itemsize,
-            &self->scratch_bytes))
+            &self->scratch_bytes, &is_straight))
         goto failed;
     self->engine = (Engine *)Py_NewRef(engine);
     self->call = Py_NewRef(call);
     self->kind = kind;
+    self->is_straight = is_straight;
     self->writes_target = kind == PLAN_RECEIVE;
     self->trials[0] = Py_XNewRef(trials[0]);
     self->trials[1] = Py_XNewRef(trials[1]);

@@ -3,8 +3,9 @@
  * Each message is one tile of one step. Its header holds the run's signature and the step's whole
  * length, so a peer that is in another call, or counts differently, is caught before any of its
  * payload is used. */
+#include "steps.h"
+
 #include "copy.h"
-#include "engine.h"
 
 /* An n-way reduction folds this much at a time, so that the partial result stays in the L1 cache.
  */
@@ -13,14 +14,6 @@ enum { FOLD_BYTES = 8 << 10 };
 static void count_move(Engine *engine) {
     engine->n_moves++;
     engine->n_collective_moves++;
-}
-
-static void mark_dirty(Engine *engine, Port *port) {
-    if (!port->dirty) {
-        port->dirty = true;
-        port->next_dirty = engine->dirty_ports;
-        engine->dirty_ports = port;
-    }
 }
 
 /* True if all that was sent has left, or will with no more help from us. */
@@ -57,10 +50,6 @@ static bool bypasses_cache(const Run *run, const Step *step) {
     return run->method & BYPASS_CACHE && step->target.region == REGION_TARGET;
 }
 
-static Header header_of(const Run *run, const Step *step, size_t nbytes) {
-    return (Header){.signature = run->signature, .word = step->n_elems, .nbytes = nbytes};
-}
-
 /* ---- Steps that use links ---- */
 
 static bool send_message(Engine *engine, Port *port, Message *message) {
@@ -88,8 +77,8 @@ static bool send_tile(Engine *engine, Run *run, Step *step, size_t nbytes) {
 
 /* Send a run's small messages before its turn. False if a link took only some of them. */
 bool send_early(Engine *engine, Run *run) {
-    for (; run->n_sent_early < run->plan->n_early_sends; run->n_sent_early++) {
-        const Step *step = &run->plan->steps[run->n_sent_early];
+    for (; run->n_done_early < run->plan->n_early_sends; run->n_done_early++) {
+        const Step *step = &run->plan->steps[run->n_done_early];
         Message message = {
             .header = header_of(run, step, step->n_elems * step->itemsize),
             .payload = run->buffers[REGION_SOURCE].data + step->sources->offset_bytes,
@@ -105,8 +94,7 @@ static Link *incoming(Engine *engine, Run *run, const Step *step, Port *port, si
     Link *link = port_link(engine, port, WANT_READ);
     if (!link || !port_did(engine, port, WANT_READ, link->ops->peek(link)))
         return NULL;
-    Header expected = header_of(run, step, nbytes);
-    if (memcmp(&link->header, &expected, sizeof expected) == 0)
+    if (is_expected(&link->header, run, step, nbytes))
         return link;
     raise_event(engine, EVENT_MISMATCH, port, run, link->header.signature);
     return NULL;
@@ -156,7 +144,7 @@ static void combine(const Step *step, const char *left, const char *right, char 
                  nbytes - body_bytes);
 }
 
-static void fold(const Step *step, char *target, size_t nbytes) {
+void fold(const Step *step, char *target, size_t nbytes) {
     const Place *operands = step->sources;
     size_t last = step->n_sources - 1;
     if (last == 1) {
@@ -326,7 +314,7 @@ static void begin_tile(Engine *engine, Run *run, size_t tile) {
 
 void begin_steps(Engine *engine, Run *run) {
     begin_tile(engine, run, 0);
-    for (size_t i = 0; i < run->n_sent_early; i++)
+    for (size_t i = 0; i < run->n_done_early; i++)
         run->plan->steps[i].done = true;
 }
 

@@ -3,7 +3,7 @@
 
 #include "binding.h"
 
-enum { N_PASSES_WITH_GIL = 48, BRIEF_BYTES = 128 << 10 };
+enum { BRIEF_BYTES = 128 << 10 };
 
 /* Every atomic in this file is relaxed: the GIL orders it, or it is a flag that stands alone. */
 #define LOAD(field) atomic_load_explicit(&(field), memory_order_relaxed)
@@ -176,18 +176,31 @@ int wait_until(Waiter *waiter) {
     return status;
 }
 
+static bool try_straight(Engine *engine, Run *run) {
+    if (!engine->crowded)
+        return run_straight(engine, run);
+    PyThreadState *thread = PyEval_SaveThread(); /* It will give the core away. */
+    bool is_done = run_straight(engine, run);
+    PyEval_RestoreThread(thread);
+    return is_done;
+}
+
 /* A small call is often over sooner than the GIL could be released and taken again. */
-static void drive_with_gil(Engine *engine, Run *run) {
-    take_in(engine, run);
-    advance(engine, false);
-    int n_passes = engine->crowded ? 0 : N_PASSES_WITH_GIL;
-    while (n_passes-- && run_state(run) == RUN_PENDING && !engine->event.kind) {
-        relax();
-        advance(engine, false);
+static void drive_briefly(Engine *engine, Run *run) {
+    if (run->plan->is_straight && try_straight(engine, run)) {
+        retire(engine, run, RUN_DONE);
+        return;
     }
+    take_in(engine, run);
+    unsigned n_waits = 0;
+    do
+        advance(engine, false);
+    while (run_state(run) == RUN_PENDING && !engine->event.kind && !engine->crowded &&
+           linger(engine, n_waits++));
 }
 
 int complete(Run *run) {
+    note_caller(run); /* First, as it may run the collector, and so any code at all. */
     Engine *engine = run->engine;
     const size_t *nbytes = run->plan->nbytes;
     /* No other run is ahead of it, and nothing that the driver does lets another thread in. */
@@ -196,14 +209,13 @@ int complete(Run *run) {
     bool is_enrolled = enrol(run);
     if (is_enrolled && is_brief) {
         STORE(engine->driven, true);
-        drive_with_gil(engine, run);
+        drive_briefly(engine, run);
         release_engine(engine);
     } else {
         if (is_enrolled)
             hand_over(run);
         ring_doorbell(engine);
     }
-    note_caller(run); /* Not sooner: it may run the collector, and so any code at all. */
     if (run_state(run) == RUN_DONE && !PyErr_Occurred()) {
         reap(engine);
         return 1;

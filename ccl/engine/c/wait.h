@@ -31,7 +31,7 @@ typedef enum { WAIT_OVER, WAIT_TICK, WAIT_NEEDS_GIL } WaitOutcome;
 /* idle.c, without the GIL */
 bool is_busy(Engine *);
 bool wait_is_over(Waiter *);
-void relax(void);
+bool linger(const Engine *, unsigned n_waits);
 WaitOutcome drive(Waiter *);
 void wake_followers(void);
 void await_retirement(Engine *, uint64_t n_seen);
