@@ -204,8 +204,10 @@ class _Visit:
         return None
 
     def _await_welcome(self, connection: Connection, port_taken: bool) -> None:
-        limit_s = min(ANSWER_S if port_taken else REACH_S, self._timeout_s)
-        give_up_at = time.monotonic() + limit_s
+        # However short the timeout, a root that is there gets its time before it takes the blame.
+        answer_by = time.monotonic() + ANSWER_S
+        limit_s = 0 if port_taken else min(REACH_S, self._timeout_s)
+        give_up_at = max(answer_by, time.monotonic() + limit_s)
         host_rank = 0 if self._fields.hosting is Hosting.RANK_0 and self._rank else None
         while connection.is_pending:
             self._abort.check()
@@ -213,9 +215,9 @@ class _Visit:
             if port_taken or (dialing and self._fields.hosting is Hosting.RUNNING):
                 if time.monotonic() >= give_up_at:
                     return
-            elif dialing:
+            elif dialing and not self._should_host:
                 self._bear_with_root("to start; is it running, and the address right?", host_rank)
-            else:
+            elif time.monotonic() >= answer_by:
                 self._bear_with_root("to answer; is it stopped, or the port another's?", host_rank)
             connection.poll()
 

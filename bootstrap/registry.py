@@ -30,6 +30,8 @@ MAX_VERDICTS = 256
 """How many failed ids keep their cause for late comers. An older one counts as spent."""
 LATE_COMER_S = 2.0
 """How long after a failure the ranks that have not heard of it are worth staying for."""
+FLUSH_S = 0.2
+"""How long a message is given to leave, as ZeroMQ sends from a thread of its own."""
 WINDOW_BYTES = 8 << 20
 """Encryption copies a table for each receiver, so only this much is under way at a time."""
 ACKNOWLEDGE_S = 0.5
@@ -116,7 +118,7 @@ class Registry:
                 dict(agreed),
                 bytes(entry),
             ] if 0 <= rank < nranks <= MAX_RANKS and len(entry) <= MAX_ENTRY_BYTES:
-                if peer not in self._waiting and not self._tell_if_over(peer, name):
+                if peer not in self._waiting and not self._tell_if_over(peer, name, now):
                     member = _Member(peer, rank, nranks, list(process), agreed, entry)
                     self._check_in(name, reusable, member, now)
             case [Kind.ASK, float(timeout_s)] if peer in self._waiting:
@@ -130,7 +132,7 @@ class Registry:
                 str(why),
                 bool(is_lost),
             ]:
-                if peer not in self._unacknowledged and not self._tell_if_over(peer, name):
+                if peer not in self._unacknowledged and not self._tell_if_over(peer, name, now):
                     gathering = self._gatherings.get(name) or _Gathering(name, nranks)
                     leaver = _Member(peer, rank, nranks, list(process), {}, b"")
                     error = (RankLostError if is_lost else AbortedError)(why, [rank])
@@ -169,11 +171,11 @@ class Registry:
         for gathering in list(self._gatherings.values()):
             self._fail(gathering, error, now)
 
-    def _tell_if_over(self, peer: bytes, name: bytes) -> bool:
+    def _tell_if_over(self, peer: bytes, name: bytes, now: float) -> bool:
         if verdict := self._verdicts.get(name):
             self._send(peer, verdict.message)
             verdict.untold_count -= 1
-            self._update_needed_until()
+            self._update_needed_until(at_least=now + FLUSH_S)
         elif name in self._spent:
             self._send(peer, pack([Kind.VERDICT, pack_error(_SPENT)]))
         return name in self._verdicts or name in self._spent
@@ -273,6 +275,6 @@ class Registry:
         if len(self._spent) > MAX_SPENT_IDS:
             self._spent.popitem(last=False)
 
-    def _update_needed_until(self) -> None:
+    def _update_needed_until(self, at_least: float = 0.0) -> None:
         times = [v.expected_until for v in self._verdicts.values() if v.untold_count > 0]
-        self.needed_until = max(times, default=0.0)
+        self.needed_until = max([at_least, *times])

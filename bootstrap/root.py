@@ -22,14 +22,13 @@ from ccl.bootstrap.address import (
 )
 from ccl.bootstrap.interfaces import interface_ip
 from ccl.bootstrap.protocol import Kind
-from ccl.bootstrap.registry import Registry
+from ccl.bootstrap.registry import FLUSH_S, Registry
 from ccl.bootstrap.tokens import root_key_for
 from ccl.bootstrap.unique_id import KEY_BYTES, Fields, UniqueId, fields_of
 from ccl.errors import TransportError, UsageError
 
 HANDSHAKE_S = 10
 """How long a connection may hold a descriptor without proving that it has the key."""
-_FLUSH_MS = 200
 _WELCOME = protocol.pack([Kind.WELCOME, protocol.VERSION])
 
 
@@ -130,7 +129,7 @@ class Root:
             while (due := self._step()) < math.inf:
                 poller.poll(_ms_until(due))
         finally:
-            self._watched.close(_FLUSH_MS)
+            self._watched.close(round(FLUSH_S * 1000))
 
     def _step(self) -> float:
         # Losses are noted before the inbox is read and acted on after, so that a rank's last

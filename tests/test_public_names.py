@@ -15,6 +15,7 @@ import pytest
 MODULES = ["ccl", "ccl.algorithms", "ccl.npu", "ccl.testing", "ccl.torch", "ccl.transports"]
 # Only ccl makes these, so their constructors are no promise.
 HANDED_OUT = {"ccl.Communicator", "ccl.Work", "ccl.npu.ContextHolder", "ccl.npu.TilingContext"}
+HANDED_OUT |= {"ccl.transports.Meeting"}
 OPAQUE = {"ccl.npu.IpcHandle"}
 
 

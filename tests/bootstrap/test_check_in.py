@@ -74,7 +74,7 @@ def test_a_mismatch_fails_all_and_late_comers(root, rank, nranks, agreed, words)
 
 
 def test_missing_ranks_are_named_in_a_warning_and_at_the_timeout(
-    root, await_warning, welcome_first
+    root, await_warning
 ):
     uid = root.new_id()
     patient = ThreadRank(uid, 0, 6)
@@ -84,6 +84,17 @@ def test_missing_ranks_are_named_in_a_warning_and_at_the_timeout(
         error = rank.failure(WaitTimeoutError)
         assert error.ranks == (1, 3, 4, 5)
         assert "ranks 1, 3-5" in str(error)
+
+
+def test_a_root_that_is_slow_to_welcome_is_not_blamed_for_a_short_timeout(root, monkeypatch):
+    send = root._send
+
+    def send_late(peer, message):
+        time.sleep(0.2)
+        send(peer, message)
+
+    monkeypatch.setattr(root, "_send", send_late)
+    assert ThreadRank(root.new_id(), 0, 2, timeout_s=0.01).failure(WaitTimeoutError).ranks == (1,)
 
 
 def test_an_abort_reaches_the_others(root, await_warning, patient_goodbye):

@@ -75,7 +75,7 @@ def test_the_root_is_needed_until_all_have_heard_of_a_failure():
     desk.registry.lose(desk.check_in(0, 2), 5.0)
     assert desk.registry.needed_until == pytest.approx(5.0 + registry.LATE_COMER_S)
     desk.check_in(1, 2, now=5.5)
-    assert desk.registry.needed_until == 0
+    assert desk.registry.needed_until == pytest.approx(5.5 + registry.FLUSH_S)
 
 
 def test_more_ranks_than_descriptors_are_refused_at_once():

@@ -126,7 +126,7 @@ def test_ranks_that_disagree_all_fail_at_once(claims, pattern):
         assert re.search(pattern, str(error), re.DOTALL)
 
 
-def test_a_rank_that_never_comes_is_named(welcome_first):
+def test_a_rank_that_never_comes_is_named():
     (error,) = failures_of((2, 0, config(init_timeout=0.3)))
     assert (type(error), error.ranks) == (ccl.WaitTimeoutError, (1,))
 

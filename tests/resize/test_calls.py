@@ -153,7 +153,7 @@ def test_an_excluded_rank_does_not_go_on_alone_when_the_others_close_the_parent(
     each(ccl.Communicator.close, [excluded, *children])
 
 
-def test_a_communicator_whose_ranks_never_met_cannot_shrink(welcome_first):
+def test_a_communicator_whose_ranks_never_met_cannot_shrink():
     lonely = config(blocking=False, init_timeout=0.05)
     comm = ccl.comm_init_rank(2, ccl.get_unique_id(), 0, lonely)
     with pytest.raises(ccl.WaitTimeoutError, match="never met"), comm:
@@ -176,7 +176,7 @@ def test_grow(pool, size, blocking):
     assert results == [[*range(size), None, None]] * (size + 2)
 
 
-def test_the_parent_survives_every_failed_grow(pool, welcome_first):
+def test_the_parent_survives_every_failed_grow(pool):
     def fail(error, text, nranks, *ids, **fields):
         def work(comm):
             settings = dataclasses.replace(comm.config, **fields)
