@@ -3,7 +3,7 @@
 Every library is called from Python through its public interface, under its own launcher. A cell's
 time is the slowest rank's mean per call, the median of five batches, and then the median of the
 rounds. The libraries take turns in each cell. A lead is the fastest peer's time over ours, in the
-median round. Beside ours run the bare loops of bare.c, which show what the machine allows.
+median round. Beside ours run bare loops in C, which show what the machine allows.
 Run it on a machine that does nothing else.
 """
 
@@ -38,9 +38,9 @@ class Setting(NamedTuple):
     def bare_twins(self):
         """For each of ours, the bare loops on the same kind of memory, if they can run this."""
         can_run = set(self.collectives.split(",")) <= BARE_COLLECTIVES
-        if not can_run or self.tcp or self.nranks > 16:
+        if not can_run or self.nranks > (2 if self.tcp else 16):
             return {}
-        return {name: name.replace("ccl", "bare") for name in self.ours}
+        return {name: name.replace("ccl", "bare-tcp" if self.tcp else "bare") for name in self.ours}
 
 
 SETTINGS = {

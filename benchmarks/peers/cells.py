@@ -10,11 +10,11 @@ from multiprocessing.connection import Client
 from typing import NamedTuple
 
 import numpy as np
-from bare import Bare, BareDevice
+from bare import Bare, BareDevice, BareTcp, Loops
 from libraries import Ccl, CclDevice, Gloo, Mpi
 
 LIBRARIES = {"ccl": Ccl, "ccl-device": CclDevice, "mpi": Mpi, "gloo": Gloo}
-LIBRARIES |= {"bare": Bare, "bare-device": BareDevice}
+LIBRARIES |= {"bare": Bare, "bare-device": BareDevice, "bare-tcp": BareTcp}
 N_BATCHES = 5
 BATCH_S = 0.02
 MOST_SINGLE_CALLS = 2000
@@ -115,7 +115,7 @@ def measure(library, collective, nbytes, rewrite):
     calls = cell.calls
     while (each_s := time_batch(library, cell, calls, rewrite)) * len(calls) < BATCH_S / 2:
         calls = calls * 2  # This is also the warm-up.
-    if isinstance(library, Bare):  # Libraries run with their defaults.
+    if isinstance(library, Loops):  # Libraries run with their defaults.
         library.tune(lambda: time_batch(library, cell, calls, rewrite))
     calls = cell.calls * max(1, round(BATCH_S / each_s / len(cell.calls)))
     means_s = [time_batch(library, cell, calls, rewrite) for _ in range(N_BATCHES)]
