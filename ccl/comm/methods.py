@@ -10,14 +10,14 @@ _MIN_UNCACHED_BYTES = 8 << 20
 """From here results bypass the cache. No trial can tell: a cached write is paid for much later."""
 
 
-def trials_for(nbytes: int, n_ranks: int, *, reduces: bool, is_message: bool) -> tuple[Trial, ...]:
+def trials_for(nbytes: int, n_roots: int, *, reduces: bool, is_message: bool) -> tuple[Trial, ...]:
     """For buffers in private memory, and in segments."""
     # A reduction mostly writes where it has just read, so those lines are in the cache already.
     bypass = BYPASS_CACHE if nbytes >= _MIN_UNCACHED_BYTES and not reduces else 0
     copied = (WAY_STAGED | bypass, WAY_STREAMED | bypass)
     pulled = (WAY_PULLED | bypass,) if nbytes >= _MIN_PULLED_BYTES else ()
-    # Ranks may take turns as the root, and a sample should see every turn.
-    tiles_per_sample = min(n_ranks, _MAX_TILES_PER_SAMPLE)
+    # Ranks may take turns as the root or the sender, and a sample should see every turn.
+    tiles_per_sample = min(max(n_roots, 2), _MAX_TILES_PER_SAMPLE)
     # Noise must not decide. A send sees only its own half of the cost, so it needs more proof.
     margin = 0.6 if is_message else 0.95
     choices = (*copied, *pulled), (WAY_MAPPED | bypass, *copied)

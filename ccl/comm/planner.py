@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from typing import Any, NamedTuple
 
+from ccl.algorithms.collectives import ROOTED
 from ccl.algorithms.selection import Selector
 from ccl.algorithms.topology import Topology
 from ccl.comm.call import Call
@@ -130,8 +131,9 @@ class Planner:
         if nbytes < MIN_TRIED_BYTES:
             return {}
         if (key := (collective, nbytes.bit_length())) not in self._trials:
+            n_roots = self._topology.size if collective is None or collective in ROOTED else 1
             self._trials[key] = trials_for(
-                nbytes, self._topology.size, reduces=reduces, is_message=collective is None
+                nbytes, n_roots, reduces=reduces, is_message=collective is None
             )
         return {"trials": self._trials[key]}
 

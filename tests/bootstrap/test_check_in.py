@@ -73,9 +73,7 @@ def test_a_mismatch_fails_all_and_late_comers(root, rank, nranks, agreed, words)
     assert all(word in message for word in words), message
 
 
-def test_missing_ranks_are_named_in_a_warning_and_at_the_timeout(
-    root, await_warning
-):
+def test_missing_ranks_are_named_in_a_warning_and_at_the_timeout(root, await_warning):
     uid = root.new_id()
     patient = ThreadRank(uid, 0, 6)
     await_warning("ranks 1-5 of 6")
