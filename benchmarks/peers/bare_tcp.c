@@ -13,18 +13,36 @@ enum { MAX_PIECE_BYTES = 4 << 20 };
 static int connection, me, scatters, bypasses_cache, piece_bytes;
 static alignas(4096) float inbox[MAX_PIECE_BYTES / sizeof(float)];
 
-static size_t moved(ssize_t result) {
-    if (result == 0 || (result < 0 && errno != EAGAIN))
-        Py_FatalError("the peer is gone");
-    return result < 0 ? 0 : result;
+/* A long piece follows a gap, or the kernel's copy would meet the slow case that copy.h avoids. */
+static size_t gap_for(size_t nbytes) {
+    return nbytes > SMALL_MESSAGE_BYTES ? GRAIN_BYTES : 0;
 }
 
-static void exchange(const char *out, size_t out_bytes, char *in, size_t in_bytes) {
-    for (size_t sent = 0, got = 0; sent < out_bytes || got < in_bytes;) {
-        if (sent < out_bytes)
-            sent += moved(send(connection, out + sent, out_bytes - sent, MSG_DONTWAIT));
-        if (got < in_bytes)
-            got += moved(recv(connection, in + got, in_bytes - got, MSG_DONTWAIT));
+/* Send or receive more of a piece and its gap, and return the count so far. */
+static size_t move(bool sending, char *piece, size_t nbytes, size_t done) {
+    static char gap[GRAIN_BYTES];
+    size_t gap_bytes = gap_for(nbytes), at = done < gap_bytes ? 0 : done - gap_bytes;
+    struct iovec parts[] = {{gap, gap_bytes + at - done}, {piece + at, nbytes - at}};
+    struct msghdr message = {.msg_iov = parts, .msg_iovlen = 2};
+    ssize_t result;
+    if (done < gap_bytes)
+        result = sending ? sendmsg(connection, &message, MSG_DONTWAIT)
+                         : recvmsg(connection, &message, MSG_DONTWAIT);
+    else
+        result = sending ? send(connection, piece + at, nbytes - at, MSG_DONTWAIT)
+                         : recv(connection, piece + at, nbytes - at, MSG_DONTWAIT);
+    if (result == 0 || (result < 0 && errno != EAGAIN))
+        Py_FatalError("the peer is gone");
+    return result < 0 ? done : done + result;
+}
+
+static void exchange(char *out, size_t out_bytes, char *in, size_t in_bytes) {
+    size_t to_send = gap_for(out_bytes) + out_bytes, to_get = gap_for(in_bytes) + in_bytes;
+    for (size_t sent = 0, got = 0; sent < to_send || got < to_get;) {
+        if (sent < to_send)
+            sent = move(true, out, out_bytes, sent);
+        if (got < to_get)
+            got = move(false, in, in_bytes, got);
     }
 }
 
@@ -42,7 +60,7 @@ static void all_reduce(char *x, size_t nbytes) {
     }
 }
 
-static void all_gather(const char *x, size_t nbytes, char *out) {
+static void all_gather(char *x, size_t nbytes, char *out) {
     for (size_t at = 0; at < nbytes; at += piece_bytes) {
         size_t length = min_size(nbytes - at, piece_bytes);
         exchange(x + at, length, out + !me * nbytes + at, length);
