@@ -1,5 +1,6 @@
 """Which methods of crossing shared memory are worth trying, for a call of some size."""
 
+from ccl.algorithms.collectives import ROOTED
 from ccl.engine._engine import BYPASS_CACHE, WAY_MAPPED, WAY_PULLED, WAY_STAGED, WAY_STREAMED, Trial
 
 MIN_TRIED_BYTES = 16 << 10
@@ -10,15 +11,19 @@ _MIN_UNCACHED_BYTES = 8 << 20
 """From here results bypass the cache. No trial can tell: a cached write is paid for much later."""
 
 
-def trials_for(nbytes: int, n_roots: int, *, reduces: bool, is_message: bool) -> tuple[Trial, ...]:
-    """For buffers in private memory, and in segments."""
+def trials_for(
+    collective: str | None, nbytes: int, n_ranks: int, *, reduces: bool
+) -> tuple[Trial, ...]:
+    """For buffers in private memory, and in segments. With no collective, for sends."""
+    has_one_buffer = collective in (None, "broadcast")  # So twice the size fits the cache.
     # A reduction mostly writes where it has just read, so those lines are in the cache already.
-    bypass = BYPASS_CACHE if nbytes >= _MIN_UNCACHED_BYTES and not reduces else 0
+    bypass = BYPASS_CACHE if nbytes >= _MIN_UNCACHED_BYTES << has_one_buffer and not reduces else 0
     copied = (WAY_STAGED | bypass, WAY_STREAMED | bypass)
     pulled = (WAY_PULLED | bypass,) if nbytes >= _MIN_PULLED_BYTES else ()
     # Ranks may take turns as the root or the sender, and a sample should see every turn.
-    tiles_per_sample = min(max(n_roots, 2), _MAX_TILES_PER_SAMPLE)
+    takes_turns = collective is None or collective in ROOTED
+    tiles_per_sample = min(n_ranks, _MAX_TILES_PER_SAMPLE if takes_turns else 2)
     # Noise must not decide. A send sees only its own half of the cost, so it needs more proof.
-    margin = 0.6 if is_message else 0.95
+    margin = 0.6 if collective is None else 0.95
     choices = (*copied, *pulled), (WAY_MAPPED | bypass, *copied)
     return tuple(Trial(methods, tiles_per_sample, margin) for methods in choices)

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 from typing import Any, NamedTuple
 
-from ccl.algorithms.collectives import ROOTED
 from ccl.algorithms.selection import Selector
 from ccl.algorithms.topology import Topology
 from ccl.comm.call import Call
@@ -131,10 +130,7 @@ class Planner:
         if nbytes < MIN_TRIED_BYTES:
             return {}
         if (key := (collective, nbytes.bit_length())) not in self._trials:
-            n_roots = self._topology.size if collective is None or collective in ROOTED else 1
-            self._trials[key] = trials_for(
-                nbytes, n_roots, reduces=reduces, is_message=collective is None
-            )
+            self._trials[key] = trials_for(collective, nbytes, self._topology.size, reduces=reduces)
         return {"trials": self._trials[key]}
 
     def _must_compute_once(self, call: Call, kernel: Kernel | None) -> bool:
