@@ -100,6 +100,9 @@ class Planner:
         method = f"{choice.algorithm}, tiles of {choice.tile_bytes} B, {choice.channels} channel(s)"
         call = dataclasses.replace(call, method=method)
         logger.log(TRACE, "rank %d: %s by %s", self._rank, call, method)
+        lowered = lower(choice, buffers, kernel, self._topology, self._rank)
+        # A straight run counts no tile, so it would put the ranks' trials out of step.
+        tried_bytes = 0 if lowered.is_straight else wire_bytes
         return Plan(
             self._engine,
             native.PLAN_COLLECTIVE,
@@ -107,8 +110,8 @@ class Planner:
             call.digest(),
             nbytes=(n_inputs * shape.itemsize, n_outputs * shape.itemsize),
             layouts=layouts,
-            **self._methods(shape.collective, wire_bytes, reduces=bool(kernel)),
-            **lower(choice, buffers, kernel, self._topology, self._rank)._asdict(),
+            **self._methods(shape.collective, tried_bytes, reduces=bool(kernel)),
+            **lowered._asdict(),
         )
 
     def _plan_other(

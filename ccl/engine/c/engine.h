@@ -288,8 +288,8 @@ Progress advance_steps(Engine *, Run *);
 bool send_early(Engine *, Run *);
 bool flush_collective_ports(Engine *);
 
-/* straight.c, for the driver of an idle engine. If it is false, the run must be taken in. */
-bool run_straight(Engine *, Run *);
+/* straight.c, for the driver of an idle engine. If false, try again or take the run in. */
+bool run_straight(Engine *, Run *, bool may_wait);
 
 /* collectives.c */
 void advance_collectives(Engine *);

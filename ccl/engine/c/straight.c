@@ -9,6 +9,7 @@ typedef struct {
     Engine *engine;
     Run *run;
     char *starts[REGION_LINK]; /* Of each region. */
+    bool may_wait;
     unsigned n_waits;
 } Course;
 
@@ -46,7 +47,8 @@ static bool find_operand(Course *course, const Step *step, Place *operand, size_
         return false;
     LinkStatus status;
     while ((status = link->ops->peek(link)) == LINK_AGAIN)
-        if (!flush_collective_ports(course->engine) || !linger(course->engine, course->n_waits++))
+        if (!flush_collective_ports(course->engine) || !course->may_wait ||
+            !linger(course->engine, course->n_waits++))
             return false;
     size_t shown_bytes = 0;
     return port_did(course->engine, operand->port, WANT_READ, status) &&
@@ -75,13 +77,14 @@ static bool take_whole(Course *course, Step *step, size_t nbytes) {
     return true;
 }
 
-bool run_straight(Engine *engine, Run *run) {
+bool run_straight(Engine *engine, Run *run, bool may_wait) {
     const Plan *plan = run->plan;
     /* Relaxed: as in `advance`. */
     if (plan->scratch_bytes > engine->scratch_bytes || engine->event.kind ||
         atomic_load_explicit(&engine->aborted, memory_order_relaxed))
         return false;
-    Course course = {engine, run, {run->buffers[0].data, run->buffers[1].data, engine->scratch}, 0};
+    Course course = {
+        engine, run, {run->buffers[0].data, run->buffers[1].data, engine->scratch}, may_wait, 0};
     engine->board_cell = NO_CELL;
     engine->sweep++; /* Ends the claims on ports. */
     for (; run->n_done_early < plan->n_steps; run->n_done_early++) {

@@ -177,10 +177,11 @@ int wait_until(Waiter *waiter) {
 }
 
 static bool try_straight(Engine *engine, Run *run) {
-    if (!engine->crowded)
-        return run_straight(engine, run);
-    PyThreadState *thread = PyEval_SaveThread(); /* It will give the core away. */
-    bool is_done = run_straight(engine, run);
+    bool is_done = run_straight(engine, run, !engine->crowded);
+    if (is_done || !engine->crowded)
+        return is_done;
+    PyThreadState *thread = PyEval_SaveThread(); /* Its waits give the core away. */
+    is_done = run_straight(engine, run, true);
     PyEval_RestoreThread(thread);
     return is_done;
 }
@@ -203,7 +204,7 @@ int complete(Run *run) {
     note_caller(run); /* First, as it may run the collector, and so any code at all. */
     Engine *engine = run->engine;
     const size_t *nbytes = run->plan->nbytes;
-    /* No other run is ahead of it, and nothing that the driver does lets another thread in. */
+    /* No other run is ahead of it, and no link runs Python code. */
     bool is_brief = nbytes[REGION_SOURCE] < BRIEF_BYTES && nbytes[REGION_TARGET] < BRIEF_BYTES &&
                     !engine->oldest_unreaped && !LOAD(engine->driven) && !engine->calls_python;
     bool is_enrolled = enrol(run);
