@@ -3,8 +3,8 @@
 Every library is called from Python through its public interface, under its own launcher. A cell's
 time is the slowest rank's mean per call, the median of five batches, and then the median of the
 rounds. The libraries take turns in each cell. A lead is a peer's time over ours in the median
-round, for the peer that makes it least. Beside ours run bare loops in C, which show what the machine allows.
-Run it on a machine that does nothing else.
+round, for the peer that makes it least. Beside ours run bare loops in C, which show what the
+machine allows. Run it on a machine that does nothing else.
 """
 
 import argparse
