@@ -457,16 +457,16 @@ def hand_over(cores: Sequence[Core], *, keep_once_met: bool = False) -> list[Com
     With `keep_once_met`, one that failed after its ranks had met is returned as it is: its peers
     may have it already, and will need this rank to shrink it.
     """
-    kind = Communicator
-    if settings.read("CCL_TRACE"):
-        from ccl.comm.tracing import TracedCommunicator
-
-        kind = TracedCommunicator
-    communicators = [kind(core) for core in cores]
-    if group := open_group():
-        group.add_inits(cores)
-        return communicators
     try:
+        kind = Communicator
+        if settings.read("CCL_TRACE"):
+            from ccl.comm.tracing import TracedCommunicator
+
+            kind = TracedCommunicator
+        communicators = [kind(core) for core in cores]
+        if group := open_group():
+            group.add_inits(cores)
+            return communicators
         for core in cores:
             if core.config.blocking:
                 core.wait_settled()

@@ -6,6 +6,7 @@ which finds the table of ranks (at a root, or from a parent communicator), then 
 
 import dataclasses
 import logging
+import threading
 import time
 from collections.abc import Callable
 
@@ -68,11 +69,21 @@ def new_core(config: Config, device: int | None = None, family: Family | None = 
 
 def start(core: Core, muster: Muster) -> None:
     """Start the init job. It ends by setting `core.settled`."""
+    claim = threading.Lock()
+
+    def run_once() -> None:
+        if claim.acquire(blocking=False):
+            _run(core, muster)
+
     try:
-        start_thread("init", _run, core, muster)
+        start_thread("init", run_once)
     except TransportError as error:
         core.abort.set(error)
         core.settled.set()
+    except BaseException as error:
+        core.abort_for(f"it was interrupted by {type(error).__name__}")
+        run_once()  # The thread may not have started, and the job is what tells the peers.
+        raise
 
 
 def muster_at_root(

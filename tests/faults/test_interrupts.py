@@ -11,6 +11,7 @@ import pytest
 
 import ccl
 from ccl.bootstrap import checkin
+from ccl.comm import init_job, progress
 from support.every_call import COLLECTIVES, MESSAGES, share_of, then_barrier
 from support.faults import caught, check, once_stalled, run, until
 from support.ranks import PLACEMENTS, values
@@ -111,7 +112,9 @@ def test_closing_does_not_wait_for_a_stopped_rank(placement):
     run(job, 2, placement=placement)
 
 
-@pytest.mark.parametrize("way", ["ctrl-c", "abort", "close"])
+@pytest.mark.parametrize(
+    "way", ["ctrl-c", "before its thread", "after its thread", "abort", "close"]
+)
 def test_ending_init(way):
     def job(me):
         unique_id = me.new_id()
@@ -126,6 +129,15 @@ def test_ending_init(way):
         if way == "ctrl-c":
             make_request = checkin._Visit._request
             checkin._Visit._request = lambda *args: (press_ctrl_c(), make_request(*args))[1]
+        elif way.endswith("its thread"):
+
+            def start_interrupted(*args):
+                if way == "after its thread":
+                    progress.start_thread(*args)
+                raise KeyboardInterrupt
+
+            init_job.start_thread = start_interrupted
+        if way not in ("abort", "close"):
             assert type(caught(ccl.comm_init_rank, 3, unique_id, 1)) is KeyboardInterrupt
         else:
             comm = ccl.comm_init_rank(3, unique_id, 1, ccl.Config(blocking=False))
