@@ -10,7 +10,18 @@ from typing import Any, Literal, Self, TypeAlias
 from ccl import settings
 from ccl.algorithms.topology import Topology
 from ccl.bootstrap.unique_id import UniqueId
-from ccl.comm import collectives, device, grow, lifetime, messages, objects, ragged, shrink, split
+from ccl.comm import (
+    collectives,
+    device,
+    grow,
+    init_job,
+    lifetime,
+    messages,
+    objects,
+    ragged,
+    shrink,
+    split,
+)
 from ccl.comm.collectives import ALL_REDUCE, BROADCAST
 from ccl.comm.core import Core
 from ccl.comm.group import check_not_awaiting_group, open_group
@@ -366,7 +377,7 @@ class Communicator:
         Every rank must call this. One that gives None is in no child, and gets None.
         """
         child = split.split(self._core, color, key, config, timeout)
-        return hand_over([child])[0] if child else None
+        return hand_over([child], needs_exchange=True)[0] if child else None
 
     def shrink(
         self,
@@ -398,7 +409,7 @@ class Communicator:
         wait for them too.
         """
         child = grow.grow(self._core, nranks, unique_id, config, timeout)
-        return hand_over([child], keep_once_met=True)[0]
+        return hand_over([child], needs_exchange=True, keep_once_met=True)[0]
 
     # ---- The end ----
 
@@ -451,9 +462,12 @@ class Communicator:
         return self._core
 
 
-def hand_over(cores: Sequence[Core], *, keep_once_met: bool = False) -> list[Communicator]:
-    """Communicators for cores whose init jobs have begun. A blocking init is waited for here.
+def hand_over(
+    cores: Sequence[Core], *, needs_exchange: bool = False, keep_once_met: bool = False
+) -> list[Communicator]:
+    """Start the cores' init jobs, and make their communicators. A blocking init is waited for here.
 
+    A job that `needs_exchange`, a call on its parent, starts when the open group has run that call.
     With `keep_once_met`, one that failed after its ranks had met is returned as it is: its peers
     may have it already, and will need this rank to shrink it.
     """
@@ -464,7 +478,13 @@ def hand_over(cores: Sequence[Core], *, keep_once_met: bool = False) -> list[Com
 
             kind = TracedCommunicator
         communicators = [kind(core) for core in cores]
-        if group := open_group():
+        group = open_group()
+        for core in cores:
+            if group and needs_exchange:
+                group.late_starts[core] = functools.partial(init_job.start, core)
+            else:
+                init_job.start(core)
+        if group:
             group.add_inits(cores)
             return communicators
         for core in cores:
@@ -474,9 +494,11 @@ def hand_over(cores: Sequence[Core], *, keep_once_met: bool = False) -> list[Com
                     core.raise_if_failed()
                 if not devices.is_initialized() and len(cores) == 1:
                     external.device_for_rank(core.device)  # For a rank that is one thread of many.
-    except BaseException:
+        return communicators
+    except BaseException as error:
         for core in cores:
+            if not core.settled.is_set():
+                core.abort_for(f"it was interrupted by {type(error).__name__}")
             core.family.failure_is_known = True
             core.close()
         raise
-    return communicators

@@ -78,6 +78,8 @@ class Core:
         self.least_ranks_per_core = 0.0
         """After a split, the parent's other ranks are still on the same cores."""
         self.parent_ranks: tuple[int | None, ...] | None = None
+        self.init_job: Callable[[Core], None] | None = None
+        self._init_claim = threading.Lock()
         self.settled = threading.Event()
         """Set when the init job has ended, well or badly."""
         self.is_closed = False
@@ -107,6 +109,24 @@ class Core:
         self.secret, self.size = secret, size
         self.hash = int.from_bytes(hashlib.blake2b(secret, digest_size=8, person=b"ccl").digest())
         self.rank = rank
+
+    def run_init_job(self) -> None:
+        """Run it in this thread, unless another has begun it."""
+        if self._init_claim.acquire(blocking=False):
+            try:
+                job, self.init_job = self.init_job, None  # It may hold the parent.
+                if job:
+                    job(self)
+            finally:
+                self.settled.set()
+
+    def finish_init(self) -> None:
+        """Wait for the init job, and run it if an interrupt kept it from starting.
+
+        Even an aborted job has to run: it is what tells the peers.
+        """
+        self.run_init_job()
+        self.settled.wait()  # The job looks at the abort flag once a tick.
 
     @property
     def label(self) -> str:
@@ -215,7 +235,7 @@ class Core:
         self.engine.seal()
 
     def _finish_work(self) -> None:
-        self.settled.wait()  # The job looks at the abort flag once a tick.
+        self.finish_init()
         runs = self.engine.runs(False)
         # Receives are cancelled last, since a queued send, ours or a peer's, may yet meet one.
         with self.stalls.overlooking_receives():

@@ -28,7 +28,7 @@ def comm_init_rank(
     rank = checked_int(rank, "comm_init_rank: rank", 0, nranks - 1)
     if not isinstance(unique_id, UniqueId):
         unique_id = UniqueId(unique_id)
-    return hand_over([_start_rank(nranks, unique_id, rank, init_job.check_config(config))])[0]
+    return hand_over([_prepare_rank(nranks, unique_id, rank, init_job.check_config(config))])[0]
 
 
 def init(config: Config | None = None) -> Communicator:
@@ -38,11 +38,11 @@ def init(config: Config | None = None) -> Communicator:
     """
     settings = init_job.check_config(config)
     if (placement := discover()) and placement.nranks > 1:
-        core = _start_rank(placement.nranks, placement.unique_id, placement.rank, settings)
+        core = _prepare_rank(placement.nranks, placement.unique_id, placement.rank, settings)
     else:
         core = init_job.new_core(settings.config)
         core.identify(os.urandom(32), 0, 1)
-        init_job.start(core, init_job.muster_alone)
+        init_job.prepare(core, init_job.muster_alone)
     return hand_over([core])[0]
 
 
@@ -62,7 +62,7 @@ def comm_init_all(devices: int | Iterable[int], config: Config | None = None) ->
     cores: list[Core] = []
     try:
         for rank, device in enumerate(indices):
-            cores.append(_start_rank(len(indices), unique_id, rank, settings, device))
+            cores.append(_prepare_rank(len(indices), unique_id, rank, settings, device))
     except BaseException:
         for core in cores:
             core.close()
@@ -70,10 +70,9 @@ def comm_init_all(devices: int | Iterable[int], config: Config | None = None) ->
     return hand_over(cores)
 
 
-def _start_rank(
+def _prepare_rank(
     nranks: int, unique_id: UniqueId, rank: int, settings: Settings, device: int | None = None
 ) -> Core:
     core = init_job.new_core(settings.config, device)
     core.identify(secret_of(unique_id), rank, nranks)
-    init_job.start(core, init_job.muster_at_root(unique_id, settings))
-    return core
+    return init_job.prepare(core, init_job.muster_at_root(unique_id, settings))

@@ -18,7 +18,7 @@ class _GrowWish(NamedTuple):
 
 
 def grow(parent: Core, nranks: Any, unique_id: Any, config: Config | None, timeout: object) -> Core:
-    """Take part in a grow. The child's init job is started, here or when the open group ends."""
+    """Take part in a grow. The child's init job is left to start."""
     parent.check_usable("grow")
     try:
         settings = init_job.check_config(parent.config if config is None else config)
@@ -46,8 +46,7 @@ def grow(parent: Core, nranks: Any, unique_id: Any, config: Config | None, timeo
     # Never the parent's family, even with `split_share`: the parent is to outlive its failure.
     child = init_job.new_core(settings.config, parent.device)
     child.is_child = True
-    exchange.start_init(child, parent.survivors.in_turn(child, muster))
-    return child
+    return init_job.prepare(child, parent.survivors.in_turn(child, muster))
 
 
 def _check_in(child: Core, parent: Core, at_root: init_job.Muster, number: int) -> None:

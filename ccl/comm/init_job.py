@@ -5,8 +5,8 @@ which finds the table of ranks (at a root, or from a parent communicator), then 
 """
 
 import dataclasses
+import functools
 import logging
-import threading
 import time
 from collections.abc import Callable
 
@@ -67,23 +67,20 @@ def new_core(config: Config, device: int | None = None, family: Family | None = 
     return core
 
 
-def start(core: Core, muster: Muster) -> None:
+def prepare(core: Core, muster: Muster) -> Core:
+    """Give the core its init job, which is started once someone is there to close the core."""
+    core.init_job = functools.partial(_run, muster)
+    return core
+
+
+def start(core: Core) -> None:
     """Start the init job. It ends by setting `core.settled`."""
-    claim = threading.Lock()
-
-    def run_once() -> None:
-        if claim.acquire(blocking=False):
-            _run(core, muster)
-
     try:
-        start_thread("init", run_once)
+        start_thread("init", core.run_init_job)
     except TransportError as error:
         core.abort.set(error)
-        core.settled.set()
-    except BaseException as error:
-        core.abort_for(f"it was interrupted by {type(error).__name__}")
-        run_once()  # The thread may not have started, and the job is what tells the peers.
-        raise
+        core.init_job = None
+        core.finish_init()
 
 
 def muster_at_root(
@@ -116,7 +113,7 @@ def muster_alone(core: Core) -> None:
     core.members = [Member.of_this_process(core.mailbox.contact)]
 
 
-def _run(core: Core, muster: Muster) -> None:
+def _run(muster: Muster, core: Core) -> None:
     try:
         began = time.perf_counter()
         if not core.is_child and core.rank == 0 and log.version_wanted():
@@ -129,8 +126,6 @@ def _run(core: Core, muster: Muster) -> None:
         failure = TransportError(f"init of {core.label} failed: {type(error).__name__}: {error}")
         logger.info("%s", failure, exc_info=True)
         core.abort.set(failure)
-    finally:
-        core.settled.set()
 
 
 def _build(core: Core, began: float) -> None:

@@ -18,7 +18,7 @@ SILENCE_S = (2.0, 10.0)
 
 
 def shrink(parent: Core, exclude: object, config: Config | None, timeout: object) -> Core:
-    """Take part in a shrink, and start the child's init job."""
+    """Take part in a shrink. The child's init job is left to start."""
     parent.check_caller("shrink")
     if parent.is_closed:
         raise UsageError(f"shrink: {parent.label} is closed; shrink it first, and close it then")
@@ -35,8 +35,7 @@ def shrink(parent: Core, exclude: object, config: Config | None, timeout: object
     child = init_job.new_core(settings.config, parent.device)
     child.is_child = True
     muster = parent.survivors.in_turn(child, lambda _: _agree(child, parent, wish, limits))
-    init_job.start(child, muster)
-    return child
+    return init_job.prepare(child, muster)
 
 
 def _limits(config: Config, timeout_s: float | None) -> Limits:

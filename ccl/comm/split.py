@@ -31,7 +31,7 @@ def adopt(child: Core, parent: Core, label: str, parent_ranks: list[int]) -> Non
 def split(
     parent: Core, color: object, key: object, config: Config | None, timeout: object
 ) -> Core | None:
-    """Take part in a split. The child's init job is started, here or when the open group ends."""
+    """Take part in a split. The child's init job is left to start."""
     parent.check_usable("split")
     with parent.issuer.refusing(operation("split")):
         settings = init_job.check_config(parent.config if config is None else config)
@@ -53,8 +53,7 @@ def split(
     family = parent.family if parent.config.split_share else None
     child = init_job.new_core(settings.config, parent.device, family)
     child.is_child, child.least_ranks_per_core = True, parent.topology.ranks_per_core
-    exchange.start_init(child, muster)
-    return child
+    return init_job.prepare(child, muster)
 
 
 def _checked_color(color: object) -> int | None:

@@ -67,7 +67,7 @@ class Survivors:
             child = self._pending.pop()
             with contextlib.suppress(UsageError):  # Its init has not begun, and now never can.
                 check_not_awaiting_group(child, "close")
-                child.settled.wait()
+                child.finish_init()
 
     # ---- Growing ----
 

@@ -25,7 +25,6 @@ from ccl.comm.progress import start_thread
 from ccl.comm.trace_file import Record, TraceFile, describe_arguments, describe_config
 from ccl.comm.work import Work
 from ccl.engine import _engine as native
-from ccl.errors import ArgumentError
 from ccl.npu import external
 from ccl.npu.tensors import Tensor
 
@@ -263,11 +262,7 @@ def _site() -> tuple[str, int] | None:
 class TracedCommunicator(Communicator):
     def __init__(self, core: Core) -> None:
         super().__init__(core)
-        try:
-            self._tracer = _Tracer(core, TraceFile.in_folder(settings.read("CCL_TRACE") or "."))
-        except ArgumentError:
-            core.close()
-            raise
+        self._tracer = _Tracer(core, TraceFile.in_folder(settings.read("CCL_TRACE") or "."))
 
 
 def _traced(method: Callable[..., Any]) -> Callable[..., Any]:

@@ -4,9 +4,8 @@ import functools
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 from ccl.abort import POLL_INTERVAL_S
-from ccl.comm import init_job, objects
+from ccl.comm import objects
 from ccl.comm.call import Call
-from ccl.comm.group import open_group
 from ccl.comm.issue import Invocation
 from ccl.comm.request import Operation
 from ccl.engine import _engine as native
@@ -41,13 +40,6 @@ class Exchange(Generic[_Wish]):
     def number(self) -> int:
         """Its place among the parent's collectives, once it has run."""
         return self._work._runs[0].number
-
-    def start_init(self, child: "Core", muster: init_job.Muster) -> None:
-        """Start the child's init job, here or when the open group ends."""
-        if group := open_group():
-            group.late_starts[child] = lambda: init_job.start(child, muster)
-        else:
-            init_job.start(child, muster)
 
     def wishes(self, child: "Core") -> list[_Wish]:
         """For the child's muster: wait for every rank's."""

@@ -1,17 +1,21 @@
 """Ctrl-C, abort, other signals and fork."""
 
+import contextlib
 import gc
+import itertools
 import multiprocessing
 import os
 import signal
+import sys
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
 
 import ccl
 from ccl.bootstrap import checkin
-from ccl.comm import init_job, progress
+from ccl.comm import communicator, create, grow, init_job, lifetime, progress, shrink, split
 from support.every_call import COLLECTIVES, MESSAGES, share_of, then_barrier
 from support.faults import caught, check, once_stalled, run, until
 from support.ranks import PLACEMENTS, values
@@ -147,6 +151,46 @@ def test_ending_init(way):
 
     for error in run(job, 3)[0::2]:
         check(error, ccl.AbortedError, [1], "rank 1 aborted", "during init")
+
+
+def interrupt_at_line(number):
+    """Raise KeyboardInterrupt at this thread's nth line among those that make a communicator."""
+    files = {module.__file__ for module in (create, communicator, init_job, split, grow, shrink)}
+    lines = itertools.count(1)
+
+    def on_line(frame, event, _):
+        if event == "line" and next(lines) == number:
+            raise KeyboardInterrupt
+        return on_line
+
+    sys.settrace(lambda frame, *_: on_line if frame.f_code.co_filename in files else None)
+
+
+@pytest.mark.parametrize("call", ["comm_init_rank", "split", "grow", "shrink"])
+def test_ctrl_c_at_any_line_of_an_init_leaves_nothing_running(call):
+    def job(me):
+        config, child, line = ccl.Config(blocking=False), None, 0
+        while not child:
+            parent = ccl.init()
+            unique_id = ccl.get_unique_id("127.0.0.1")  # Its second rank never comes.
+            make = {
+                "comm_init_rank": partial(ccl.comm_init_rank, 2, unique_id, 0),
+                "split": partial(parent.split, 0),
+                "grow": partial(parent.grow, 2, unique_id),
+                "shrink": parent.shrink,
+            }[call]
+            interrupt_at_line(line := line + 1)
+            with contextlib.suppress(KeyboardInterrupt):
+                child = make(config=config)
+            sys.settrace(None)
+            if child:
+                child.close()
+            until(lambda: all(thread.name != "ccl-init" for thread in threading.enumerate()))
+            lifetime._close_all(None)  # As at exit.
+            assert not lifetime.live_cores()
+        return line
+
+    assert run(job, 1)[0] > 30
 
 
 def test_an_abort_that_crosses_the_table():
