@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import ccl
-from ccl.comm import methods, overdue
+from ccl.comm import methods, overdue, stalls
 from ccl.comm.position import position_of
 from ccl.engine import _engine as native
 from support.faults import DEADLINE_S, caught, check, once_stalled, run, until
@@ -85,10 +85,8 @@ def test_a_root_whose_board_is_full_does_not_blame_the_rank_that_keeps_up():
         methods.Trial = lambda ways, *rest: native.Trial(ways[:1], *rest)  # Always staged.
         comm.barrier()
         if me.rank == 0:  # Rank 3 is stuck too, until it has a header from rank 2.
-            stalls = comm._core.stalls
-            once_stalled(
-                comm, lambda: (until(lambda: stalls.waits_for() == [2, 3]), me.post("seen"))
-            )
+            waits_for = comm._core.stalls.waits_for
+            once_stalled(comm, lambda: (until(lambda: waits_for() == [2, 3]), me.post("seen")))
         if me.rank == 2:
             me.expect("seen")
         assert np.array_equal(comm.broadcast(values(me.rank, n_elems)), values(0, n_elems))
@@ -154,9 +152,25 @@ def test_time_spent_suspended_does_not_count_towards_the_timeout():
     run(job, 2)
 
 
-def test_a_warning_comes_long_before_the_timeout_unless_that_is_infinite():
+def test_a_warning_comes_halfway_to_a_short_timeout():
     def job(me):
-        comm, patient = me.join(timeout=3), me.join(timeout=math.inf, name="patient")
+        comm = me.join(timeout=3)
+        await_every_answer()
+        if me.rank:
+            return until(lambda: comm.error)
+        return caught(comm.barrier), me.warnings
+
+    error, (warning,) = run(job, 2)[0]
+    check(error, ccl.WaitTimeoutError, [1])
+    assert "for rank 1 in barrier(), call #1" in warning
+    assert "gives up after 3 s" in warning
+
+
+def test_a_warning_ends_nothing_and_an_infinite_timeout_has_none():
+    def job(me):
+        comm, patient = me.join(timeout=60), me.join(timeout=math.inf, name="patient")
+        await_every_answer()
+        stalls._WARN_AFTER_S = 0.3
         if me.rank:
             me.expect("warned")
             return patient.barrier(), comm.barrier()
@@ -165,16 +179,15 @@ def test_a_warning_comes_long_before_the_timeout_unless_that_is_infinite():
         me.post("warned")
         return [work.wait() for work in works], me.warnings
 
-    _, (warning,) = run(job, 2)[0]
-    assert "for rank 1 in barrier(), call #1" in warning
-    assert "gives up after 3 s" in warning
-    assert "patient" not in warning
+    _, warnings = run(job, 2)[0]
+    assert all("gives up after 60 s" in warning for warning in warnings)
 
 
 @everywhere
 def test_a_cycle_across_two_communicators(placement):
     def job(me):
         first, second = me.join(name="first", timeout=60), me.join(name="second", timeout=60)
+        await_every_answer()
         if me.rank == 1:
             return caught(second.all_reduce, np.zeros(3)), me.warnings
         once_stalled(first, lambda: until(lambda: me.warnings) and me.post(f"warned-{me.rank}"))
@@ -204,6 +217,7 @@ def test_a_cycle_across_two_communicators(placement):
 def test_cycles_of_sends_and_with_oneself():
     def job(me):
         comm, own = me.join(), me.join()
+        await_every_answer()
         if me.rank == 3:
             return caught(own.recv, np.zeros(1), 3, timeout=0.2)
         once_stalled(comm, lambda: until(lambda: me.warnings) and me.post(f"warned-{me.rank}"))
@@ -215,5 +229,4 @@ def test_cycles_of_sends_and_with_oneself():
     *warnings, error = run(job, 4)
     check(error, ccl.WaitTimeoutError, [3], "a message to itself needs async_op", "deadlock")
     for warning in warnings:
-        print(warning)
         assert warning.count("waits in send(float64[131072]") == 3

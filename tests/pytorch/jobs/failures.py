@@ -212,7 +212,8 @@ def a_receive_that_destroy_cancelled_is_no_success():
 def a_missing_member_is_named():
     def job(rank):
         if rank < 2:
-            with pytest.raises(ccl.WaitTimeoutError, match="for rank 2 to join"):
+            missing = "rank 2" if rank == 0 else "(rank|ranks 0,) 2"
+            with pytest.raises(ccl.WaitTimeoutError, match=f"for {missing} to join"):
                 if rank == 0:  # Rank 1 is there before this rank's time starts to run.
                     dist.distributed_c10d._get_default_store().wait(["1//cpu//ccl/1"])
                 dist.new_group(timeout=timedelta(seconds=0.3))
