@@ -87,15 +87,17 @@ def explain_message(core: "Core", run: Run, sender: int, signature: int) -> Mism
         sends = [past_call(r, r.tag) for r in core.engine.runs(True) if r.call.is_send]
     else:
         report = core.reports.survey([sender], 0, _WITNESS_S, everybody=False)[sender]
-        sends = list(report.sends) if report else []
+        sends = report.sends_to(core.rank) if report else []
     theirs = next(
         (f"{s.text}, tag {run.tag}, {s.site}" for s in sends if s[:2] == (run.tag, signature)),
         "a send of another dtype or length",
     )
+    remedy = "A receive needs the sender's dtype and number of elements."
+    if theirs.startswith("send_object") or run.call.name == "recv_object":
+        remedy = "Meet send_object with recv_object, and send with recv."
     return MismatchError(
         f"a send and its receive disagree on {core.label}:\n  rank {sender}: {theirs}\n"
-        f"  rank {core.rank}: {describe(run)}\n"
-        "A receive needs the sender's dtype and number of elements.",
+        f"  rank {core.rank}: {describe(run)}\n{remedy}",
         sorted({sender, core.rank}),
     )
 

@@ -75,7 +75,7 @@ def _sends_with_other_tags(core: "Core", reports: dict[int, Report | None]) -> l
     return [
         f"  check the tags: rank {rank} made {send.text}, tag {send.number}, {send.site}"
         for rank, report in reports.items()
-        for send in (report.sends if report else ())
+        for send in (report.sends_to(core.rank) if report else ())
         if send.number not in asked_for
     ][-_MOST_LINES:]
 

@@ -30,6 +30,8 @@ class PastCall(NamedTuple):
     text: str
     site: str
     method: str
+    peer: int
+    """For a send."""
 
 
 class Report(NamedTuple):
@@ -39,7 +41,7 @@ class Report(NamedTuple):
     collectives: Sequence[PastCall] = ()
     """The latest, up to the one that was asked about."""
     sends: Sequence[PastCall] = ()
-    """Its latest to the asker, each with its tag for a number."""
+    """Its latest to the asker, or in a farewell to anybody. Each has its tag for a number."""
     last_call: str = ""
     is_waiting: bool = False
     waits_for: Sequence[int] = ()
@@ -68,8 +70,11 @@ class Report(NamedTuple):
     def call(self, number: int) -> PastCall | None:
         return next((call for call in self.collectives if call.number == number), None)
 
+    def sends_to(self, rank: int) -> list[PastCall]:
+        return [send for send in self.sends if send.peer == rank]
 
-_CALLS_FORM = [(int, int, str, str, str)]
+
+_CALLS_FORM = [(int, int, str, str, str, int)]
 _REPORT_FORM = (int, _CALLS_FORM, _CALLS_FORM, str, bool, [int], [(str, str)], bool, str, bool, str)
 
 
@@ -83,7 +88,8 @@ def _has_form(value: object, form: object) -> bool:
 
 
 def past_call(run: native.Run, number: int) -> PastCall:
-    return PastCall(number, run.hash, _plain(str(run.call)), _plain(site_of(run)), run.call.method)
+    text, site = _plain(str(run.call)), _plain(site_of(run))
+    return PastCall(number, run.hash, text, site, run.call.method, run.peer)
 
 
 def own_report(core: "Core", asker: int | None = None, number: int = 0, remark: str = "") -> Report:
@@ -95,13 +101,14 @@ def own_report(core: "Core", asker: int | None = None, number: int = 0, remark: 
         for run in runs
         if not run.call.is_message and newest - _N_REPORTED_CALLS < run.number <= newest
     ]
-    sends = sorted((r for r in runs if r.call.is_send and r.peer == asker), key=lambda r: -r.number)
-    distinct_sends = {(run.tag, run.hash): run for run in reversed(sends)}.values()
+    sends = [run for run in runs if run.call.is_send and asker in (run.peer, None)]
+    sends.sort(key=lambda run: run.order)
+    distinct_sends = list({(run.peer, run.tag, run.hash): run for run in sends}.values())
     last = max(runs, key=lambda run: run.order, default=None)
     return Report(
         n_collectives=core.engine.n_collectives,
         collectives=collectives,
-        sends=[past_call(run, run.tag) for run in distinct_sends][-_N_REPORTED_SENDS:],
+        sends=[past_call(run, run.tag) for run in distinct_sends[-_N_REPORTED_SENDS:]],
         last_call=_plain(describe(last)) if last else "",
         is_waiting=bool(last and last.state == native.RUN_PENDING),
         waits_for=core.stalls.waits_for()[:_MOST_RANKS_SURVEYED],

@@ -37,7 +37,10 @@ class Arguments(NamedTuple):
     def array(self) -> Array:
         """x, for a call that cannot do without."""
         if self.x is None:
-            raise ArgumentError("x=None, expected an array")
+            raise ArgumentError(
+                "x=None, expected an array or a number on every rank; pass one to receive into, "
+                "or use one of the calls that end in _object"
+            )
         x: Array = self.x
         return x
 

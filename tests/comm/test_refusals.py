@@ -17,7 +17,7 @@ def bad_calls(comm):
         ([1.0], r"x=\[1.0\] is not an array"),
         ("text", "x='text' is not an array"),
         ({}, "is not an array"),
-        (None, "x=None"),
+        (None, "x=None.*_object"),
         (np.array([None]), "dtype object"),
         (np.array(["a"], "T"), "Python objects"),
         (np.zeros(2, "V0"), "of no size"),

@@ -7,7 +7,7 @@ import pytest
 
 import ccl
 from support.every_call import COLLECTIVES, share_of
-from support.faults import caught, check, run
+from support.faults import caught, check, run, until
 from support.ranks import PLACEMENTS
 
 pytestmark = pytest.mark.parametrize("placement", PLACEMENTS)
@@ -162,3 +162,32 @@ def test_a_send_and_its_receive(placement):
             check(
                 error, ccl.MismatchError, [0, 1], f"0: send({shown}", "1: recv(float32[9]", "tag 5"
             )
+
+
+def test_a_sender_that_has_closed_is_still_quoted(placement):
+    def job(me):
+        comm = me.join()
+        if me.rank == 0:
+            comm.send(ones(4), 1)
+            comm.send(ones(4), 2)  # Alike but for its receiver, and later.
+            return comm.close()
+        if me.rank == 2:
+            return until(lambda: comm.error)
+        until(lambda: 0 in comm._core.peers.left)
+        return caught(comm.recv, np.zeros(4), 0)
+
+    error = run(job, 3, placement=placement)[1]
+    check(error, ccl.MismatchError, [0, 1], f"0: send(float32[4], dst=1), tag 0, at {__file__}")
+
+
+@pytest.mark.parametrize("sends_object", [True, False])
+def test_an_object_and_an_array_do_not_meet(placement, sends_object):
+    def job(me):
+        comm = me.join()
+        if me.rank == 0:
+            caught(comm.send_object if sends_object else comm.send, ones(4), 1)
+            return until(lambda: comm.error)
+        return caught(comm.recv, ones(4), 0) if sends_object else caught(comm.recv_object, 0)
+
+    for error in run(job, 2, placement=placement):
+        check(error, ccl.MismatchError, [0, 1], "Meet send_object with recv_object")
