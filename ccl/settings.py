@@ -40,6 +40,16 @@ VARIABLES = frozenset(
     }
 )
 
+_OURS_BY_NCCL_NAME = {
+    "ALGO": "ALGORITHM",
+    "COMM_BLOCKING": "BLOCKING",
+    "COMM_SPLIT_SHARE_RESOURCES": "SPLIT_SHARE",
+    "MAX_CTAS": "MAX_CHANNELS",
+    "MIN_CTAS": "MIN_CHANNELS",
+    "NET": "TRANSPORT",
+    "SHM_DISABLE": "TRANSPORT",
+}
+
 _TRUTHS = dict.fromkeys(["1", "true", "yes", "on"], True)
 _TRUTHS |= dict.fromkeys(["0", "false", "no", "off"], False)
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])i?)?b?", re.IGNORECASE)
@@ -88,13 +98,17 @@ def parse_size(text: str, what: str) -> int:
 def near_misses() -> dict[str, str]:
     """Variables in the environment that look like a slip for one of ours, with the right name."""
     strangers = [n for n in os.environ if n.upper().startswith("CCL_") and n not in VARIABLES]
-    if not strangers:
-        return {}
+    return {name: f"CCL_{meant}" for name in strangers if (meant := _meant(name[4:].upper()))}
+
+
+def _meant(suffix: str) -> str | None:
+    """Not every stranger is a slip: Intel's oneCCL has the same prefix."""
     import difflib
 
-    suffixes = sorted(name[4:] for name in VARIABLES)
-    return {
-        name: f"CCL_{close[0]}"
-        for name in strangers
-        if (close := difflib.get_close_matches(name[4:].upper(), suffixes, n=1, cutoff=0.8))
-    }
+    ours = sorted(name[4:] for name in VARIABLES)
+    guesses = [
+        *([_OURS_BY_NCCL_NAME[suffix]] if suffix in _OURS_BY_NCCL_NAME else []),
+        *difflib.get_close_matches(suffix, ours, n=1, cutoff=0.8),
+        *(name for name in ours if suffix.startswith(f"{name}_")),
+    ]
+    return next(iter(guesses), None)

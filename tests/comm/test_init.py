@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import ccl
+from ccl import settings
 from support import ranks
 from support.oracle import refused
 from support.processes import wait_until
@@ -221,6 +222,14 @@ def logged(**variables):
 def test_init_is_silent_but_for_a_near_miss():
     (line,) = logged(CCL_TIMOUT="5")
     assert re.search("CCL_TIMOUT .* CCL_TIMEOUT", line)
+
+
+def test_nccls_names_are_near_misses_and_oneccls_are_not(monkeypatch):
+    meant = {"CCL_ALGO": "CCL_ALGORITHM", "CCL_NET": "CCL_TRANSPORT", "ccl_debug": "CCL_DEBUG"}
+    meant |= {"CCL_TUNER_PLUGIN": "CCL_TUNER", "CCL_TRACE_DIR": "CCL_TRACE"}
+    for name in [*meant, "CCL_ROOT", "CCL_WORKER_COUNT", "CCL_LOG_LEVEL"]:
+        monkeypatch.setenv(name, "1")
+    assert settings.near_misses() == meant
 
 
 def test_rank_0_logs_the_version():
