@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from ccl.bootstrap.control import Mailbox
 from ccl.bootstrap.unique_id import derive_key
 from ccl.comm import init_job
@@ -57,6 +59,8 @@ def split(
 
 
 def _checked_color(color: object) -> int | None:
+    if isinstance(color, bool | np.bool_):  # As in split(rank < 2).
+        return int(color)
     try:
         return None if color is None else checked_int(color, "color", 0, _LIMIT)
     except ArgumentError as error:

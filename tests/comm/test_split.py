@@ -115,6 +115,13 @@ def test_a_split_that_does_not_block_lets_one_thread_make_every_child():
     each(lambda comm: comm.close(), children + comms)
 
 
+@as_ranks(3)
+def test_a_bool_is_a_color(comm):
+    for color in (comm.rank < 2, np.int8(comm.rank) < 2):
+        with comm.split(color) as child:
+            assert child.parent_ranks == ([0, 1] if color else [2])
+
+
 @as_ranks(2)
 def test_a_bad_split_leaves_the_parent_usable(comm):
     refused("color=-1.*None", comm.split, -1)
