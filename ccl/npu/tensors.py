@@ -34,6 +34,16 @@ class ViewInfo(NamedTuple):
     shape: tuple[int, ...]
 
 
+def _decline(tensor: Tensor, other: object) -> Tensor:
+    """An array would decline in turn, and then `==` gives False and `+` speaks of concatenation."""
+    if isinstance(other, np.ndarray):
+        raise TypeError(
+            f"cannot combine or compare {tensor!r} with an array; use the tensor's numpy(), or "
+            "npu.tensor(array)"
+        )
+    return NotImplemented  # type: ignore[no-any-return]
+
+
 def _arithmetic(op_type: str) -> tuple[_Binary, _Binary, _Binary]:
     """The plain, reflected and in-place special methods of an operator."""
 
@@ -42,7 +52,7 @@ def _arithmetic(op_type: str) -> tuple[_Binary, _Binary, _Binary]:
             try:
                 return apply(self, other)
             except TypeError:
-                return NotImplemented
+                return _decline(self, other)
 
         return method
 
@@ -51,18 +61,6 @@ def _arithmetic(op_type: str) -> tuple[_Binary, _Binary, _Binary]:
         special(lambda self, other: operators.elementwise(op_type, other, self)),
         special(lambda self, other: operators.elementwise(op_type, self, other, out=self)),
     )
-
-
-def _equality(op_type: str) -> Any:
-    """`==` or `!=`. For an operand that both sides decline, Python compares identities."""
-    compare = _arithmetic(op_type)[0]
-
-    def method(self: Tensor, other: Operand) -> Tensor:
-        if isinstance(other, np.ndarray):
-            raise TypeError(f"cannot compare {self!r} with an array; use its numpy()")
-        return compare(self, other)
-
-    return method
 
 
 class Tensor(GradientHolder):
@@ -397,11 +395,15 @@ class Tensor(GradientHolder):
     __pow__, __rpow__, __ipow__ = _arithmetic("Pow")
     __gt__, __lt__ = _arithmetic("Greater")[:2]
     __ge__, __le__ = _arithmetic("GreaterEqual")[:2]
-    __eq__, __ne__ = _equality("Equal"), _equality("NotEqual")
+    __eq__: Any = _arithmetic("Equal")[0]
+    __ne__: Any = _arithmetic("NotEqual")[0]
     __hash__ = object.__hash__  # As in PyTorch, a tensor is a key by its identity.
 
     def __matmul__(self, other: Tensor) -> Tensor:
-        return operators.matmul(self, other) if isinstance(other, Tensor) else NotImplemented
+        return operators.matmul(self, other) if isinstance(other, Tensor) else _decline(self, other)
+
+    def __rmatmul__(self, other: object) -> Tensor:
+        return _decline(self, other)
 
     def __neg__(self) -> Tensor:
         return operators.elementwise("Neg", self)

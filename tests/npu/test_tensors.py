@@ -1,4 +1,5 @@
 import copy
+import itertools
 import logging
 import operator
 import pickle
@@ -217,8 +218,10 @@ def test_unknown_operands_get_their_turn():
     t = npu.ones(2)
     assert t.__add__("x") is t.__rmul__(None) is t.__itruediv__([1]) is NotImplemented
     assert t + Other() == "reflected"
-    with pytest.raises(TypeError):
-        t + np.ones(2)
+    for apply in (operator.add, operator.matmul, operator.lt, operator.eq):
+        for operands in itertools.permutations([t, np.ones(2)]):
+            with pytest.raises(TypeError, match=r"npu.tensor\(array\)"):
+                apply(*operands)
 
 
 @pytest.mark.parametrize(
@@ -283,8 +286,6 @@ def test_equality_is_by_element_and_keys_are_by_identity():
     t[t == 0] = 7
     assert t.tolist() == [3, 7, 5, 7]
     assert len({t, t, t.clone()}) == 2 and t not in (None, "t")
-    with pytest.raises(TypeError, match="numpy"):
-        assert host == t
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
