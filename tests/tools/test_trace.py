@@ -142,6 +142,7 @@ def test_a_rank_killed_inside_a_call_has_left_its_record(tmp_path):
     first, second = summary_of(tmp_path)["problems"]
     assert first.startswith("rank 1 never finished recv at test_trace.py:")
     assert second.startswith("rank 0, recv at test_trace.py:") and "RankLostError" in second
+    assert "No rank stands out" not in command("trace", tmp_path).out
 
 
 def test_the_rank_that_never_came_to_a_collective_is_blamed(tmp_path):

@@ -123,11 +123,11 @@ def render(summary: Summary) -> Iterator[str]:
         ]
         yield from first_rows(["", "kept others", "waited", "process"], rows, "<>>")
         worst = worst_first[0]
-        yield "\n" + wrapped(
-            f"The others wait for {worst['name']}, most of all at {worst['latest_to']}."
-            if summary["straggler"]
-            else "No rank stands out as slow."
-        )
+        if summary["straggler"]:
+            verdict = f"The others wait for {worst['name']}, most of all at {worst['latest_to']}."
+            yield "\n" + wrapped(verdict)
+        elif not summary["problems"]:  # Else the times may lack the very wait that matters.
+            yield "\nNo rank stands out as slow."
     if problems := summary["problems"]:
         yield "\nProblems:"
         for problem in problems[:_MOST_PROBLEMS]:
@@ -171,7 +171,10 @@ def _problems(job: Job) -> Iterator[str]:
                 failures.setdefault(call.error, call)
         if unfinished := [call for call in calls if call.ended_line is None]:
             call = unfinished[0]
-            yield f"{call.member.who} never finished {call.name} at {call.site}"
+            yield (
+                f"{call.member.who} never finished {call.name} at {call.site}, whose time counts "
+                "only up to the job's last record"
+            )
         if process.is_cut_off:
             yield f"{process.path.name} is cut off inside a record, and was read up to there"
     yield from missing_ranks(job)
