@@ -29,7 +29,7 @@ jobs:
       - uses: actions/checkout@v4
       - run: pipx run cibuildwheel --output-dir dist
         env:
-          CIBW_BUILD: cp31[123]-manylinux*
+          CIBW_BUILD: cp31[1234]-manylinux*
           CIBW_TEST_COMMAND: ccl run -n 4 {project}/examples/train_numpy.py
       - uses: actions/upload-artifact@v4
         with:

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import signal
 import socket
 import termios
@@ -204,7 +205,7 @@ def test_a_debugger_works_on_a_terminal(tmp_path):
     seen = bytearray()
 
     def expect(text):
-        while text not in seen:
+        while text not in re.sub(rb"\x1b(\[[\d;?]*\w|=)", b"", seen):  # Newer pdbs have colours.
             seen.extend(os.read(ours, 4096))
 
     terminal = dict.fromkeys(["stdin", "stdout", "stderr"], theirs)
