@@ -93,9 +93,9 @@ def on_one_host(arguments):
         timings = measure(comm, arguments.collectives, HOST_SIZES, seconds)
         return comm.topology.ranks_per_core, timings
 
-    for n_ranks in arguments.ranks:
-        ranks_per_core, timings = ccl.spawn(job, n_ranks, timeout=DEADLINE_S)[0]
-        topology = Topology([0] * n_ranks, ranks_per_core)
+    for nranks in arguments.ranks:
+        ranks_per_core, timings = ccl.spawn(job, nranks, timeout=DEADLINE_S)[0]
+        topology = Topology([0] * nranks, ranks_per_core)
         record(arguments.record, topology, timings)
         report(topology, timings)
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from ccl.comm.communicator import Communicator
     from ccl.comm.create import comm_init_all, comm_init_rank, init
     from ccl.comm.group import group
-    from ccl.comm.messages import ANY, NOBODY
+    from ccl.comm.messages import ANY, NOBODY, Peer
     from ccl.comm.state import State
     from ccl.comm.work import Work, wait_any
     from ccl.config import Config
@@ -44,6 +44,7 @@ __all__ = [
     "Error",
     "MismatchError",
     "Op",
+    "Peer",
     "RankLostError",
     "State",
     "TransportError",
@@ -69,7 +70,7 @@ _NAMES_BY_MODULE = {
     "comm.communicator": ["Communicator"],
     "comm.create": ["comm_init_all", "comm_init_rank", "init"],
     "comm.group": ["group"],
-    "comm.messages": ["ANY", "NOBODY"],
+    "comm.messages": ["ANY", "NOBODY", "Peer"],
     "comm.state": ["State"],
     "comm.work": ["Work", "wait_any"],
     "config": ["Config"],

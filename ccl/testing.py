@@ -115,8 +115,8 @@ class TransportContract:
         return ccl.Config(transport=self.transport, **limits, **fields)
 
     @contextlib.contextmanager
-    def _ranks(self, n_ranks: int, **fields: Any) -> Iterator[list[ccl.Communicator]]:
-        comms = ccl.comm_init_all(n_ranks, self._config(**fields))
+    def _ranks(self, nranks: int, **fields: Any) -> Iterator[list[ccl.Communicator]]:
+        comms = ccl.comm_init_all(nranks, self._config(**fields))
         try:
             yield comms
         except BaseException:

@@ -22,10 +22,10 @@ def initial_plate() -> np.ndarray:
     return 100 * np.exp(-((y - 0.4 * SIDE) ** 2 + (x - 0.55 * SIDE) ** 2) / 50)
 
 
-def grid_shape(n_ranks: int) -> tuple[int, int]:
+def grid_shape(nranks: int) -> tuple[int, int]:
     """As near to a square as the count allows."""
-    n_rows = max(n for n in range(1, math.isqrt(n_ranks) + 1) if n_ranks % n == 0)
-    return n_rows, n_ranks // n_rows
+    n_rows = max(n for n in range(1, math.isqrt(nranks) + 1) if nranks % n == 0)
+    return n_rows, nranks // n_rows
 
 
 def diffuse(old: np.ndarray, new: np.ndarray) -> None:

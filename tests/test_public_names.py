@@ -4,9 +4,11 @@
 annotations and whatever the standard library supplies, as those differ between versions of Python.
 """
 
+import dis
 import enum
 import importlib
 import inspect
+import itertools
 import re
 from pathlib import Path
 
@@ -17,6 +19,7 @@ MODULES = ["ccl", "ccl.algorithms", "ccl.npu", "ccl.testing", "ccl.torch", "ccl.
 HANDED_OUT = {"ccl.Communicator", "ccl.Work", "ccl.npu.ContextHolder", "ccl.npu.TilingContext"}
 HANDED_OUT |= {"ccl.transports.Meeting"}
 OPAQUE = {"ccl.npu.IpcHandle"}
+UNPROMISED_SPECIALS = {"annotate_func", "del", "init", "new", "post_init", "reduce", "repr"}
 
 
 def signature(function):
@@ -38,12 +41,21 @@ def is_public(name, value):
         return not name.startswith("test_")  # Only pytest calls the contracts' tests.
     return (
         name.endswith("__")
-        and name
-        not in ("__init__", "__new__", "__post_init__", "__del__", "__repr__", "__reduce__")
+        and name.strip("_") not in UNPROMISED_SPECIALS
         and inspect.isfunction(value)
         and is_ours(value)
         and not inspect.unwrap(value).__code__.co_filename.startswith("<")
     )
+
+
+def set_by_constructor(kind):
+    constructor = vars(kind).get("__init__")
+    steps = dis.get_instructions(constructor) if inspect.isfunction(constructor) else ()
+    return [
+        step.argval
+        for before, step in itertools.pairwise(steps)
+        if step.opname == "STORE_ATTR" and "self" in str(before.argval)
+    ]
 
 
 def describe_class(path, kind):
@@ -53,7 +65,8 @@ def describe_class(path, kind):
     yield path + signature(kind) if is_made_by_users and path not in HANDED_OUT else path
     members = {}
     for base in reversed(bases):
-        members |= dict.fromkeys(inspect.get_annotations(base)) | dict(vars(base))
+        members |= dict.fromkeys([*inspect.get_annotations(base), *set_by_constructor(base)])
+        members |= vars(base)
     for name, value in members.items():
         if is_public(name, value):
             member = getattr(kind, name, None)

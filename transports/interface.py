@@ -74,11 +74,11 @@ class Meeting:
 class Link(abc.ABC):
     """One end of an ordered, reliable stream of bytes to a peer, and back.
 
-    A plugin derives from `StreamLink`: what `native` returns is private.
+    A plugin derives from `StreamLink`.
     """
 
     @abc.abstractmethod
-    def native(self) -> _links.NativeLink:
+    def _native(self) -> _links.NativeLink:
         """The object through which the engine uses this link. Asked for once."""
 
     @abc.abstractmethod
@@ -110,8 +110,7 @@ class StreamLink(Link):
     def wait_for(self, reading: bool, writing: bool) -> tuple[int, int]:
         """A descriptor and `select.poll` events that show when a call that gave 0 may not."""
 
-    def native(self) -> _links.NativeLink:
-        """Lets the engine call the methods above. A subclass leaves this alone."""
+    def _native(self) -> _links.NativeLink:
         return _links.over_plugin(self)
 
 

@@ -32,7 +32,7 @@ class ShmLink(Link):
         self._peer_pid = peer_pid
         self._doorbell = os.dup(fds[2])
 
-    def native(self) -> _links.NativeLink:
+    def _native(self) -> _links.NativeLink:
         mappings = self._memory, self._board.memory, self._peer_board
         return _links.over_memory(*mappings, self._side, self._doorbell, self._peer_pid)
 

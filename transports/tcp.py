@@ -19,7 +19,7 @@ class TcpLink(Link):
         self._socket = sock
         close_in_forked_child(sock)
 
-    def native(self) -> _links.NativeLink:
+    def _native(self) -> _links.NativeLink:
         return _links.over_socket(self._socket)
 
     def close(self, linger_s: float) -> None:

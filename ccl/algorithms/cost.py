@@ -97,11 +97,11 @@ _IDLE = _Load()
 
 
 class _Sample(NamedTuple):
-    """A rank that stands for `n_ranks` of its host, on each of `n_hosts`."""
+    """A rank that stands for `nranks` of its host, on each of `n_hosts`."""
 
     rank: int
     host: int
-    n_ranks: int
+    nranks: int
     n_hosts: int
 
 
@@ -144,9 +144,9 @@ def _samples(topology: Topology, n_steps: int, every_rank: bool) -> list[_Sample
         return ({count // 2: count - 2} | {0: 1, count - 1: 1}).items()
 
     return [
-        _Sample(hosts[host][index], host, n_ranks, n_hosts)
+        _Sample(hosts[host][index], host, nranks, n_hosts)
         for host, n_hosts in pick(len(hosts), n_steps <= _MAX_STEPS_FOR_THREE_HOSTS)
-        for index, n_ranks in pick(len(hosts[host]), n_steps <= _MAX_STEPS_FOR_THREE_RANKS)
+        for index, nranks in pick(len(hosts[host]), n_steps <= _MAX_STEPS_FOR_THREE_RANKS)
     ]
 
 
@@ -248,7 +248,7 @@ def _round_cost(
     pipelined: bool = False,
 ) -> Cost:
     """In a full pipeline no flight is waited for, and receivers work while their senders do."""
-    weights = [sample.n_ranks * sample.n_hosts for sample in samples]
+    weights = [sample.nranks * sample.n_hosts for sample in samples]
 
     def limits(part: int) -> tuple[float, float]:
         """For one part of the cost: the longest chain of work, and the average core's."""
@@ -286,7 +286,7 @@ def _busiest_port(loads: Sequence[_Load], samples: Sequence[_Sample], figures: F
     ports: dict[tuple[int, bool], int] = {}
     for load, sample in zip(loads, samples, strict=True):
         if load.chunks_to_network or load.chunks_from_network:
-            port, sharers = (sample.rank, 1) if figures.mesh else (sample.host, sample.n_ranks)
+            port, sharers = (sample.rank, 1) if figures.mesh else (sample.host, sample.nranks)
             for out, n in (True, load.chunks_to_network), (False, load.chunks_from_network):
                 ports[port, out] = ports.get((port, out), 0) + sharers * n
     return max(ports.values(), default=0)

@@ -16,8 +16,8 @@ class Tuner:
     Answers are remembered: a repeated call need not ask again.
     """
 
-    def __init__(self, n_ranks: int, n_hosts: int) -> None:
-        self.n_ranks = n_ranks
+    def __init__(self, nranks: int, n_hosts: int) -> None:
+        self.nranks = nranks
         self.n_hosts = n_hosts
 
     def choose(self, collective: str, nbytes: int, costs_us: Mapping[str, float]) -> str | None:
@@ -38,7 +38,7 @@ _factories: dict[str, TunerFactory] = {}
 
 
 def register_tuner(name: str, factory: TunerFactory) -> None:
-    """Let `Config(tuner=name)` call `factory(n_ranks, n_hosts)`, in this process."""
+    """Let `Config(tuner=name)` call `factory(nranks, n_hosts)`, in this process."""
     if not callable(factory):
         raise ArgumentError(f"register_tuner: factory={factory!r}, expected a subclass of Tuner")
     _factories[checked_name(name, "register_tuner")] = factory

@@ -73,7 +73,7 @@ class Communicator:
 
     @property
     def hash(self) -> int:
-        """Tells communicators apart in logs. It is the same on all ranks, and no secret."""
+        """The same on all ranks, and no secret. Logs and errors show it as 16 hex digits."""
         return self._having("rank").hash
 
     @property
@@ -330,9 +330,10 @@ class Communicator:
         """The root's object."""
         return self._pickled(objects.BROADCAST, obj, root, None, timeout)
 
-    def all_gather_object(self, obj: Any, *, timeout: float | None = None) -> Any:
-        """A list of every rank's object."""
-        return self._pickled(objects.ALL_GATHER, obj, None, None, timeout)
+    def all_gather_object(self, obj: Any, *, timeout: float | None = None) -> list[Any]:
+        """Every rank's object."""
+        gathered: list[Any] = self._pickled(objects.ALL_GATHER, obj, None, None, timeout)
+        return gathered
 
     def gather_object(self, obj: Any, root: int = 0, *, timeout: float | None = None) -> Any:
         """On the root, a list of every rank's object; elsewhere None."""

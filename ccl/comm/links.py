@@ -213,7 +213,7 @@ class Links:
             try:
                 link = self._transports[name].open(meeting)
                 undo.callback(link.close, 0)
-                native = link.native()
+                native = link._native()
             except Exception as error:
                 with contextlib.suppress(OSError):
                     meeting.give_up(_explain(error))
@@ -224,7 +224,7 @@ class Links:
         self._keep(key, link, name, native)
 
     def _keep(self, key: Key, link: Link, name: str, native: NativeLink | None = None) -> None:
-        native = native or link.native()
+        native = native or link._native()
         with self._changed:
             if self._closed:
                 link.close(0)

@@ -12,7 +12,7 @@ _MIN_UNCACHED_BYTES = 8 << 20
 
 
 def trials_for(
-    collective: str | None, nbytes: int, n_ranks: int, *, reduces: bool
+    collective: str | None, nbytes: int, nranks: int, *, reduces: bool
 ) -> tuple[Trial, ...]:
     """For buffers in private memory, and in segments. With no collective, for sends."""
     has_one_buffer = collective in (None, "broadcast")  # So twice the size fits the cache.
@@ -22,7 +22,7 @@ def trials_for(
     pulled = (WAY_PULLED | bypass,) if nbytes >= _MIN_PULLED_BYTES else ()
     # Ranks may take turns as the root or the sender, and a sample should see every turn.
     takes_turns = collective is None or collective in ROOTED
-    tiles_per_sample = min(n_ranks, _MAX_TILES_PER_SAMPLE if takes_turns else 2)
+    tiles_per_sample = min(nranks, _MAX_TILES_PER_SAMPLE if takes_turns else 2)
     # Noise must not decide. A send sees only its own half of the cost, so it needs more proof.
     margin = 0.6 if collective is None else 0.95
     choices = (*copied, *pulled), (WAY_MAPPED | bypass, *copied)

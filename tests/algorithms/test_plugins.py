@@ -74,7 +74,7 @@ def test_a_tuners_life_cycle():
     events = []
 
     def choose(self, collective, nbytes, costs_us):
-        events.append((self.n_ranks, self.n_hosts, collective, nbytes))
+        events.append((self.nranks, self.n_hosts, collective, nbytes))
         slowest = max(costs_us, key=costs_us.get)
         costs_us.clear()
         return slowest if nbytes == 9 else None
