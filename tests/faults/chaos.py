@@ -8,6 +8,7 @@ which a kill lands is the machine's.
 """
 
 import argparse
+import contextlib
 import itertools
 import multiprocessing
 import os
@@ -167,11 +168,12 @@ def objects(comm, d, _):
 
 
 def split(comm, d, _):
-    child = comm.split(0, key=-d.rank)
     try:
-        return child.all_gather(d.x()), d.all[::-1]
-    finally:
-        child.close()
+        with contextlib.closing(comm.split(0, key=-d.rank)) as child:
+            return child.all_gather(d.x()), d.all[::-1]
+    except ccl.RankLostError:  # The child may be first to know, and numbers its ranks otherwise.
+        comm._core.abort.wait(PATIENCE_S)
+        raise comm.error from None
 
 
 ARRAY_CALLS = [
