@@ -48,6 +48,7 @@ _OURS_BY_NCCL_NAME = {
     "MIN_CTAS": "MIN_CHANNELS",
     "NET": "TRANSPORT",
     "SHM_DISABLE": "TRANSPORT",
+    "TUNER_PLUGIN": "TUNER",
 }
 
 _TRUTHS = dict.fromkeys(["1", "true", "yes", "on"], True)
@@ -106,9 +107,5 @@ def _meant(suffix: str) -> str | None:
     import difflib
 
     ours = sorted(name[4:] for name in VARIABLES)
-    guesses = [
-        *([_OURS_BY_NCCL_NAME[suffix]] if suffix in _OURS_BY_NCCL_NAME else []),
-        *difflib.get_close_matches(suffix, ours, n=1, cutoff=0.8),
-        *(name for name in ours if suffix.startswith(f"{name}_")),
-    ]
-    return next(iter(guesses), None)
+    close = difflib.get_close_matches(suffix, ours, n=1, cutoff=0.8)
+    return _OURS_BY_NCCL_NAME.get(suffix) or next(iter(close), None)

@@ -226,8 +226,8 @@ def test_init_is_silent_but_for_a_near_miss():
 
 def test_nccls_names_are_near_misses_and_oneccls_are_not(monkeypatch):
     meant = {"CCL_ALGO": "CCL_ALGORITHM", "CCL_NET": "CCL_TRANSPORT", "ccl_debug": "CCL_DEBUG"}
-    meant |= {"CCL_TUNER_PLUGIN": "CCL_TUNER", "CCL_TRACE_DIR": "CCL_TRACE"}
-    for name in [*meant, "CCL_ROOT", "CCL_WORKER_COUNT", "CCL_LOG_LEVEL"]:
+    meant |= {"CCL_TUNER_PLUGIN": "CCL_TUNER"}
+    for name in [*meant, "CCL_ROOT", "CCL_WORKER_COUNT", "CCL_BLOCKING_WAIT"]:
         monkeypatch.setenv(name, "1")
     assert settings.near_misses() == meant
 
