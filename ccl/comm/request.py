@@ -38,8 +38,7 @@ class Arguments(NamedTuple):
         """x, for a call that cannot do without."""
         if self.x is None:
             raise ArgumentError(
-                "x=None, expected an array or a number on every rank; pass one to receive into, "
-                "or use one of the calls that end in _object"
+                "x=None, expected an array or a number; the calls that end in _object take None"
             )
         x: Array = self.x
         return x
