@@ -73,7 +73,7 @@ class Communicator:
 
     @property
     def hash(self) -> int:
-        """The same on all ranks, and no secret. Logs and errors show it as 16 hex digits."""
+        """The same on all ranks, and no secret. Logs show it as 16 hex digits."""
         return self._having("rank").hash
 
     @property
@@ -498,8 +498,9 @@ def hand_over(
         return communicators
     except BaseException as error:
         for core in cores:
-            if not core.settled.is_set():
-                core.abort_for(f"it was interrupted by {type(error).__name__}")
+            if group := open_group():
+                group.late_starts.pop(core, None)
+            core.interrupt_init(error)
             core.family.failure_is_known = True
             core.close()
         raise

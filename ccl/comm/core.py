@@ -117,6 +117,9 @@ class Core:
                 job, self.init_job = self.init_job, None  # It may hold the parent.
                 if job:
                     job(self)
+            except BaseException as error:
+                self.interrupt_init(error)
+                raise
             finally:
                 self.settled.set()
 
@@ -127,6 +130,11 @@ class Core:
         """
         self.run_init_job()
         self.settled.wait()  # The job looks at the abort flag once a tick.
+
+    def interrupt_init(self, error: BaseException) -> None:
+        """Abort an init that has not ended, for an exception in its caller."""
+        if not self.settled.is_set():
+            self.abort_for(f"it was interrupted by {type(error).__name__}")
 
     @property
     def label(self) -> str:

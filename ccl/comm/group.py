@@ -50,8 +50,7 @@ class Group:
                 works = launch_among(self.entries)
             native.complete([run for work in works for run in work._runs])
         finally:
-            for start in self.late_starts.values():
-                start()
+            self._start_late()
         for core in self.inits:
             core.wait_settled()
         for work in works:
@@ -66,8 +65,17 @@ class Group:
             entry._discard(keep_places=self.has_refusal)
         for core in self.inits:
             core.abort_for(f"its group ended on {type(error).__name__}")
-        for start in self.late_starts.values():
-            start()
+        self._start_late()
+
+    def _start_late(self) -> None:
+        try:
+            for start in self.late_starts.values():
+                start()
+        except BaseException as error:
+            for core in self.inits:
+                core.interrupt_init(error)
+                core.finish_init()
+            raise
 
 
 class _ThreadState(threading.local):

@@ -45,6 +45,7 @@ class Survivors:
     def in_turn(self, child: "Core", muster: "Muster") -> "Muster":
         """`muster`, to run after those of earlier calls and while the parent is open."""
         core = self._core
+        self._close_orphans()
         earlier = [other for other in self._pending if not other.settled.is_set()]
         self._pending = [*earlier, child]
         handles = [core.handle()]  # Dropping it would close the mailbox.
@@ -63,11 +64,18 @@ class Survivors:
 
     def finish(self) -> None:
         """Before closing, wait for the calls that do not block."""
+        self._close_orphans()
         while self._pending:
             child = self._pending.pop()
             with contextlib.suppress(UsageError):  # Its init has not begun, and now never can.
                 check_not_awaiting_group(child, "close")
-                child.finish_init()
+                child.settled.wait()
+
+    def _close_orphans(self) -> None:
+        """An interrupt kept these from their caller, so nobody else would start or end them."""
+        for child in self._pending:
+            if not hasattr(child, "handle"):
+                child.close()
 
     # ---- Growing ----
 

@@ -166,31 +166,49 @@ def interrupt_at_line(number):
     sys.settrace(lambda frame, *_: on_line if frame.f_code.co_filename in files else None)
 
 
-@pytest.mark.parametrize("call", ["comm_init_rank", "split", "grow", "shrink"])
-def test_ctrl_c_at_any_line_of_an_init_leaves_nothing_running(call):
+@pytest.mark.parametrize("call", ["comm_init_rank", "split", "grouped split", "grow", "shrink"])
+@pytest.mark.parametrize("then", ["close", "shrink"])
+def test_ctrl_c_at_any_line_of_an_init_leaves_nothing_running(call, then):
+    def make(parent, children):
+        unique_id = ccl.get_unique_id("127.0.0.1")  # Its second rank never comes.
+        init = {
+            "comm_init_rank": partial(ccl.comm_init_rank, 2, unique_id, 0),
+            "grow": partial(parent.grow, 2, unique_id),
+            "shrink": parent.shrink,
+        }.get(call, partial(parent.split, 0))
+        with ccl.group() if call == "grouped split" else contextlib.nullcontext():
+            children.append(init(config=ccl.Config(blocking=False)))
+
     def job(me):
-        config, child, line = ccl.Config(blocking=False), None, 0
-        while not child:
-            parent = ccl.init()
-            unique_id = ccl.get_unique_id("127.0.0.1")  # Its second rank never comes.
-            make = {
-                "comm_init_rank": partial(ccl.comm_init_rank, 2, unique_id, 0),
-                "split": partial(parent.split, 0),
-                "grow": partial(parent.grow, 2, unique_id),
-                "shrink": parent.shrink,
-            }[call]
+        was_interrupted, line = True, 0
+        while was_interrupted:
+            parent, children = ccl.init(), []
             interrupt_at_line(line := line + 1)
             with contextlib.suppress(KeyboardInterrupt):
-                child = make(config=config)
+                make(parent, children)
+                was_interrupted = False
             sys.settrace(None)
-            if child:
+            for child in children:
+                assert not was_interrupted or child.state != "initializing"
                 child.close()
             until(lambda: all(thread.name != "ccl-init" for thread in threading.enumerate()))
+            if then == "shrink":
+                parent.shrink().close()
+            parent.close()
             lifetime._close_all(None)  # As at exit.
             assert not lifetime.live_cores()
         return line
 
     assert run(job, 1)[0] > 30
+
+
+def test_ctrl_c_fails_an_init_job_that_its_caller_runs(monkeypatch):
+    monkeypatch.setattr(init_job, "start", lambda core: None)
+    monkeypatch.setattr(init_job, "_build", lambda *_: signal.raise_signal(signal.SIGINT))
+    with ccl.init(ccl.Config(blocking=False)) as comm:
+        with pytest.raises(KeyboardInterrupt):
+            comm._core.finish_init()
+        check(comm.error, ccl.AbortedError, [0], "KeyboardInterrupt")
 
 
 def test_an_abort_that_crosses_the_table():
