@@ -159,14 +159,21 @@ static LinkStatus send_staged(ShmLink *self, Message *message) {
     return LINK_DONE;
 }
 
+static bool has_readers(const Board *board, unsigned cell) {
+    /* Acquire: if it has none, they have finished before we write. */
+    return atomic_load_explicit(&board->readers[cell].count, memory_order_acquire);
+}
+
 static LinkStatus send_on_board(ShmLink *self, Message *message) {
     Board *board = self->board;
     if (*message->board_cell == NO_CELL) {
         unsigned cell = board->n_filled % N_CELLS;
-        /* Acquire: its readers have finished before we write. */
-        if (atomic_load_explicit(&board->readers[cell].count, memory_order_acquire)) {
+        if (has_readers(board, cell)) {
             look_for_releases(self);
-            return self->n_seen_released == self->n_written ? LINK_HELD_UP : wait_for_reader(self);
+            if (self->n_seen_released != self->n_written)
+                return wait_for_reader(self);
+            if (has_readers(board, cell)) /* Our own reader may have been the last, just now. */
+                return LINK_HELD_UP;
         }
         stage(board->cells[cell], message, message->header.nbytes);
         board->n_filled++;
