@@ -473,29 +473,8 @@ def hand_over(
     may have it already, and will need this rank to shrink it.
     """
     try:
-        kind = Communicator
-        if settings.read("CCL_TRACE"):
-            from ccl.comm.tracing import TracedCommunicator
-
-            kind = TracedCommunicator
-        communicators = [kind(core) for core in cores]
-        group = open_group()
-        for core in cores:
-            if group and needs_exchange:
-                group.late_starts[core] = functools.partial(init_job.start, core)
-            else:
-                init_job.start(core)
-        if group:
-            group.add_inits(cores)
-            return communicators
-        for core in cores:
-            if core.config.blocking:
-                core.wait_settled()
-                if not (keep_once_met and hasattr(core, "planner")):
-                    core.raise_if_failed()
-                if not devices.is_initialized() and len(cores) == 1:
-                    external.device_for_rank(core.device)  # For a rank that is one thread of many.
-        return communicators
+        # One call: under a tracer, Python 3.12 and 3.13 let an interrupt out of a comprehension.
+        return _start(cores, needs_exchange, keep_once_met)
     except BaseException as error:
         for core in cores:
             if group := open_group():
@@ -504,3 +483,29 @@ def hand_over(
             core.family.failure_is_known = True
             core.close()
         raise
+
+
+def _start(cores: Sequence[Core], needs_exchange: bool, keep_once_met: bool) -> list[Communicator]:
+    kind = Communicator
+    if settings.read("CCL_TRACE"):
+        from ccl.comm.tracing import TracedCommunicator
+
+        kind = TracedCommunicator
+    communicators = [kind(core) for core in cores]
+    group = open_group()
+    for core in cores:
+        if group and needs_exchange:
+            group.late_starts[core] = functools.partial(init_job.start, core)
+        else:
+            init_job.start(core)
+    if group:
+        group.add_inits(cores)
+        return communicators
+    for core in cores:
+        if core.config.blocking:
+            core.wait_settled()
+            if not (keep_once_met and hasattr(core, "planner")):
+                core.raise_if_failed()
+            if not devices.is_initialized() and len(cores) == 1:
+                external.device_for_rank(core.device)  # For a rank that is one thread of many.
+    return communicators
