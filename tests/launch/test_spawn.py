@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import ccl
+import ccl.launch.spawn
 from support.processes import alive, wait_until
 
 
@@ -154,21 +155,26 @@ def test_an_async_function_is_refused_with_the_remedy():
         ccl.spawn(work, 2)
 
 
-def test_a_timeout_shows_where_and_leaves_nothing(capsys):
+def test_a_timeout_shows_where_and_leaves_nothing(capsys, monkeypatch, tmp_path):
+    asleep, time_out = tmp_path / "asleep", ccl.launch.spawn._time_out
+
     def work(comm):
         if comm.rank == 1:
             daemon = subprocess.Popen(["sleep", "100"], start_new_session=True)
             print(os.getpid(), daemon.pid)
+            asleep.touch()
             time.sleep(100)
 
+    def time_out_once_only_rank_1_is_left(loop, ranks, timeout_s):
+        assert loop.run_until(lambda: asleep.exists() and ranks[0].process.status == 0, 60)
+        return time_out(loop, ranks, timeout_s)
+
+    monkeypatch.setattr(ccl.launch.spawn, "_time_out", time_out_once_only_rank_1_is_left)
     before = os.listdir("/proc/self/fd")
-    timeout_s, out = 1, ""
-    while not out:  # A loaded machine may need longer to get that far.
-        with pytest.raises(ccl.WaitTimeoutError) as caught:
-            ccl.spawn(work, 2, timeout=timeout_s)
-        out, err = capsys.readouterr()
-        timeout_s *= 2
-    assert 1 in caught.value.ranks
+    with pytest.raises(ccl.WaitTimeoutError) as caught:
+        ccl.spawn(work, 2, timeout=0.1)
+    out, err = capsys.readouterr()
+    assert caught.value.ranks == (1,)
     assert f"{__file__}" in err
     assert not alive(out.split())
     assert len(os.listdir("/proc/self/fd")) <= len(before)
