@@ -9,7 +9,6 @@ machine allows. Run it on a machine that does nothing else.
 
 import argparse
 import contextlib
-import itertools
 import json
 import random
 import statistics
@@ -17,6 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from job import Job
+from patterns import PATTERNS
 
 from ccl.settings import parse_size
 
@@ -24,6 +24,9 @@ FORMAT_VERSION = 1
 MPIS = ("Open MPI", "MPICH", "Intel MPI")
 BOTH_KINDS = ("ccl", "ccl-device")
 BARE_COLLECTIVES = {"all_reduce", "broadcast", "all_gather"}
+ALL_PATTERNS = ",".join(PATTERNS)
+APART = "subgroup"
+"""It times the making of a communicator, so it is left out of the mean of the calls."""
 
 
 class Setting(NamedTuple):
@@ -35,12 +38,18 @@ class Setting(NamedTuple):
     tcp: bool = False
     rewrite: bool = False
 
+    def cells(self):
+        sizes = [parse_size(size, "--sizes") for size in self.sizes.split(",")]
+        for name in self.collectives.split(","):
+            yield from ((name, nbytes) for nbytes in ([0] if name in PATTERNS else sizes))
+
     def bare_twins(self):
         """For each of ours, the bare loops on the same kind of memory, if they can run this."""
         can_run = set(self.collectives.split(",")) <= BARE_COLLECTIVES
         if not can_run or self.nranks > (2 if self.tcp else 16):
             return {}
-        return {name: name.replace("ccl", "bare-tcp" if self.tcp else "bare") for name in self.ours}
+        bare = "bare-tcp" if self.tcp else "bare"
+        return {name: name.partition("@")[0].replace("ccl", bare) for name in self.ours}
 
 
 SETTINGS = {
@@ -51,21 +60,25 @@ SETTINGS = {
     "tcp": Setting(("ccl",), ("Open MPI", "Gloo"), tcp=True),
     "gloo": Setting(("ccl",), ("Gloo",), collectives="all_reduce"),
     "others": Setting(("ccl",), MPIS, collectives="reduce,reduce_scatter,all_to_all,ping_pong"),
+    "patterns": Setting(("ccl",), MPIS, collectives=ALL_PATTERNS),
+    "patterns-4-ranks": Setting(("ccl",), ("Open MPI", "Intel MPI"), 4, ALL_PATTERNS),
+    "patterns-tcp": Setting(("ccl",), ("Open MPI",), collectives=ALL_PATTERNS, tcp=True),
 }
 
 
 def run_round(setting, number):
     """Each contender's figures by cell. They take turns within a cell, since a virtual machine's
     speed can change threefold from one second to the next."""
-    sizes = [parse_size(size, "--sizes") for size in setting.sizes.split(",")]
     with contextlib.ExitStack() as stack:
         jobs = {
             name: stack.enter_context(Job(name, setting.nranks, setting.tcp))
-            for name in (*setting.ours, *setting.bare_twins().values(), *setting.peers)
+            for name in dict.fromkeys(
+                (*setting.ours, *setting.bare_twins().values(), *setting.peers)
+            )
         }
         figures = {name: {} for name in jobs}
         shuffler = random.Random(number)  # Each meets what the last one left the kernel to do.
-        for collective, nbytes in itertools.product(setting.collectives.split(","), sizes):
+        for collective, nbytes in setting.cells():
             for name, job in shuffler.sample(list(jobs.items()), len(jobs)):
                 figures[name][f"{collective} {nbytes}"] = job.ask(
                     (collective, nbytes, setting.rewrite)
@@ -120,7 +133,7 @@ def print_table(name, setting, results):
     each = ("p99", "lead", "over bare") if twins else ("p99", "lead")
     columns = [*setting.peers, *(column for ours in setting.ours for column in (ours, *each))]
     print(f"\n{name}: {setting.nranks} ranks, microseconds per call")
-    print(" " * 23 + "".join(f"{column:>11}" for column in columns))
+    print(" " * 23 + "".join(f"{column:>12}" for column in columns))
     leads = {ours: {} for ours in setting.ours}
     for cell in results[setting.ours[0]]:
         peers_s = [results[peer][cell]["median_s"] for peer in setting.peers]
@@ -132,17 +145,22 @@ def print_table(name, setting, results):
             if twins:
                 row.append(f"{figures['over_bare']:.2f}")
         collective, nbytes = cell.split()
-        print(f"{collective:<15}{show_size(int(nbytes)):>8}" + "".join(f"{f:>11}" for f in row))
+        size = "" if collective in PATTERNS else show_size(int(nbytes))
+        print(f"{collective:<15}{size:>8}" + "".join(f"{f:>12}" for f in row))
     for ours, by_cell in leads.items():
+        if len(by_cell) > 1:
+            by_cell.pop(f"{APART} 0", None)
         parts = {
             collective: statistics.geometric_mean(
                 lead for cell, lead in by_cell.items() if cell.split()[0] == collective
             )
             for collective in setting.collectives.split(",")
+            if collective not in PATTERNS
         }
+        details = ", ".join(f"{collective} {lead:.2f}" for collective, lead in parts.items())
         print(
             f"{ours} leads by {statistics.geometric_mean(by_cell.values()):.2f}, lowest "
-            f"{min(by_cell.values()):.2f} ({', '.join(f'{c} {x:.2f}' for c, x in parts.items())})",
+            f"{min(by_cell.values()):.2f}" + (f" ({details})" if details else ""),
             flush=True,
         )
 
@@ -151,9 +169,10 @@ def main():
     parser = argparse.ArgumentParser(prog="benchmarks/peers", description=__doc__)
     parser.add_argument("settings", nargs="*", help=f"some of {', '.join(SETTINGS)}; default: all")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--collectives", help="in place of the setting's, such as all_reduce")
+    parser.add_argument("--collectives", help="in place of the setting's, such as all_reduce,halo")
     parser.add_argument("--sizes", help="in place of the setting's, such as 8,3K,1M")
     parser.add_argument("--nranks", type=int, help="in place of the setting's")
+    parser.add_argument("--beside", metavar="COMMIT", help="also run ccl as of this commit")
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     args = parser.parse_args()
     if unknown := set(args.settings) - SETTINGS.keys():
@@ -162,6 +181,8 @@ def main():
     everything = {}
     for name in args.settings or SETTINGS:
         setting = SETTINGS[name]._replace(**{key: value for key, value in changes.items() if value})
+        if args.beside:
+            setting = setting._replace(ours=(*setting.ours, f"ccl@{args.beside}"))
         results = measure(setting, args.rounds)
         print_table(name, setting, results)
         everything[name] = {"ours": setting.ours, "peers": setting.peers, "results": results}

@@ -1,6 +1,6 @@
 """One rank of one library: checks and times each cell that it is asked for, and sleeps between.
 
-Usage: cells.py LIBRARY SOCKET, where the requests come from.
+Usage: cells.py LIBRARY SOCKET, where the requests come from. A pattern is a cell of no size.
 """
 
 import sys
@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 from bare import Bare, BareDevice, BareTcp, Loops
-from libraries import Ccl, CclDevice, Gloo, Mpi
+from libraries import Ccl, CclDevice, Gloo, Mpi, ramp
+from patterns import PATTERNS
 
 LIBRARIES = {"ccl": Ccl, "ccl-device": CclDevice, "mpi": Mpi, "gloo": Gloo}
 LIBRARIES |= {"bare": Bare, "bare-device": BareDevice, "bare-tcp": BareTcp}
@@ -28,10 +29,6 @@ class Cell(NamedTuple):
     """Whether the first call gave the right result."""
 
 
-def pattern(rank, n_elems):
-    return np.resize(np.arange(1021, dtype=np.float32) + 3 * rank + 1, n_elems)
-
-
 def make_cell(library, collective, nbytes):
     rank, size = library.rank, library.size
     n_elems = nbytes // 4
@@ -39,10 +36,10 @@ def make_cell(library, collective, nbytes):
     if collective in ("all_gather", "reduce_scatter", "all_to_all"):
         n_elems = share * size
     mine = slice(rank * share, (rank + 1) * share)
-    x, source = library.array(pattern(rank, share if collective == "all_gather" else n_elems))
+    x, source = library.array(ramp(rank, share if collective == "all_gather" else n_elems))
 
     def total():
-        return pattern(0, n_elems) * size + 3 * sum(range(size))
+        return ramp(0, n_elems) * size + 3 * sum(range(size))
 
     def into(length):
         return library.array(np.ones(length, np.float32))
@@ -54,10 +51,10 @@ def make_cell(library, collective, nbytes):
         return cell([library.all_reduce(x)], source, total)
     if collective == "broadcast":
         calls = [library.broadcast(x, root) for root in range(size)]
-        return cell(calls, source, lambda: pattern(0, n_elems))
+        return cell(calls, source, lambda: ramp(0, n_elems))
     if collective == "ping_pong":
         calls = [library.send(x, 1 - rank), library.recv(x, 1 - rank)]
-        return cell(calls[::-1] if rank else calls, source, lambda: pattern(0, n_elems))
+        return cell(calls[::-1] if rank else calls, source, lambda: ramp(0, n_elems))
     out, result = into(share if collective == "reduce_scatter" else n_elems)
     if collective == "reduce":
         calls = [library.reduce(x, out, root) for root in range(size)]
@@ -65,9 +62,9 @@ def make_cell(library, collective, nbytes):
     if collective == "reduce_scatter":
         return cell([library.reduce_scatter(x, out)], result, lambda: total()[mine])
     if collective == "all_gather":
-        shares = (pattern(peer, share) for peer in range(size))
+        shares = (ramp(peer, share) for peer in range(size))
     else:
-        shares = (pattern(peer, n_elems)[mine] for peer in range(size))
+        shares = (ramp(peer, n_elems)[mine] for peer in range(size))
     call = getattr(library, collective)(x, out)
     return cell([call], result, lambda: np.concatenate(list(shares)))
 
@@ -98,7 +95,17 @@ def time_singly(library, calls):
     return library.slowest(np.diff(stamps))
 
 
+def checked_pattern(library, name):
+    pattern = PATTERNS[name](library.rank, library.size)
+    step = library.step_of(pattern)
+    if not all([pattern.is_right(step) for _ in range(3)]):  # noqa: C419
+        sys.exit(f"wrong result on rank {library.rank}: the pattern {name}")
+    return Cell([step], None, None)
+
+
 def checked_cell(library, collective, nbytes):
+    if collective in PATTERNS:
+        return checked_pattern(library, collective)
     cell = make_cell(library, collective, nbytes)
     cell.calls[0]()
     if not cell.check():

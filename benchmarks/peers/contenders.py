@@ -20,13 +20,20 @@ PACKAGES = {
 }
 
 
+def packages_of(peer):
+    """'ccl@REVISION' stands for that commit of this repository."""
+    if peer.startswith("ccl@"):
+        return [f"git+{Path(__file__).resolve().parents[2].as_uri()}{peer.removeprefix('ccl')}"]
+    return PACKAGES[peer]
+
+
 def install(peer):
     """The `bin` folder of the peer's environment."""
     home = CACHE / peer.lower().replace(" ", "-")
     if not (home / "complete").exists():
         print(f"installing {peer} into {home}", file=sys.stderr)
         subprocess.run([sys.executable, "-m", "venv", "--clear", home], check=True)
-        packages = [*PACKAGES[peer], f"numpy=={np.__version__}"]
+        packages = [*packages_of(peer), f"numpy=={np.__version__}"]
         subprocess.run([home / "bin/pip", "install", "--quiet", *packages], check=True)
         (home / "complete").touch()
     return home / "bin"
@@ -41,8 +48,10 @@ def command(contender, nranks, tcp, script):
         # Only the first of several live jobs would be bound, so all bind themselves as it would be.
         with claim_cores(nranks) as cores:
             env["RANKS_CPUS"] = json.dumps(cores and [sorted(cpus) for cpus in cores])
-        launcher = [sys.executable, "-P", "-m", "ccl", "run", "--bind", "none"]
-        return [*launcher, "-n", nranks, script, contender], env
+        library, _, revision = contender.partition("@")
+        python = install(contender) / "python" if revision else sys.executable
+        launcher = [python, "-P", "-m", "ccl", "run", "--bind", "none"]
+        return [*launcher, "-n", nranks, script, library], env
 
     folder = install(contender)
     env["PATH"] = f"{folder}:{env['PATH']}"

@@ -10,6 +10,11 @@ import os
 import numpy as np
 
 
+def ramp(rank, n_elems):
+    """Values that differ by rank and element, and whose sums are exact."""
+    return np.resize(np.arange(1021, dtype=np.float32) + 3 * rank + 1, n_elems)
+
+
 class Library:
     rank: int
     size: int
@@ -25,8 +30,11 @@ class Ccl(Library):
 
         if cpus := json.loads(os.environ["RANKS_CPUS"]):
             os.sched_setaffinity(0, cpus[int(os.environ["RANK"])])
-        self.comm = ccl.init()
+        self.ccl, self.comm = ccl, ccl.init()
         self.rank, self.size = self.comm.rank, self.comm.size
+
+    def step_of(self, pattern):
+        return pattern.ccl(self.ccl, self.comm)
 
     def barrier(self):
         self.comm.barrier()
@@ -69,9 +77,7 @@ class Ccl(Library):
 
 class CclDevice(Ccl):
     def array(self, values):
-        import ccl
-
-        tensor = ccl.npu.tensor(values)
+        tensor = self.ccl.npu.tensor(values)
         return tensor, np.from_dlpack(tensor)
 
 
@@ -81,6 +87,9 @@ class Mpi(Library):
 
         self.mpi, self.comm = MPI, MPI.COMM_WORLD
         self.rank, self.size = self.comm.rank, self.comm.size
+
+    def step_of(self, pattern):
+        return pattern.mpi(self.mpi, self.comm)
 
     def barrier(self):
         self.comm.Barrier()
