@@ -29,15 +29,17 @@ class BuildOrExplain(build_ext):
         super().build_extensions()
 
 
-def extension(name: str, sources: str) -> Extension:
+def extension(name: str, *patterns: str) -> Extension:
     return Extension(
         name,
-        sorted(glob(sources)),
+        sorted(source for pattern in patterns for source in glob(pattern)),
         depends=sorted(glob("transports/c/*.h") + glob("ccl/**/*.h", recursive=True)),
         include_dirs=["transports/c", "ccl/engine/kernels_c"],
         define_macros=[("_GNU_SOURCE", "1")],
         extra_compile_args=[
             *("-std=c11", "-O3", "-fvisibility=hidden", "-flto", "-fno-plt"),
+            # Wide loads of structs that were just written field by field would stall.
+            *(["-fno-tree-slp-vectorize"] if name == "ccl.engine._engine" else []),
             *("-isystem", numpy.get_include()),
         ],
         extra_link_args=["-O3", "-flto"],
@@ -48,7 +50,12 @@ EXTENSIONS = [
     extension("ccl._os", "ccl/_os.c"),
     extension("ccl.transports._links", "transports/c/*.c"),
     extension("ccl.engine._kernels", "ccl/engine/kernels_c/*.c"),
-    extension("ccl.engine._engine", "ccl/engine/c/*.c"),
+    extension(
+        "ccl.engine._engine",
+        "ccl/engine/core/*.c",
+        "ccl/engine/binding/*.c",
+        "transports/c/index.c",
+    ),
 ]
 
 setup(ext_modules=EXTENSIONS, cmdclass={"build_ext": BuildOrExplain})

@@ -94,12 +94,13 @@ def time_cycle(world):
     def watch():
         warned.wait()
         times.append(time.monotonic())
-        world.barrier()
+        time.sleep(IDLE_S)  # For the others to warn. After a call here, it would be no deadlock.
         first.abort(), second.abort()
 
-    watcher = threading.Thread(target=watch)
+    watcher = threading.Thread(target=watch, daemon=True)
     watcher.start()
     ending_of((second if world.rank == CULPRIT else first).barrier, ccl.AbortedError)
+    assert warned.is_set(), "a rank did not warn"
     watcher.join()
     return world.all_reduce(times[1] - times[0], "max")
 

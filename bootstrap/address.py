@@ -8,14 +8,14 @@ import errno
 import ipaddress
 import re
 import socket
-import threading
 from typing import NamedTuple
 
-from ccl import machine, settings
-from ccl.abort import POLL_INTERVAL_S, AbortFlag
+from ccl import machine, settings, threads
+from ccl.abort import AbortFlag
 from ccl.bootstrap.interfaces import interface_ip
 from ccl.bootstrap.unique_id import MAX_HOST_BYTES, NAMESPACE_BYTES, derive_key, join_address
 from ccl.errors import ArgumentError, TransportError
+from ccl.threads import POLL_INTERVAL_S
 
 LOOPBACK = "127.0.0.1"
 WILDCARDS = ("0.0.0.0", "::")
@@ -98,8 +98,7 @@ def resolve(address: Address, abort: AbortFlag | None = None) -> Address:
             ips.extend(str(sockaddr[0]) for *_, sockaddr in found)
 
     # A name server may take many seconds, and the look-up itself cannot be interrupted.
-    thread = threading.Thread(target=look_up, name="ccl-resolve", daemon=True)
-    thread.start()
+    threads.start(thread := threads.new_thread("resolve", look_up))
     while thread.is_alive():
         if abort:
             abort.check()

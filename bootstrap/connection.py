@@ -7,12 +7,12 @@ from typing import Any, Self
 
 import zmq
 
-from ccl.abort import POLL_INTERVAL_S
 from ccl.bootstrap import protocol, sockets
 from ccl.bootstrap.address import Address
 from ccl.bootstrap.protocol import Kind
 from ccl.bootstrap.tokens import token_path
 from ccl.errors import TransportError
+from ccl.threads import POLL_INTERVAL_S
 
 _RETRY_MS = 10
 _RANKS_PER_RETRY_MS = 8  # Many ranks that wait for a late root each knock less often.

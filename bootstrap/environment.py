@@ -8,7 +8,7 @@ order.
 import itertools
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,8 +41,11 @@ class _Family(NamedTuple):
     job_id: Callable[[int], UniqueId]
 
 
-def discover() -> Placement | None:
-    """None without a launcher. The nth call on every rank gives the same, fresh id."""
+def discover(draw: Callable[[Iterator[int]], int] = next) -> Placement | None:
+    """None without a launcher. The nth call on every rank gives the same, fresh id.
+
+    `draw` takes that n from a counter.
+    """
     family = _find_family()
     if family is None:
         return None
@@ -59,7 +62,7 @@ def discover() -> Placement | None:
     # `ccl run` has a root already, and a fixed port would keep its jobs from running side by side.
     comm_id = None if read("CCL_JOB_ID") else read("CCL_COMM_ID")
     job_id = id_from_comm_id(comm_id) if comm_id else family.job_id(nranks)
-    return Placement(rank, nranks, id_of_call(job_id, next(_calls)))
+    return Placement(rank, nranks, id_of_call(job_id, draw(_calls)))
 
 
 def id_of_call(job_id: UniqueId, number: int) -> UniqueId:

@@ -8,8 +8,7 @@ from typing import Self
 
 import zmq
 
-from ccl import settings
-from ccl.abort import POLL_INTERVAL_S
+from ccl import settings, threads
 from ccl.bootstrap import protocol, sockets
 from ccl.bootstrap.address import (
     LOOPBACK,
@@ -26,6 +25,7 @@ from ccl.bootstrap.registry import FLUSH_S, Registry
 from ccl.bootstrap.tokens import root_key_for
 from ccl.bootstrap.unique_id import KEY_BYTES, Fields, UniqueId, fields_of
 from ccl.errors import TransportError, UsageError
+from ccl.threads import POLL_INTERVAL_S
 
 HANDSHAKE_S = 10
 """How long a connection may hold a descriptor without proving that it has the key."""
@@ -82,7 +82,7 @@ class Root:
         self._closing = threading.Lock()  # Taken once, by whoever closes.
         self._stop_read, self._stop_write = os.pipe()
         self._thread = threading.Thread(target=self._serve, name="ccl-root", daemon=True)
-        self._thread.start()
+        threads.start(self._thread)
 
     @classmethod
     def serving(cls, uid: UniqueId) -> Self:

@@ -14,12 +14,12 @@ if TYPE_CHECKING:
     from ccl import transports as transports
     from ccl.bootstrap.ids import get_unique_id
     from ccl.bootstrap.unique_id import UniqueId
+    from ccl.comm.calls.group import group
+    from ccl.comm.calls.operations import ANY, NOBODY, Peer
+    from ccl.comm.calls.work import Work, wait_any
     from ccl.comm.communicator import Communicator
     from ccl.comm.create import comm_init_all, comm_init_rank, init
-    from ccl.comm.group import group
-    from ccl.comm.messages import ANY, NOBODY, Peer
     from ccl.comm.state import State
-    from ccl.comm.work import Work, wait_any
     from ccl.config import Config
     from ccl.engine.ops import Op, premul_sum
     from ccl.errors import (
@@ -69,10 +69,10 @@ _NAMES_BY_MODULE = {
     "bootstrap.unique_id": ["UniqueId"],
     "comm.communicator": ["Communicator"],
     "comm.create": ["comm_init_all", "comm_init_rank", "init"],
-    "comm.group": ["group"],
-    "comm.messages": ["ANY", "NOBODY", "Peer"],
+    "comm.calls.group": ["group"],
+    "comm.calls.operations": ["ANY", "NOBODY", "Peer"],
     "comm.state": ["State"],
-    "comm.work": ["Work", "wait_any"],
+    "comm.calls.work": ["Work", "wait_any"],
     "config": ["Config"],
     "engine.ops": ["Op", "premul_sum"],
     "errors": [name for name in __all__ if name.endswith("Error")],

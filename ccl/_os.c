@@ -105,11 +105,26 @@ static PyObject *pidfd_open(PyObject *Py_UNUSED(module), PyObject *args) {
     return fd < 0 ? PyErr_SetFromErrno(PyExc_OSError) : PyLong_FromLong(fd);
 }
 
+static PyObject *variables_with_prefix(PyObject *Py_UNUSED(module), PyObject *argument) {
+    const char *prefix = PyUnicode_AsUTF8(argument);
+    PyObject *found = prefix ? PyList_New(0) : NULL;
+    for (char **entry = environ; found && entry && *entry; entry++) {
+        if (**entry != *prefix || strncmp(*entry, prefix, strlen(prefix)))
+            continue;
+        PyObject *text = PyBytes_FromString(*entry);
+        if (!text || PyList_Append(found, text) < 0)
+            Py_CLEAR(found);
+        Py_XDECREF(text);
+    }
+    return found;
+}
+
 static struct PyModuleDef definition = {
     PyModuleDef_HEAD_INIT,
     .m_name = "ccl._os",
     .m_size = -1,
     .m_methods = (PyMethodDef[]){{"memory_file", memory_file, METH_VARARGS, NULL},
+                                 {"variables_with_prefix", variables_with_prefix, METH_O, NULL},
                                  {"pidfd_open", pidfd_open, METH_VARARGS, NULL},
                                  {0}},
 };

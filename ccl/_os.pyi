@@ -18,3 +18,6 @@ def memory_file(name: str, nbytes: int, /) -> int:
 
 def pidfd_open(pid: int, /) -> int:
     """A descriptor that becomes readable when the process ends."""
+
+def variables_with_prefix(prefix: str, /) -> list[bytes]:
+    """Each as NAME=value. Through `os.environ` this would take longer than making a child."""

@@ -1,13 +1,10 @@
 """The flag that ends every wait of a communicator, and remembers why."""
 
 import copy
-import threading
 from collections.abc import Callable
 
 from ccl.errors import Error
-
-POLL_INTERVAL_S = 0.05
-"""No wait goes longer than this without looking at its abort flag."""
+from ccl.threads import Flag, RLock
 
 
 class AbortFlag:
@@ -15,21 +12,23 @@ class AbortFlag:
 
     def __init__(self) -> None:
         self.error: Error | None = None
-        self._lock = threading.RLock()  # Re-entrant: a signal handler may abort.
-        self._raised = threading.Event()
-        self._listeners: list[Callable[[Error], None]] = []
+        self._lock = RLock()  # Re-entrant: a signal handler may abort.
+        self._raised = Flag()
+        self._listeners: dict[Callable[[Error], object], None] = {}
 
     def set(self, error: Error) -> bool:
-        """Raise the flag and call the listeners. False if an earlier cause stands."""
+        """Raise the flag and call the listeners. False if an earlier cause stands.
+
+        Even then it calls any listener that an interrupt kept from hearing of that cause.
+        """
         with self._lock:
-            if self.error is not None:
-                return False
-            self.error = error
-            listeners, self._listeners = self._listeners, []
-            for listener in listeners:
-                listener(error)
+            is_first = self.error is None
+            self.error = cause = self.error or error
+            for listener in list(self._listeners):
+                listener(cause)
+                self._listeners.pop(listener, None)
         self._raised.set()
-        return True
+        return is_first
 
     def check(self) -> None:
         """Raise the cause, if there is one: a copy, so that tracebacks do not pile up on it."""
@@ -40,16 +39,15 @@ class AbortFlag:
         """Sleep until the flag is set or the time is up; true if it is set."""
         return self._raised.wait(timeout_s)
 
-    def listen(self, listener: Callable[[Error], None]) -> None:
+    def listen(self, listener: Callable[[Error], object]) -> None:
         """Call `listener`, which must not block, when the flag is set; at once if it is."""
         with self._lock:
             if self.error is None:
-                self._listeners.append(listener)
+                self._listeners[listener] = None
             else:
                 listener(self.error)
 
-    def forget(self, listener: Callable[[Error], None]) -> None:
+    def forget(self, listener: Callable[[Error], object]) -> None:
         """Undo `listen`."""
         with self._lock:
-            if listener in self._listeners:
-                self._listeners.remove(listener)
+            self._listeners.pop(listener, None)

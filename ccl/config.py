@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ccl import settings
-from ccl.errors import ArgumentError
+from ccl.errors import ArgumentError, show
 from ccl.log import logger
 
 MAX_CHANNELS = 16
@@ -47,7 +47,7 @@ class Config:
     max_channels: int | None = None
     """The most such connections."""
     split_share: bool = False
-    """Whether the children of `split` share this communicator's progress thread and abort flag."""
+    """Whether children by `split` and `subgroup` share its abort flag, and so its failure."""
     deterministic: bool | None = None
     """Reduce in rank order. None: only if the NPU runtime has started with determinism on."""
     tuner: str | None = None
@@ -64,7 +64,7 @@ class Config:
             if value is None and field == "deterministic":
                 continue
             if getattr(value, "ndim", 0) or value not in (True, False):
-                raise ArgumentError(f"Config: {field}={value!r}, expected True or False")
+                raise ArgumentError(f"Config: {field}={show(value)}, expected True or False")
             normalise(field, bool(value))
         for field in ("timeout", "init_timeout"):
             normalise(field, checked_seconds(getattr(self, field), f"Config: {field}"))
@@ -72,7 +72,7 @@ class Config:
             normalise("tuner", os.fspath(self.tuner))
         for field in ("transport", "algorithm", "tuner", "name"):
             if not isinstance(value := getattr(self, field), str | None):
-                raise ArgumentError(f"Config: {field}={value!r}, expected a string or None")
+                raise ArgumentError(f"Config: {field}={show(value)}, expected a string or None")
         for field in ("transport", "algorithm"):
             text = (getattr(self, field) or "").strip().lower()
             normalise(field, None if text in ("", "auto") else text)
@@ -88,9 +88,11 @@ class Config:
 
 def checked_int(value: object, what: str, lowest: int, highest: int) -> int:
     """`value` as an int, if it is a whole number in the range."""
-    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    whole = type(value) is int or (
+        isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    )
     if not whole or not lowest <= (number := int(value)) <= highest:  # type: ignore[call-overload]
-        raise ArgumentError(f"{what}={value!r}, expected an integer in {lowest}..{highest}")
+        raise ArgumentError(f"{what}={show(value)}, expected an integer in {lowest}..{highest}")
     return int(number)
 
 
@@ -103,7 +105,7 @@ def checked_seconds(value: object, what: str) -> float:
             seconds = 0 if value < 0 else math.inf
         if seconds > 0:
             return seconds
-    raise ArgumentError(f"{what}={value!r}, expected seconds above 0, or math.inf for no limit")
+    raise ArgumentError(f"{what}={show(value)}, expected seconds above 0, or math.inf for no limit")
 
 
 def checked_timeout(value: object, what: str = "timeout") -> float | None:
@@ -114,7 +116,7 @@ def checked_timeout(value: object, what: str = "timeout") -> float | None:
 def resolve_config(config: Config | None) -> Config:
     """The settings that take effect: the environment beats `config`, which beats the defaults."""
     if not isinstance(config, Config | None):
-        raise ArgumentError(f"config={config!r}, expected a ccl.Config or None")
+        raise ArgumentError(f"config={show(config)}, expected a ccl.Config or None")
     for slip, meant in settings.near_misses().items():
         if slip not in _reported_slips:
             _reported_slips.add(slip)

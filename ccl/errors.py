@@ -1,5 +1,6 @@
 """Every error that ccl raises. The class says whose fault it is and what is left afterwards."""
 
+import reprlib
 from collections.abc import Iterable
 
 
@@ -54,7 +55,7 @@ _BY_NAME = {kind.__name__: kind for kind in Error.__subclasses__()}
 
 def pack_error(error: Error) -> list[object]:
     """The error as plain data, for a control message."""
-    return [type(error).__name__, str(error), list(error.ranks)]
+    return [type(error).__name__, str(error), list(map(int, error.ranks))]
 
 
 def unpack_error(packed: object) -> Error:
@@ -63,6 +64,21 @@ def unpack_error(packed: object) -> Error:
         case [str(name), str(message), list(ranks)] if all(type(rank) is int for rank in ranks):
             return _BY_NAME.get(name, Error)(message, ranks)
     return TransportError("a peer reported a failure in a form that this version cannot read")
+
+
+class _Shortener(reprlib.Repr):
+    def __init__(self) -> None:
+        super().__init__()
+        self.maxlist = self.maxtuple = 16
+        self.maxstring = self.maxother = 80
+
+    def repr_int(self, x: int, level: int) -> str:
+        """Python refuses to print the longest ints."""
+        return repr(x) if x.bit_length() <= 128 else f"<an int of {x.bit_length()} bits>"
+
+
+show = _Shortener().repr
+"""A value for an error message: short, and whatever the value is."""
 
 
 def name_ranks(ranks: Iterable[int], most: int = 12) -> str:

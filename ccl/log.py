@@ -4,14 +4,19 @@ With neither set, the logger is left to the program's own configuration, under w
 warnings on stderr.
 """
 
+import contextlib
 import logging
 import os
 import re
 import socket
 import threading
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 from ccl import settings
 from ccl.errors import ArgumentError
+
+_T = TypeVar("_T")
 
 TRACE = 5
 VERSION = logging.WARNING + 5  # Above warnings, so that every level of CCL_DEBUG shows it.
@@ -19,6 +24,31 @@ _LEVELS = {"VERSION": VERSION, "WARN": logging.WARNING, "INFO": logging.INFO, "T
 _LABELS = {number: name for name, number in _LEVELS.items()} | {logging.DEBUG: "TRACE"}
 
 logger = logging.getLogger("ccl")
+
+
+def _freeing_locks(method: Callable[[Any], _T]) -> Callable[[Any], _T]:
+    """`logging` takes and releases its locks in Python, so Ctrl-C can leave one held for good, and
+    the control thread would block on it."""
+
+    def call(argument: Any) -> _T:
+        try:
+            return method(argument)
+        except BaseException:
+            handlers, each = [logging.lastResort], cast("logging.Logger | None", logger)
+            while each:
+                handlers, each = [*handlers, *each.handlers], each.parent
+            for lock in vars(logging)["_lock"], *(handler and handler.lock for handler in handlers):
+                with contextlib.suppress(RuntimeError):  # This thread does not hold it.
+                    while lock:
+                        lock.release()
+            raise
+
+    return call
+
+
+vars(logger).update(
+    isEnabledFor=_freeing_locks(logger.isEnabledFor), handle=_freeing_locks(logger.handle)
+)
 
 _lock = threading.Lock()
 _applied: tuple[str | None, str | None] = (None, None)

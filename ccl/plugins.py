@@ -1,18 +1,17 @@
 """Finding other packages' code, and naming it when it fails or does not return."""
 
-import concurrent.futures
 import contextlib
+import queue
 import re
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from ccl.abort import POLL_INTERVAL_S
 from ccl.config import Config
-from ccl.errors import ArgumentError, Error, WaitTimeoutError
+from ccl.errors import ArgumentError, Error, TransportError, WaitTimeoutError
 from ccl.log import logger
+from ccl.threads import POLL_INTERVAL_S, Flag, start_thread
 
 _T = TypeVar("_T")
 _LEAST_PATIENCE_S = 1.0
@@ -45,6 +44,58 @@ def blaming(culprit: str) -> Iterator[None]:
         ) from error
 
 
+class _Job(Generic[_T]):
+    def __init__(self, function: Callable[[], _T]) -> None:
+        self.is_done = Flag()
+        self._function = function
+        self._error: BaseException | None = None
+
+    def run(self) -> None:
+        try:
+            self._result = self._function()
+        except BaseException as error:
+            self._error = error
+        self.is_done.set()
+
+    def result(self) -> _T:
+        if self._error:
+            raise self._error
+        return self._result
+
+
+class PluginThread:
+    """A thread for plugins' code, which starts with the first call. A daemon: that may hang."""
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[_Job[Any] | None] | None = None
+
+    def submit(self, job: _Job[Any]) -> None:
+        try:
+            (self._jobs or self._start()).put(job)
+        except TransportError:  # No thread starts while the interpreter exits.
+            job.run()
+
+    def end(self) -> None:
+        """Have it end after the calls so far."""
+        if jobs := self._jobs:
+            jobs.put(None)
+        self._jobs = None
+
+    def _start(self) -> queue.SimpleQueue[_Job[Any] | None]:
+        jobs = self._jobs = queue.SimpleQueue()
+
+        def serve() -> None:
+            for job in iter(jobs.get, None):
+                job.run()
+
+        try:
+            start_thread("plugin", serve)
+        except BaseException:  # It may or may not have started.
+            self.end()
+            raise
+        return jobs
+
+
 class Supervisor(NamedTuple):
     """Runs a plugin's code in a thread of its own, so that the wait for it can end."""
 
@@ -54,6 +105,8 @@ class Supervisor(NamedTuple):
     """Raises to end the wait."""
     fail: Callable[[Error], object] = lambda error: None
     """Is told of a plugin that has not returned."""
+    thread: PluginThread | None = None
+    """The thread to use; by default, a new one for each call."""
 
     def call(self, culprit: str, function: Callable[..., _T], *args: object) -> _T:
         """`watch`, with whatever the function raises put down to the culprit."""
@@ -61,26 +114,18 @@ class Supervisor(NamedTuple):
 
     def watch(self, culprit: str, function: Callable[[], _T]) -> _T:
         """The function's result or exception; WaitTimeoutError if it takes too long."""
-        outcome: concurrent.futures.Future[_T] = concurrent.futures.Future()
-
-        def run() -> None:
-            try:
-                outcome.set_result(function())
-            except BaseException as error:
-                outcome.set_exception(error)
-
-        thread = threading.Thread(target=run, name="ccl-plugin", daemon=True)
+        thread, job = self.thread or PluginThread(), _Job(function)
         try:
-            thread.start()
-        except RuntimeError:  # No thread starts while the interpreter exits.
-            return function()
-        self._join(thread, culprit)
-        return outcome.result()
+            thread.submit(job)
+            self._await(job.is_done, culprit)
+        finally:
+            if thread is not self.thread:
+                thread.end()
+        return job.result()
 
-    def _join(self, thread: threading.Thread, culprit: str) -> None:
+    def _await(self, is_done: Flag, culprit: str) -> None:
         began, warn_after_s = time.monotonic(), _WARN_AFTER_S
-        thread.join(POLL_INTERVAL_S)
-        while thread.is_alive():
+        while not is_done.wait(POLL_INTERVAL_S):
             self.check()
             waited_s = time.monotonic() - began
             text = f"{culprit} has not returned in {waited_s:.1f} s"
@@ -93,7 +138,6 @@ class Supervisor(NamedTuple):
             if waited_s >= warn_after_s:
                 warn_after_s *= 2
                 logger.warning("%s", text)
-            thread.join(POLL_INTERVAL_S)
 
 
 PATIENT = Supervisor()

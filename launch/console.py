@@ -11,7 +11,7 @@ import select
 import termios
 from collections.abc import Callable
 
-from ccl.abort import POLL_INTERVAL_S
+from ccl.threads import POLL_INTERVAL_S
 
 _LONGEST_LINE_BYTES = 1 << 24
 _ERASE_LINE = b"\r\x1b[K"

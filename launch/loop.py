@@ -5,7 +5,7 @@ import select
 import time
 from collections.abc import Callable
 
-from ccl.abort import POLL_INTERVAL_S
+from ccl.threads import POLL_INTERVAL_S
 
 
 class Loop:

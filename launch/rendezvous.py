@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ccl.abort import POLL_INTERVAL_S, AbortFlag
+from ccl.abort import AbortFlag
 from ccl.bootstrap.address import Address, AddressInUse, local_ip, resolve
 from ccl.bootstrap.checkin import check_in, withdraw
 from ccl.bootstrap.connection import Connection, State
@@ -27,6 +27,7 @@ from ccl.errors import (
     name_ranks,
 )
 from ccl.launch.spec import RendezvousSpec
+from ccl.threads import POLL_INTERVAL_S
 
 _REACH_S = 30.0  # For the master to come up, unless the user gave a time.
 _AFTER_WRONG_TOKEN_S = 10.0  # For the rest to come after all, unless the user gave a time.

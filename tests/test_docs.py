@@ -17,7 +17,7 @@ import pytest
 
 import ccl
 from ccl import settings
-from ccl.comm.init_job import check_config
+from ccl.comm.membership.init_job import check_config
 
 PROJECT = Path(__file__).parents[1]
 PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]

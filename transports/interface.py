@@ -5,8 +5,9 @@ import dataclasses
 import socket
 from typing import ClassVar
 
-from ccl.abort import POLL_INTERVAL_S, AbortFlag
+from ccl.abort import AbortFlag
 from ccl.errors import TransportError
+from ccl.threads import POLL_INTERVAL_S
 from ccl.transports import _links
 
 MAX_NOTE_BYTES = 4096
@@ -23,7 +24,7 @@ class Meeting:
     secret: bytes = dataclasses.field(repr=False)
     """32 bytes that only members of the communicator know, and that no other link has."""
     doorbell: int
-    """An eventfd that wakes this rank, for a link that has no descriptor to poll."""
+    """An eventfd that wakes this rank's process, for a link that has no descriptor to poll."""
     abort: AbortFlag
 
     def send(self, note: bytes, fds: list[int] | None = None) -> None:
@@ -84,6 +85,17 @@ class Link(abc.ABC):
     @abc.abstractmethod
     def close(self, linger_s: float) -> None:
         """Free the link, after up to `linger_s` of waiting for what was written to leave."""
+
+
+class Connection(Link):
+    """What the built-in transports open: it carries any number of links between two processes."""
+
+    native: _links.NativeConnection
+
+    def _native(self) -> _links.NativeLink:
+        link = self.native.open_link(0, 0, 0, 0)  # For a plugin that hands it on as one link.
+        link.linger()
+        return link
 
 
 class StreamLink(Link):

@@ -1,7 +1,7 @@
-"""Links through shared memory: a nameless memory file, passed over a Unix socket."""
+"""Connections through shared memory: a nameless memory file, passed over a Unix socket."""
 
-import contextlib
 import os
+import resource
 import socket
 import struct
 import threading
@@ -9,36 +9,37 @@ import weakref
 from collections.abc import Callable, Sequence
 
 from ccl._os import Mapping, memory_file
+from ccl.bootstrap.control import Descriptor
 from ccl.errors import TransportError
 from ccl.transports import _links
-from ccl.transports.interface import Link, Meeting, Transport
+from ccl.transports.interface import Connection, Meeting, Transport
 
 
 class _Board:
-    """Where a rank stages what is for its whole host. It lasts until the last link has closed."""
+    """Where a process stages what is for its whole host. It lasts as long as any connection."""
 
     def __init__(self) -> None:
-        self.fd = memory_file("ccl-board", _links.BOARD_BYTES)
-        weakref.finalize(self, os.close, self.fd).atexit = False
-        self.memory = Mapping(self.fd, writable=True)
+        self.file = Descriptor(memory_file("ccl-board", _links.BOARD_BYTES))
+        self.memory = Mapping(self.file.fileno(), writable=True)
 
 
-class ShmLink(Link):
-    def __init__(self, board: _Board, fds: Sequence[int], side: int, peer_pid: int) -> None:
-        """The descriptors are the link's memory, the peer's board and the peer's doorbell."""
-        self._board = board
-        self._memory, self._peer_board = (Mapping(fd, writable=True) for fd in fds[:2])
-        self._side = side
-        self._peer_pid = peer_pid
-        self._doorbell = os.dup(fds[2])
-
-    def _native(self) -> _links.NativeLink:
-        mappings = self._memory, self._board.memory, self._peer_board
-        return _links.over_memory(*mappings, self._side, self._doorbell, self._peer_pid)
+class ShmConnection(Connection):
+    def __init__(self, board: _Board, fds: Sequence[Descriptor], side: int, peer_pid: int) -> None:
+        """The descriptors are the connection's file, the peer's board and the peer's doorbell."""
+        file, peer_board, doorbell = fds
+        boards = board.memory, Mapping(peer_board.fileno(), writable=True)
+        self.native = _links.over_memory(file.fileno(), side, *boards, doorbell.fileno(), peer_pid)
+        self._held: tuple[_Board, Descriptor, Descriptor] | None = board, file, doorbell
+        peer_board.close()
 
     def close(self, linger_s: float) -> None:
-        os.close(self._doorbell)  # What we wrote lives on in the peer's mappings.
-        del self._memory, self._board, self._peer_board
+        """What we wrote lives on in the peer's mappings. Ours go with the last link."""
+        if self._held:
+            self.native.close()
+            for descriptor in self._held[1:]:
+                descriptor.close()
+            self._held = None
+            del self.native
 
 
 class ShmTransport(Transport):
@@ -48,37 +49,42 @@ class ShmTransport(Transport):
         self._lock = threading.Lock()
         self._live_board: Callable[[], _Board | None] = lambda: None
 
-    def open(self, meeting: Meeting) -> Link:
+    def open(self, meeting: Meeting) -> Connection:
         with self._lock:
             board = self._live_board() or _Board()
             self._live_board = weakref.ref(board)
         first = meeting.rank < meeting.peer
         fds: list[int] = []
+        held: list[Descriptor] = []
         try:
             if first:
                 fds.append(_new_file())
-            meeting.send(b"", [*fds, board.fd, meeting.doorbell])
-            meeting.receive(fds)
-            if len(fds) != 3:
+            try:
+                meeting.send(b"", [*fds, board.file.fileno(), meeting.doorbell])
+                meeting.receive(fds)
+            finally:
+                held += map(Descriptor, fds)
+            if len(held) != 3:
                 raise TransportError("no descriptors are left; raise the limit (ulimit -n)")
             side = _links.SIDE_FIRST if first else _links.SIDE_SECOND
-            return ShmLink(board, fds, side, _peer_pid(meeting.socket))
-        finally:
-            del board  # Or an error's traceback would keep it open.
-            for fd in fds:
-                os.close(fd)
+            return ShmConnection(board, held, side, _peer_pid(meeting.socket))
+        finally:  # Or an error's traceback would keep them open.
+            del board
+            held.clear()
 
 
-def loopback_link(doorbell: int) -> Link:
-    """A link from a rank to itself."""
-    with contextlib.ExitStack() as stack:
-        board, fd = _Board(), _new_file()
-        stack.callback(os.close, fd)
-        return ShmLink(board, (fd, board.fd, doorbell), _links.SIDE_LOOPBACK, os.getpid())
+def loopback_connection(doorbell: int) -> Connection:
+    """For the links from a rank to itself."""
+    board = _Board()
+    fds = Descriptor(_new_file()), board.file, Descriptor(os.dup(doorbell))
+    return ShmConnection(board, fds, _links.SIDE_LOOPBACK, os.getpid())
 
 
 def _new_file() -> int:
-    return memory_file("ccl-link", _links.SHM_FILE_BYTES)
+    """It is sparse, but its length still counts against the limit on a file's size."""
+    limit_bytes, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
+    is_limited = 0 <= limit_bytes < _links.SHM_FILE_BYTES
+    return memory_file("ccl-link", limit_bytes if is_limited else _links.SHM_FILE_BYTES)
 
 
 def _peer_pid(sock: socket.socket) -> int:

@@ -16,10 +16,10 @@ from collections.abc import Callable
 import zmq
 from zmq.utils import z85
 
-from ccl.abort import POLL_INTERVAL_S
 from ccl.bootstrap.address import Address
 from ccl.bootstrap.sockets import cover_descriptors, require_descriptors
 from ccl.errors import TransportError
+from ccl.threads import POLL_INTERVAL_S
 from ccl.transports import Link, Meeting, StreamLink, Transport
 
 _FRAME_BYTES = 256 << 10

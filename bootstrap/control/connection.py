@@ -83,6 +83,11 @@ class Connection:
         self._write_error: OSError | None = None
         self._is_paused = False
 
+    @property
+    def peer_has_left(self) -> bool:
+        """Whether the peer has said that it closed all its mailboxes."""
+        return self._stream.peer_has_left
+
     def is_flushed(self) -> bool:
         """Whether all that was sent would reach the peer if this process ended now."""
         unsent = self._outbox.parcels or self._frame_rest or self._wire

@@ -6,13 +6,13 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from ccl.abort import POLL_INTERVAL_S
 from ccl.bootstrap.control import sockets
 from ccl.bootstrap.control.connection import Parcel
 from ccl.bootstrap.control.contact import Contact
 from ccl.bootstrap.control.descriptors import close_tracked
 from ccl.bootstrap.control.frames import FrameWriter, Verdict
 from ccl.bootstrap.control.handshake import CallerHandshake, ProtocolError, Purpose, WrongKeyError
+from ccl.threads import POLL_INTERVAL_S
 
 _T = TypeVar("_T")
 

@@ -5,6 +5,7 @@ secret. A stream cuts frames into records, so that credit can pass in the middle
 """
 
 import enum
+import hashlib
 import hmac
 import itertools
 import struct
@@ -20,6 +21,8 @@ Message = dict[Any, Any]
 
 _TAG_BYTES = 16
 _MAC_BYTES = 32
+PROCESS_TAG = bytes(_TAG_BYTES)
+"""Of a letter for a process, and for none of its mailboxes. Its secret is the process's key."""
 _HEADER = struct.Struct(f"!BB{_TAG_BYTES}sIII")  # Kind, has fds, tag, source, target, length.
 _RECORD = struct.Struct("!BI")  # Type, count of bytes.
 _DATA, _CREDIT, _LEAVING = range(1, 4)
@@ -30,6 +33,7 @@ class Kind(enum.IntEnum):
     MESSAGE = 2
     FAREWELL = 3
     LINK = 4  # The one frame on a connection made by `dial`; a `Verdict` answers it.
+    ABSENT = 5  # Answers a WATCH for a mailbox that has not started, and so has no secret.
 
 
 class Verdict(bytes, enum.Enum):
@@ -66,7 +70,7 @@ class Frame(NamedTuple):
 
 def tag_of(secret: bytes) -> bytes:
     """A communicator's public name on the wire."""
-    return hmac.digest(secret, b"control tag", "sha256")[:_TAG_BYTES]
+    return hashlib.blake2b(secret, digest_size=_TAG_BYTES, person=b"control tag").digest()
 
 
 def pack_message(message: Message) -> bytes:
@@ -134,7 +138,7 @@ class FrameReader:
         if len(self._buffer) < _HEADER.size:
             return self._BODY_OFFSET
         kind, has_fds, *_, body_bytes = _HEADER.unpack_from(self._buffer)
-        if not Kind.WATCH <= kind <= Kind.LINK or has_fds > 1:
+        if not Kind.WATCH <= kind <= Kind.ABSENT or has_fds > 1:
             raise ProtocolError("it sent a frame of an unknown kind")
         if body_bytes > MAX_MESSAGE_BYTES:
             raise ProtocolError(f"it announced a message of {body_bytes} bytes")

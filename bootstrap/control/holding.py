@@ -1,13 +1,12 @@
 """What arrives for a mailbox that has not started: after a split, a peer may be ahead of us."""
 
 import socket
-import time
 
 from ccl.bootstrap.control.connection import footprint_bytes
 from ccl.bootstrap.control.loop import Loop
 from ccl.bootstrap.control.member import Arrival, MailboxId
 
-HOLD_S = 900.0
+HOLD_DIAL_S = 900.0
 MAX_HELD_BYTES = 64 << 20
 MAX_HELD_DESCRIPTORS = 512
 _MAX_OVERFLOWS = 4096
@@ -18,22 +17,25 @@ class Holding:
 
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
-        self._held: dict[MailboxId, tuple[float, list[Arrival]]] = {}  # With expiry; oldest first.
+        self._held: dict[MailboxId, list[Arrival]] = {}  # Oldest first.
         self._dropped_senders: dict[MailboxId, int] = {}
         self._nbytes = 0
         self._n_descriptors = 0
-        self._sweep_is_due = False
+
+    def __contains__(self, mailbox_id: MailboxId) -> bool:
+        """For any thread."""
+        return mailbox_id in self._held
 
     def put(self, arrival: Arrival) -> None:
-        _, arrivals = self._held.setdefault(arrival.mailbox_id, (time.monotonic() + HOLD_S, []))
-        arrivals.append(arrival)
+        self._held.setdefault(arrival.mailbox_id, []).append(arrival)
         self._count(arrival, +1)
         while self._nbytes > MAX_HELD_BYTES or self._n_descriptors > MAX_HELD_DESCRIPTORS:
             self._drop_oldest()
-        self._schedule_sweep()
+        if isinstance(arrival.carrier, socket.socket):
+            self._loop.call_later(HOLD_DIAL_S, lambda: self._drop_dial(arrival))
 
     def take(self, mailbox_id: MailboxId) -> list[Arrival]:
-        _, arrivals = self._held.pop(mailbox_id, (0.0, []))
+        arrivals = self._held.pop(mailbox_id, [])
         for arrival in arrivals:
             self._count(arrival, -1)
         return arrivals
@@ -60,16 +62,12 @@ class Holding:
         if len(self._dropped_senders) > _MAX_OVERFLOWS:
             del self._dropped_senders[next(iter(self._dropped_senders))]
 
-    def _time_left_s(self) -> float:
-        return next(iter(self._held.values()))[0] - time.monotonic()
-
-    def _schedule_sweep(self) -> None:
-        if self._held and not self._sweep_is_due:
-            self._sweep_is_due = True
-            self._loop.call_later(self._time_left_s(), self._sweep)
-
-    def _sweep(self) -> None:
-        self._sweep_is_due = False
-        while self._held and self._time_left_s() <= 0:
-            self._drop_oldest()
-        self._schedule_sweep()
+    def _drop_dial(self, arrival: Arrival) -> None:
+        """Its caller may have given up long ago. If not, it calls again."""
+        arrivals = self._held.get(arrival.mailbox_id, [])
+        if arrival in arrivals:
+            arrivals.remove(arrival)
+            self._count(arrival, -1)
+            arrival.reject()
+            if not arrivals:
+                del self._held[arrival.mailbox_id]

@@ -105,3 +105,17 @@ class Loop:
             if self._posted:
                 function, args = self._posted.popleft()
                 run_guarded(function, *args)
+
+
+class Chore:
+    """Runs on the loop within some time of being asked for, once for all who asked meanwhile."""
+
+    def __init__(self, loop: Loop, delay_s: float, function: Callable[[], object]) -> None:
+        self._loop, self._delay_s, self._function = loop, delay_s, function
+        self._runs_at = 0.0  # A time, and not a flag, which an interrupt could leave set for good.
+
+    def request(self) -> None:
+        """For any thread."""
+        if (now := time.monotonic()) >= self._runs_at:
+            self._loop.call_later(self._delay_s, self._function)
+            self._runs_at = now + self._delay_s

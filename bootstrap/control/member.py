@@ -1,5 +1,6 @@
 """A started mailbox, as the control thread sees it: what it knows of each other rank."""
 
+import functools
 import socket
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
@@ -39,10 +40,19 @@ class Handler(Protocol):
 
 
 class MailboxId(NamedTuple):
-    """A rank of a communicator."""
+    """A rank of a communicator. Its address is its number, unless its mailbox says otherwise."""
 
     tag: bytes
-    rank: int
+    address: int
+
+
+class Roster(NamedTuple):
+    """The ranks of a communicator."""
+
+    contacts: Sequence[Contact]
+    addresses: Sequence[int]
+    greeting: bytes = b""
+    """A message that each gets before any other."""
 
 
 class Arrival(NamedTuple):
@@ -72,11 +82,13 @@ class Member:
         self,
         secret: bytes,
         mailbox_id: MailboxId,
-        contacts: Sequence[Contact],
+        roster: Roster,
         handler: Handler,
         peer_for: Callable[[bytes], Peer],
     ) -> None:
-        self.mailbox_id, self.contacts, self.handler = mailbox_id, contacts, handler
+        self.mailbox_id, self.handler = mailbox_id, handler
+        self.contacts, self.addresses, self._greeting = roster
+        self.has_started: dict[int, bool] = {}  # By rank, as far as each has said.
         self.acquaintances: dict[int, Peer] = {}  # The ranks that are owed a farewell.
         self._secret, self._peer_for = secret, peer_for
         self._watched: set[int] = set()
@@ -91,28 +103,47 @@ class Member:
         contact = self.contacts[rank]
         peer = self.acquaintances[rank] = self._peer_for(contact.process_id)
         peer.connect(contact)
-        peer.send(Parcel(Letter(Kind.WATCH, *self.mailbox_id, rank), self._secret))
+        peer.send(self.parcel(Kind.WATCH, rank))
+        if self._greeting:
+            peer.send(self.parcel(Kind.MESSAGE, rank, self._greeting))
 
     def send(self, rank: int, body: bytes, fds: Sequence[Descriptor]) -> None:
         self.watch(rank)
         if peer := self.acquaintances.get(rank):
-            letter = Letter(Kind.MESSAGE, *self.mailbox_id, rank, body, bool(fds))
-            peer.send(Parcel(letter, self._secret, fds))
+            peer.send(self.parcel(Kind.MESSAGE, rank, body, fds))
+
+    def parcel(
+        self, kind: Kind, rank: int, body: bytes = b"", fds: Sequence[Descriptor] = ()
+    ) -> Parcel:
+        letter = Letter(kind, *self.mailbox_id, self.addresses[rank], body, bool(fds))
+        return Parcel(letter, self._secret, fds)
+
+    def rank_at(self, address: int) -> int | None:
+        if isinstance(self.addresses, range):
+            return address if address in self.addresses else None
+        return self._ranks_by_address.get(address)
+
+    @functools.cached_property
+    def _ranks_by_address(self) -> dict[int, int]:
+        return {address: rank for rank, address in enumerate(self.addresses)}
 
     def deliver(self, arrival: Arrival) -> None:
         letter, carrier = arrival.frame.letter, arrival.carrier
-        rank = letter.source
         try:
-            self._authenticate(arrival)
-            message = {} if letter.kind is Kind.WATCH else unpack_message(letter.body)
+            rank = self._authenticate(arrival)
+            is_bare = letter.kind in (Kind.WATCH, Kind.ABSENT)
+            message = {} if is_bare else unpack_message(letter.body)
         except ProtocolError as error:
-            logger.warning("dropped a control message in the name of rank %d: %s", rank, error)
+            text = "dropped a control message in the name of rank %d: %s"
+            logger.warning(text, letter.source, error)
             arrival.reject(Verdict.REFUSED)
             return
-        if rank in self._gone:
+        self.has_started[rank] = self.has_started.get(rank) or letter.kind is not Kind.ABSENT
+        if rank in self._gone or letter.kind is Kind.ABSENT:
             arrival.reject(Verdict.REFUSED)
         elif isinstance(carrier, socket.socket):
-            self._take_link(rank, message, carrier)
+            if take_call(carrier):
+                run_guarded(self.handler.on_connection, rank, message, carrier)
         elif letter.kind is Kind.FAREWELL:
             self._gone.add(rank)
             self.acquaintances.pop(rank, None)
@@ -137,28 +168,33 @@ class Member:
                 self.report_trouble(rank, str(peer.trouble))
 
     def report_trouble(self, rank: int, trouble: str) -> None:
-        if rank not in self._troubled and rank < len(self.contacts):
+        if rank not in self._troubled:
             self._troubled.add(rank)
-            error = cannot_reach(self.mailbox_id.rank, rank, self.contacts[rank], trouble)
+            own_rank = self.addresses.index(self.mailbox_id.address)
+            error = cannot_reach(own_rank, rank, self.contacts[rank], trouble)
             run_guarded(self.handler.on_trouble, rank, error)
 
     def _ranks_of(self, peer: Peer) -> list[int]:
         return sorted(rank for rank, known in self.acquaintances.items() if known is peer)
 
-    def _authenticate(self, arrival: Arrival) -> None:
-        rank = arrival.frame.letter.source
-        if not arrival.frame.is_signed_by(self._secret):
+    def _authenticate(self, arrival: Arrival) -> int:
+        """Gives the sender."""
+        letter = arrival.frame.letter
+        if not arrival.frame.is_signed_by(b"" if letter.kind is Kind.ABSENT else self._secret):
             raise ProtocolError("it is not signed with the communicator's secret")
-        if rank >= len(self.contacts) or self.contacts[rank].process_id != arrival.process_id:
+        rank = self.rank_at(letter.source)
+        if rank is None or self.contacts[rank].process_id != arrival.process_id:
             raise ProtocolError("it comes from another process")
+        return rank
 
-    def _take_link(self, rank: int, hello: Message, sock: socket.socket) -> None:
-        # The verdict goes first, because the handler may write to the socket.
-        if _has_hung_up(sock) or not _send_verdict(sock, Verdict.TAKEN):
-            close_tracked(sock)
-            return
-        sock.setblocking(True)
-        run_guarded(self.handler.on_connection, rank, hello, sock)
+
+def take_call(sock: socket.socket) -> bool:
+    """Accept a dial, before anything else is written to it. False if its caller has gone."""
+    if _has_hung_up(sock) or not _send_verdict(sock, Verdict.TAKEN):
+        close_tracked(sock)
+        return False
+    sock.setblocking(True)
+    return True
 
 
 def cannot_reach(own_rank: int, rank: int, contact: Contact, trouble: str) -> TransportError:

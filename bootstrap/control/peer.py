@@ -38,6 +38,7 @@ class Peer:
         self.process_id = process_id
         self.connection: Connection | None = None
         self.loss: str | None = None
+        self.has_left_in_order = False
         self.trouble: str | None = None  # Why we cannot reach it, though it may be well.
         self._loop, self._own_id, self._observer = loop, own_id, observer
         self._outbox = Outbox()
@@ -210,6 +211,7 @@ class Peer:
 
     def _lose(self, reason: str) -> None:
         self.loss = reason
+        self.has_left_in_order = bool(self.connection and self.connection.peer_has_left)
         self.close()
         self._observer.on_peer_lost(self)
 

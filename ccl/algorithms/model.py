@@ -99,6 +99,12 @@ class Model:
         return tuple(tile // (4 if crowding <= 2 else 8) for tile in _HOST_TILES)
 
 
+def sizes_of_class(nbytes: int) -> range:
+    """The sizes that get the same answers as this one."""
+    largest = _size_class(nbytes)
+    return range(largest + 1 - (1 << max((largest - 1).bit_length() - 3, 0)), largest + 1)
+
+
 def _size_class(nbytes: int) -> int:
     """Rounded up to three significant bits."""
     spare_bits = max(nbytes.bit_length() - 3, 0)

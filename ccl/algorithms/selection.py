@@ -6,15 +6,15 @@ import zlib
 from typing import TYPE_CHECKING, NamedTuple
 
 from ccl.algorithms import catalog, cost
-from ccl.algorithms.collectives import ROOTED
+from ccl.algorithms.collectives import CHUNK_PER_RANK, ROOTED
 from ccl.algorithms.definition import Algorithm
-from ccl.algorithms.model import Demands, Model
+from ccl.algorithms.model import Demands, Model, sizes_of_class
 from ccl.algorithms.schedule import Schedule
 from ccl.algorithms.topology import Topology
 from ccl.algorithms.tuner import Tuner, TunerFactory, find_tuner, known_tuners
 from ccl.config import MAX_CHANNELS, checked_int
 from ccl.errors import ArgumentError
-from ccl.plugins import PATIENT, Supervisor, normal_name
+from ccl.plugins import PATIENT, PluginThread, Supervisor, normal_name
 
 if TYPE_CHECKING:
     from ccl.algorithms.tuning_file import Tuning
@@ -46,8 +46,23 @@ def check_settings(
     return agreed | {"tuner": normal_name(tuner) if tuner and factory else "none"}
 
 
+def names_plugins(algorithm: str | None, tuner: str | None) -> bool:
+    """Whether settings that have been checked may run a plugin's code."""
+    factory, tuning = _resolve_tuner(tuner, PATIENT)
+    advised = (
+        [(name, rule.algorithm) for name, rules in tuning.rules.items() for rule in rules]
+        if tuning
+        else []
+    )
+    return (
+        factory is not None
+        or not all(map(catalog.is_built_in, catalog.parse_setting(algorithm).values()))
+        or not {(a.collective, a.name) for a in catalog.BUILT_IN}.issuperset(advised)
+    )
+
+
 class Selector:
-    """One rank's choices for one communicator: by setting, else by tuner, else by the model."""
+    """One rank's choices on one topology: by setting, else by tuner, else by the model."""
 
     def __init__(
         self,
@@ -68,7 +83,7 @@ class Selector:
         """
         self._culprit = f"tuner {tuner!r}"
         self._topology = topology
-        self._supervisor = supervisor
+        self._supervisor, self._plugin_thread = supervisor, PluginThread()
         self._min_channels = min_channels or 1
         self._max_channels = max_channels or MAX_CHANNELS
         self._forced = catalog.parse_setting(algorithm, supervisor)
@@ -89,6 +104,7 @@ class Selector:
             self._tuner = supervisor.call(self._culprit, factory, *counts)
             if not isinstance(self._tuner, Tuner):
                 raise ArgumentError(f"{self._culprit} made {self._tuner!r}, expected a Tuner")
+        self._supervisor = supervisor._replace(thread=self._plugin_thread)  # From here on, often.
 
     def choose(
         self,
@@ -113,9 +129,25 @@ class Selector:
         chunk_bytes = expected // self._model.profile(algorithm).n_chunks
         return Choice(name, schedule, tile_bytes, self._channels(algorithm, nbytes, chunk_bytes))
 
+    def sizes_alike(self, collective: str, nbytes: int, choice: Choice) -> range:
+        """Sizes around `nbytes` for which `choose` gives what it gave for that."""
+        if self._tuner is not None:
+            return range(nbytes, nbytes + 1)  # It is asked for each.
+        n_chunks = self._topology.size if collective in CHUNK_PER_RANK else choice.schedule.n_chunks
+        striped = [n * _BYTES_PER_CHANNEL for n in range(1, _MOST_AUTOMATIC_CHANNELS + 1)]
+        rules = self._tuning.rules.get(collective, ()) if self._tuning else ()
+        sizes = sizes_of_class(nbytes)
+        starts = [  # Of the ranges within which nothing changes.
+            *(sizes.start, sizes.stop),
+            *(n_chunks * chunk_bytes for chunk_bytes in (_MAX_UNSTRIPED_BYTES + 1, *striped)),
+            *(rule.max_bytes + 1 for rule in rules if rule.max_bytes is not None),
+        ]
+        return range(max(n for n in starts if n <= nbytes), min(n for n in starts if n > nbytes))
+
     def close(self) -> None:
         """Finalise the tuner plugin, once. It gets its time even if the communicator has failed."""
         tuner, self._tuner = self._tuner, None
+        self._plugin_thread.end()
         if tuner is not None:
             Supervisor(self._supervisor.timeout_s).call(self._culprit, tuner.close)
 

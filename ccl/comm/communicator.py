@@ -1,41 +1,27 @@
-"""The communicator as its users see it."""
+"""The communicator as its users see it. The calls are only declared here: the engine makes them."""
 
-import functools
 import os
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import TracebackType
 from typing import Any, Literal, Self, TypeAlias
 
 from ccl import settings
 from ccl.algorithms.topology import Topology
 from ccl.bootstrap.unique_id import UniqueId
-from ccl.comm import (
-    collectives,
-    device,
-    grow,
-    init_job,
-    lifetime,
-    messages,
-    objects,
-    ragged,
-    shrink,
-    split,
-)
-from ccl.comm.collectives import ALL_REDUCE, BROADCAST
+from ccl.comm import lifetime
+from ccl.comm.calls.checks import checked_limit
+from ccl.comm.calls.group import check_not_awaiting_group
+from ccl.comm.calls.operations import Peer, engine_call
 from ccl.comm.core import Core
-from ccl.comm.group import check_not_awaiting_group, open_group
-from ccl.comm.issue import Issuer
-from ccl.comm.messages import Peer
-from ccl.comm.ragged import Counts
-from ccl.comm.request import Operation
-from ccl.comm.shortcuts import shortcut
+from ccl.comm.lifecycle import is_orderly
+from ccl.comm.membership import grow, shrink, split, subgroup
+from ccl.comm.membership.start import Making
 from ccl.comm.state import State
-from ccl.comm.work import checked_limit
+from ccl.comm.table import Identity, Membership
 from ccl.config import Config, checked_int
 from ccl.engine.ops import OpLike
 from ccl.errors import Error, UsageError, WaitTimeoutError
-from ccl.npu import devices, external
 
 CountsLike: TypeAlias = Sequence[int] | None
 
@@ -54,27 +40,24 @@ class Communicator:
         if not isinstance(core, Core):
             raise UsageError("make a Communicator with ccl.init() or ccl.comm_init_rank()")
         self._core, self._engine = core, core.engine
-        self._call = core.engine.call
-        core.issuer, core.handle = Issuer(core), weakref.ref(self)
-        core.engine.issue = functools.partial(device.dispatch, core)
-        weakref.finalize(self, lifetime.close_dropped, core).atexit = False
+        core.handle = weakref.ref(self, lambda _: lifetime.close_dropped(core))
 
     # ---- What it is ----
 
     @property
     def rank(self) -> int:
         """This rank's number, from 0."""
-        return self._having("rank").rank
+        return self._identity("rank").rank
 
     @property
     def size(self) -> int:
         """The number of ranks."""
-        return self._having("rank").size
+        return self._identity("size").size
 
     @property
     def hash(self) -> int:
         """The same on all ranks, and no secret. Logs show it as 16 hex digits."""
-        return self._having("rank").hash
+        return self._identity("hash").hash
 
     @property
     def local_rank(self) -> int:
@@ -89,36 +72,36 @@ class Communicator:
     @property
     def topology(self) -> Topology:
         """The hosts, the ring and the trees."""
-        return self._having("planner").topology
+        return self._membership("topology").topology
 
     @property
     def device(self) -> int:
         """The simulated device whose tensors this rank communicates."""
-        return self._having("planner").device
+        return self._membership("device").device
 
     @property
     def parent_ranks(self) -> list[int | None] | None:
         """Each member's rank in the parent, or None for a newcomer; None if there is no parent."""
-        ranks = self._having("planner").parent_ranks
+        ranks = self._membership("parent_ranks").parent_ranks
         return None if ranks is None else list(ranks)
 
     @property
     def config(self) -> Config:
         """The settings in effect, with those from the environment."""
-        return self._core.config
+        return self._core.life.config
 
     @property
     def error(self) -> Error | None:
         """The failure, if there has been one."""
-        error = self._core.abort.error
-        self._core.family.failure_is_known |= error is not None
+        error = self._core.life.abort.error
+        self._core.life.fate.is_known |= error is not None
         return error
 
     @property
     def state(self) -> State:
         """'initializing', 'ready', 'failed' or 'closed'."""
-        state = self._core.state
-        self._core.family.failure_is_known |= state is State.FAILED
+        state = self._core.life.state
+        self._core.life.fate.is_known |= state is State.FAILED
         return state
 
     def wait_ready(self, timeout: float | None = None) -> None:
@@ -126,21 +109,23 @@ class Communicator:
         core = self._core
         core.check_caller("wait_ready")
         limit_s = checked_limit(timeout)
-        if timeout is not None and not core.settled.wait(min(limit_s, 1e9)):
-            raise WaitTimeoutError(f"wait_ready: {core.label} is not ready after {limit_s:g} s")
+        if timeout is not None and not core.life.settled.wait(limit_s):
+            raise WaitTimeoutError(
+                f"wait_ready: {core.life.label} is not ready after {limit_s:g} s"
+            )
         core.check_usable("wait_ready")
 
     def transport_to(self, peer: int) -> str:
         """The name of the transport that reaches a rank. Opens the link if need be."""
         core = self._core
         core.check_usable("transport_to")
-        peer = checked_int(peer, "transport_to: peer", 0, core.size - 1)
-        core.links.wait_open({peer}, core.config.timeout)
+        peer = checked_int(peer, "transport_to: peer", 0, core.membership.size - 1)
+        core.links.wait_open({peer}, core.life.config.timeout)
         return core.links.open[peer, 0].transport
 
     # ---- Collectives ----
 
-    @shortcut(ALL_REDUCE)
+    @engine_call
     def all_reduce(
         self,
         x: Any,
@@ -151,9 +136,8 @@ class Communicator:
         async_op: bool = False,
     ) -> Any:
         """Reduce all ranks' x, element by element, into `out` or else x."""
-        return self._call(ALL_REDUCE, x, out, op, None, None, timeout, async_op)
 
-    @shortcut(collectives.REDUCE)
+    @engine_call
     def reduce(
         self,
         x: Any,
@@ -165,8 +149,8 @@ class Communicator:
         async_op: bool = False,
     ) -> Any:
         """As `all_reduce` on the root. Elsewhere x is untouched, and the result is None."""
-        return self._call(collectives.REDUCE, x, out, op, root, None, timeout, async_op)
 
+    @engine_call
     def scan(
         self,
         x: Any,
@@ -181,17 +165,14 @@ class Communicator:
 
         Rank 0 of an exclusive scan gets the op's identity.
         """
-        operation = collectives.EXCLUSIVE_SCAN if exclusive else collectives.SCAN
-        return self._call(operation, x, out, op, None, None, timeout, async_op)
 
-    @shortcut(BROADCAST)
+    @engine_call
     def broadcast(
         self, x: Any, root: int = 0, *, timeout: float | None = None, async_op: bool = False
     ) -> Any:
         """Overwrite x with the root's."""
-        return self._call(BROADCAST, x, None, None, root, None, timeout, async_op)
 
-    @shortcut(ragged.ALL_GATHER)
+    @engine_call
     def all_gather(
         self,
         x: Any,
@@ -203,12 +184,8 @@ class Communicator:
         async_op: bool = False,
     ) -> Any:
         """Join all ranks' x along axis 0. If they differ in rows, give `counts`, or 'auto'."""
-        detail = (
-            None if counts is None and not return_counts else Counts(counts, None, return_counts)
-        )
-        return self._call(ragged.ALL_GATHER, x, out, None, None, detail, timeout, async_op)
 
-    @shortcut(ragged.GATHER)
+    @engine_call
     def gather(
         self,
         x: Any,
@@ -221,12 +198,8 @@ class Communicator:
         async_op: bool = False,
     ) -> Any:
         """As `all_gather` on the root. Elsewhere the result is None."""
-        detail = (
-            None if counts is None and not return_counts else Counts(counts, None, return_counts)
-        )
-        return self._call(ragged.GATHER, x, out, None, root, detail, timeout, async_op)
 
-    @shortcut(collectives.REDUCE_SCATTER)
+    @engine_call
     def reduce_scatter(
         self,
         x: Any,
@@ -238,9 +211,8 @@ class Communicator:
         async_op: bool = False,
     ) -> Any:
         """Reduce all ranks' x, cut that along axis 0, and keep this rank's share."""
-        return self._call(collectives.REDUCE_SCATTER, x, out, op, None, counts, timeout, async_op)
 
-    @shortcut(ragged.SCATTER)
+    @engine_call
     def scatter(
         self,
         x: Any,
@@ -255,9 +227,8 @@ class Communicator:
 
         Either every rank gives `out`, or none does, and then shape and dtype travel too.
         """
-        return self._call(ragged.SCATTER, x, out, None, root, counts, timeout, async_op)
 
-    @shortcut(ragged.ALL_TO_ALL)
+    @engine_call
     def all_to_all(
         self,
         x: Any,
@@ -273,18 +244,14 @@ class Communicator:
 
         With `send_counts` alone, the counts are exchanged first.
         """
-        is_even = send_counts is None and recv_counts is None and not return_counts
-        detail = None if is_even else Counts(send_counts, recv_counts, return_counts)
-        return self._call(ragged.ALL_TO_ALL, x, out, None, None, detail, timeout, async_op)
 
-    @shortcut(collectives.BARRIER)
+    @engine_call
     def barrier(self, *, timeout: float | None = None, async_op: bool = False) -> Any:
         """Wait until every rank has called this."""
-        return self._call(collectives.BARRIER, None, None, None, None, None, timeout, async_op)
 
     # ---- Sends and receives ----
 
-    @shortcut(messages.SEND)
+    @engine_call
     def send(
         self,
         x: Any,
@@ -295,21 +262,24 @@ class Communicator:
         async_op: bool = False,
     ) -> Any:
         """Send x. It may wait for the matching receive, at any size."""
-        return self._call(messages.SEND, x, None, None, dst, tag, timeout, async_op)
 
-    @shortcut(messages.RECV)
+    @engine_call
     def recv(
         self,
         x: Any,
         src: int | Peer,
         *,
         tag: int = 0,
+        partial: bool = False,
         timeout: float | None = None,
         async_op: bool = False,
     ) -> Any:
-        """Receive into x, which has the sender's dtype and size, and return the sender's rank."""
-        return self._call(messages.RECV, x, None, None, src, tag, timeout, async_op)
+        """Receive into x, which has the sender's dtype and size, and return the sender's rank.
 
+        With `partial`, a shorter message fills the start of x, and the rest stays as it is.
+        """
+
+    @engine_call
     def sendrecv(
         self,
         x: Any,
@@ -322,35 +292,34 @@ class Communicator:
         async_op: bool = False,
     ) -> Any:
         """Send x and receive into `out` at once, and return the sender's rank."""
-        return self._call(messages.SENDRECV, x, out, None, (dst, src), tag, timeout, async_op)
 
     # ---- Python objects ----
 
+    @engine_call
     def broadcast_object(self, obj: Any, root: int = 0, *, timeout: float | None = None) -> Any:
         """The root's object."""
-        return self._pickled(objects.BROADCAST, obj, root, None, timeout)
 
-    def all_gather_object(self, obj: Any, *, timeout: float | None = None) -> list[Any]:
+    @engine_call
+    def all_gather_object(self, obj: Any, *, timeout: float | None = None) -> list[Any]:  # type: ignore[empty-body]
         """Every rank's object."""
-        gathered: list[Any] = self._pickled(objects.ALL_GATHER, obj, None, None, timeout)
-        return gathered
 
+    @engine_call
     def gather_object(self, obj: Any, root: int = 0, *, timeout: float | None = None) -> Any:
         """On the root, a list of every rank's object; elsewhere None."""
-        return self._pickled(objects.GATHER, obj, root, None, timeout)
 
+    @engine_call
     def scatter_object(
         self, objs: Sequence[Any] | None, root: int = 0, *, timeout: float | None = None
     ) -> Any:
         """This rank's item of the root's list."""
-        return self._pickled(objects.SCATTER, objs, root, None, timeout)
 
+    @engine_call
     def send_object(
         self, obj: Any, dst: int | Peer, *, tag: int = 0, timeout: float | None = None
     ) -> None:
         """Send an object, to be met by `recv_object`."""
-        self._pickled(objects.SEND, obj, dst, tag, timeout)
 
+    @engine_call
     def recv_object(
         self,
         src: int | Peer,
@@ -360,14 +329,12 @@ class Communicator:
         timeout: float | None = None,
     ) -> Any:
         """The object that was sent; with `return_src`, a pair of it and the sender's rank."""
-        obj, sender = self._pickled(objects.RECV, None, src, tag, timeout)
-        return (obj, sender) if return_src else obj
 
     # ---- Other communicators ----
 
     def split(
         self,
-        color: int | None,
+        color: split.Color | None,
         key: int = 0,
         *,
         config: Config | None = None,
@@ -375,10 +342,30 @@ class Communicator:
     ) -> "Communicator | None":
         """A communicator of the ranks that give this color, ordered by key and then by rank.
 
-        Every rank must call this. One that gives None is in no child, and gets None.
+        Every rank must call this. A color is a number, a string or a tuple of those. A rank that
+        gives None is in no child, and gets None.
         """
-        child = split.split(self._core, color, key, config, timeout)
-        return hand_over([child], needs_exchange=True)[0] if child else None
+        making = Making(split.prepare, self._core, color, key, config, timeout)
+        try:
+            return next(iter(making.finish(make_communicator)), None)
+        except BaseException as error:
+            making.give_up(error)
+            raise
+
+    def subgroup(
+        self, ranks: Iterable[int], *, config: Config | None = None, timeout: float | None = None
+    ) -> "Communicator":
+        """A communicator of these ranks, in this order. Only they call this, and it does not wait.
+
+        Subgroups of one set of ranks must be made in the same order on each of them. `timeout`
+        limits the child's first wait for a member that has yet to make it.
+        """
+        making = Making(subgroup.prepare, self._core, ranks, config, timeout)
+        try:
+            return making.finish(make_communicator)[0]
+        except BaseException as error:
+            making.give_up(error)
+            raise
 
     def shrink(
         self,
@@ -392,8 +379,12 @@ class Communicator:
         Ranks in `exclude` do not call this. With no list, the survivors agree on who is lost, and a
         minority gets RankLostError. A death just as they agree fails the child, not this call.
         """
-        child = shrink.shrink(self._core, exclude, config, timeout)
-        return hand_over([child], keep_once_met=exclude is None)[0]
+        making = Making(shrink.prepare, self._core, exclude, config, timeout)
+        try:
+            return making.finish(make_communicator)[0]
+        except BaseException as error:
+            making.give_up(error)
+            raise
 
     def grow(
         self,
@@ -409,14 +400,18 @@ class Communicator:
         that id. This communicator stays usable, even if they never come. `timeout` limits the
         wait for them too.
         """
-        child = grow.grow(self._core, nranks, unique_id, config, timeout)
-        return hand_over([child], needs_exchange=True, keep_once_met=True)[0]
+        making = Making(grow.prepare, self._core, nranks, unique_id, config, timeout)
+        try:
+            return making.finish(make_communicator)[0]
+        except BaseException as error:
+            making.give_up(error)
+            raise
 
     # ---- The end ----
 
     def abort(self, reason: str = "") -> None:
         """Fail the communicator, from any thread, and wake every waiter on every rank."""
-        if self._core.pid != os.getpid():
+        if self._core.life.pid != os.getpid():
             self._core.check_caller("abort")
         self._core.abort_for(str(reason))
 
@@ -425,7 +420,11 @@ class Communicator:
 
         Raises a failure only if this rank has neither seen nor caused it.
         """
-        self._core.close()
+        try:
+            self._core.close()
+        except BaseException as error:
+            self._core.finish_closing(error)
+            raise
 
     def __enter__(self) -> Self:
         return self
@@ -436,76 +435,45 @@ class Communicator:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if not lifetime.is_orderly(error) and self._core.pid == os.getpid():
-            self.abort(f"{type(error).__name__}: {error}".removesuffix(": "))
-        self.close()
+        try:
+            if not is_orderly(error) and self._core.life.pid == os.getpid():
+                self.abort(f"{type(error).__name__}: {error}".removesuffix(": "))
+            self.close()
+        except BaseException as interrupt:
+            self._core.finish_closing(interrupt)
+            raise
 
     def __repr__(self) -> str:
-        core = self._core
-        place = f"rank {core.rank} of {core.size} in " if hasattr(core, "rank") else ""
-        return f"<ccl.Communicator: {place}{core.label}, {core.state}>"
+        life, identity = self._core.life, self._core.life.identity
+        place = f"rank {identity.rank} of {identity.size} in " if identity else ""
+        return f"<ccl.Communicator: {place}{life.label}, {life.state}>"
 
     def __reduce__(self) -> Any:
         raise UsageError(
             "a Communicator belongs to its process; send a UniqueId, and make a new one"
         )
 
-    def _pickled(
-        self, operation: Operation, obj: object, peer: object, tag: object, timeout: object
-    ) -> Any:
-        return self._core.issuer.issue((operation, obj, None, None, peer, tag, timeout), False)
+    def _identity(self, what: str) -> Identity:
+        """Waits for the init job, if that is still to find it."""
+        if not self._core.life.identity:
+            self._wait_for_init(what)
+        assert self._core.life.identity
+        return self._core.life.identity
 
-    def _having(self, attribute: str) -> Core:
-        """The core, once its init job has set that attribute."""
-        if not hasattr(self._core, attribute):
-            check_not_awaiting_group(self._core, attribute)
-            self._core.check_usable(attribute)
-        return self._core
+    def _membership(self, what: str) -> Membership:
+        if not self._core.planner:
+            self._wait_for_init(what)
+        return self._core.membership
 
-
-def hand_over(
-    cores: Sequence[Core], *, needs_exchange: bool = False, keep_once_met: bool = False
-) -> list[Communicator]:
-    """Start the cores' init jobs, and make their communicators. A blocking init is waited for here.
-
-    A job that `needs_exchange`, a call on its parent, starts when the open group has run that call.
-    With `keep_once_met`, one that failed after its ranks had met is returned as it is: its peers
-    may have it already, and will need this rank to shrink it.
-    """
-    try:
-        # One call: under a tracer, Python 3.12 and 3.13 let an interrupt out of a comprehension.
-        return _start(cores, needs_exchange, keep_once_met)
-    except BaseException as error:
-        for core in cores:
-            if group := open_group():
-                group.late_starts.pop(core, None)
-            core.interrupt_init(error)
-            core.family.failure_is_known = True
-            core.close()
-        raise
+    def _wait_for_init(self, what: str) -> None:
+        check_not_awaiting_group(self._core, what)
+        self._core.check_usable(what)
 
 
-def _start(cores: Sequence[Core], needs_exchange: bool, keep_once_met: bool) -> list[Communicator]:
-    kind = Communicator
+def make_communicator(core: Core) -> Communicator:
     if settings.read("CCL_TRACE"):
-        from ccl.comm.tracing import TracedCommunicator
+        from ccl.comm.trace.recorder import traced
 
-        kind = TracedCommunicator
-    communicators = [kind(core) for core in cores]
-    group = open_group()
-    for core in cores:
-        if group and needs_exchange:
-            group.late_starts[core] = functools.partial(init_job.start, core)
-        else:
-            init_job.start(core)
-    if group:
-        group.add_inits(cores)
-        return communicators
-    for core in cores:
-        if core.config.blocking:
-            core.wait_settled()
-            if not (keep_once_met and hasattr(core, "planner")):
-                core.raise_if_failed()
-            if not devices.is_initialized() and len(cores) == 1:
-                external.device_for_rank(core.device)  # For a rank that is one thread of many.
-    return communicators
+        make_traced: Callable[[Core], Communicator] = traced(Communicator)
+        return make_traced(core)
+    return Communicator(core)

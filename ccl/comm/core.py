@@ -1,276 +1,334 @@
-"""One rank of one communicator: its parts, its state, and its end.
+"""One rank of one communicator: it holds the parts, and closes them in order.
 
-`Communicator` is only a handle on this, so that dropping the handle can close it.
+`Communicator` is only a handle on this, so that dropping the handle can close it. No part knows
+of the core: each is given the others that it needs.
+
+An interrupt may cut short anything that a caller's thread runs here. So making a core changes
+nothing outside it, and every later step can be made twice: the cure is always to abort, and to run
+the same steps again.
 """
 
 import contextlib
-import dataclasses
-import hashlib
+import functools
 import os
 import sys
-import threading
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
-from ccl.abort import POLL_INTERVAL_S, AbortFlag
-from ccl.algorithms.topology import Topology
 from ccl.bootstrap.control import Mailbox
-from ccl.comm import lifetime, mismatch
-from ccl.comm.events import Events
-from ccl.comm.group import check_not_awaiting_group
-from ccl.comm.links import Links
-from ccl.comm.loans import Loans
-from ccl.comm.peers import Peers
-from ccl.comm.planner import Planner
-from ccl.comm.progress import Notifier, Progress
-from ccl.comm.reports import Reports, current_activity
-from ccl.comm.stalls import Stalls
-from ccl.comm.state import State
-from ccl.comm.survivors import Survivors
-from ccl.comm.table import Member
-from ccl.config import Config
+from ccl.comm.calls.group import check_not_awaiting_group
+from ccl.comm.calls.notifier import Notifier
+from ccl.comm.control.growth import Growth
+from ccl.comm.control.peers import Peers, leave_dormant, neighbours_of, say_farewell
+from ccl.comm.control.survivors import Survivors
+from ccl.comm.diagnosis.call import current_activity, needs_confirming
+from ccl.comm.diagnosis.evidence import Origin
+from ccl.comm.diagnosis.monitor import Monitor
+from ccl.comm.diagnosis.reports import dormant_farewell
+from ccl.comm.lifecycle import Fate, Lifecycle, Settings, remark_on
+from ccl.comm.plane.connections import Lease
+from ccl.comm.plane.links import Links
+from ccl.comm.plane.loans import Loans
+from ccl.comm.plane.planner import Planner
+from ccl.comm.plane.plugin_links import PluginLinks
+from ccl.comm.table import Membership
 from ccl.engine import _engine as native
-from ccl.errors import AbortedError, Error, TransportError, UsageError, name_ranks
+from ccl.errors import AbortedError, Error, UsageError, name_ranks
 from ccl.log import logger
+from ccl.threads import POLL_INTERVAL_S, RLock
 from ccl.transports.interface import Transport
-
-if TYPE_CHECKING:
-    from ccl.comm.issue import Issuer
 
 _FAREWELL_S = 1.0
 _DRAIN_S = 30.0
 
+_live: "dict[Core, None]" = {}
+os.register_at_fork(after_in_child=_live.clear)
 
-@dataclasses.dataclass
-class Family:
-    """What a communicator shares with its children if `split_share` is on."""
 
-    abort: AbortFlag = dataclasses.field(default_factory=AbortFlag)
-    progress: Progress = dataclasses.field(default_factory=Progress)
-    failure_is_known: bool = False
-    """The program has seen the failure, or caused it."""
+def live_cores() -> "list[Core]":
+    """Those of this process that have not been freed."""
+    return list(_live)
+
+
+class Parts(NamedTuple):
+    """A rank's control plane, and all that needs it. A child makes these only when it has to."""
+
+    peers: Peers
+    survivors: Survivors
+    growth: Growth
+    loans: Loans
+    monitor: Monitor
 
 
 class Core:
-    # The init job sets these.
-    rank: int
-    size: int
-    secret: bytes
-    mailbox: Mailbox
-    members: Sequence[Member]
-    topology: Topology
-    planner: Planner
-    device: int = -1
-    # The communicator sets these.
-    issuer: "Issuer"
-    handle: Callable[[], object]
+    handle: Callable[[], object] | None = None
+    """Gives the communicator, once there is one."""
+    is_child = is_resize = False
+    """The latter: by a shrink or a grow."""
+    init_job: "Callable[[Core], None] | None" = None
+    init_may_block = True
+    """If not, its caller runs it."""
+    mailbox: Mailbox | None = None
+    planner: Planner | None = None
+    """It is made last, so a core that has one has met the other ranks."""
+    membership: Membership
+    links: Links
+    """These two are there once the table of ranks is known."""
+    _notifier: Notifier | None = None
+    _origin: Origin | None = None
+    _parts: Parts | None = None
+    _is_awake = False
 
     def __init__(
-        self, config: Config, transports: dict[str, Transport], family: Family | None = None
+        self,
+        settings: Settings,
+        plugin: Transport | None,
+        parent: "Core | None" = None,
+        fate: Fate | None = None,
     ) -> None:
-        self.config = config
-        self.family = family or Family()
-        self.abort = self.family.abort
-        self.pid = os.getpid()
-        self._creating_thread = threading.get_ident()
-        self.hash = 0
-        self.is_child = False
-        self.least_ranks_per_core = 0.0
-        """After a split, the parent's other ranks are still on the same cores."""
-        self.parent_ranks: tuple[int | None, ...] | None = None
-        self.init_job: Callable[[Core], None] | None = None
-        self._init_claim = threading.Lock()
-        self.settled = threading.Event()
-        """Set when the init job has ended, well or badly."""
-        self.is_closed = False
-        self._closing = threading.RLock()
-        self._is_freed = False
-        try:
-            self.doorbell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-        except OSError as error:
-            raise TransportError(
-                f"cannot make a communicator: {error.strerror}; raise the limit (ulimit -n)"
-            ) from error
-        self.engine = native.Engine(self.doorbell)
-        self.engine.handler = self.events = Events(self)
-        self.peers = Peers(self)
-        self.reports = Reports(self)
-        self.survivors = Survivors(self)
-        self.stalls = Stalls(self)
-        self.links = Links(self, transports)
-        self.loans = Loans(self)
-        self.notifier = Notifier(self.engine)
-        self.family.progress.add(self.engine)
-        self.abort.listen(self._stop_engine)
-        lifetime.add(self)
+        self.life = Lifecycle(settings, fate or Fate())
+        self.lease = Lease()
+        self.pending_children: dict[Core, None] = {}
+        """Those whose init jobs use this rank's engine or mailbox."""
+        self.subgroup_counters: dict[tuple[int, ...], Iterator[int]] = {}
+        self.engine = native.Engine()
+        self._plugin, self._parent = plugin, parent
+        self._initializing, self._waking, self._closing = RLock(), RLock(), RLock()
 
-    def identify(self, secret: bytes, rank: int, size: int) -> None:
-        """Say which rank of which communicator this is."""
-        self.secret, self.size = secret, size
-        self.hash = int.from_bytes(hashlib.blake2b(secret, digest_size=8, person=b"ccl").digest())
-        self.rank = rank
+    # ---- Init ----
+
+    def register(self, keeps_parents_connections: bool) -> None:
+        """From now on it has to be closed."""
+        _live[self] = None
+        self.life.abort.listen(self._stop_engine)
+        if parent := self._parent:
+            parent.pending_children[self] = None
+        self.lease.take(parent.lease if parent and keeps_parents_connections else None)
+
+    def assemble(self, membership: Membership, origin: Origin) -> None:
+        """Make the data plane, and begin to hear from the other ranks: a child, in a moment."""
+        assert self.mailbox
+        life, engine, lease = self.life, self.engine, self.lease
+        if not self._origin:
+            self.membership, lease.members = membership, membership.members
+            lease.name = membership.context + membership.addresses[membership.rank]
+            engine.join(
+                lease.connections.doorbell.fileno(),
+                membership.rank,
+                membership.size,
+                membership.device,
+                membership.topology.ranks_per_core > 1,
+                life.config.timeout,
+                membership.seed,
+            )
+            common = membership, life, engine, lease, lambda: self.parts.peers
+            self.links = PluginLinks(*common, self._plugin) if self._plugin else Links(*common)
+            self._origin = origin
+        if is_dormant := origin.parent and self._knows_neighbours():
+            self.mailbox.start_later(self._wake)
+        if not is_dormant or life.abort.error:
+            self._wake()
+
+    def _knows_neighbours(self) -> bool:
+        """A process that ours has never met could not say that it has left in order."""
+        assert self.mailbox
+        members, is_connected_to = self.membership.members, self.mailbox.endpoint.is_connected_to
+        for rank in neighbours_of(self.membership.topology, self.membership.rank):
+            if not is_connected_to(members[rank].contact):
+                return False
+        return True
+
+    @property
+    def parts(self) -> Parts:
+        if not self._is_awake:
+            self._wake()
+        assert self._parts
+        return self._parts
+
+    def _wake(self) -> None:
+        assert self.mailbox and self._origin, "the ranks have not met"
+        membership, life, engine, links = self.membership, self.life, self.engine, self.links
+        with self._waking:
+            if not self._parts:
+                peers = Peers(membership, life, self.mailbox)
+                monitor = Monitor(membership, life, peers, engine, links, self._origin)
+                peers.reporter = monitor
+                resizing = Survivors(membership, life, peers), Growth(membership, life, peers)
+                self._parts = Parts(peers, *resizing, Loans(life, peers, engine, links), monitor)
+            if not (self._is_awake or life.is_freed):
+                links.listen(self._parts.peers)
+                self._parts.monitor.start()
+                self._parts.peers.start()
+                links.watch_peers(self._parts.peers)
+                self._is_awake = True
 
     def run_init_job(self) -> None:
-        """Run it in this thread, unless another has begun it."""
-        if self._init_claim.acquire(blocking=False):
-            try:
-                job, self.init_job = self.init_job, None  # It may hold the parent.
-                if job:
-                    job(self)
-            except BaseException as error:
-                self.interrupt_init(error)
-                raise
-            finally:
-                self.settled.set()
+        """Run it in this thread, or wait for the one that is. It looks at the abort flag each tick.
 
-    def finish_init(self) -> None:
-        """Wait for the init job, and run it if an interrupt kept it from starting.
-
-        Even an aborted job has to run: it is what tells the peers.
+        Even an aborted job has to run to its end: it is what tells the peers.
         """
-        self.run_init_job()
-        self.settled.wait()  # The job looks at the abort flag once a tick.
+        with self._initializing:
+            if self.init_job:
+                self.init_job(self)
+            if self.mailbox and not self.planner:
+                say_farewell(self.mailbox, None, self.life.abort.error, _FAREWELL_S)
+            if self._parent:
+                self._parent.pending_children.pop(self, None)
+            self.init_job = self._parent = None
+            self.life.settled.set()
 
     def interrupt_init(self, error: BaseException) -> None:
         """Abort an init that has not ended, for an exception in its caller."""
-        if not self.settled.is_set():
+        if not self.life.settled.is_set():
             self.abort_for(f"it was interrupted by {type(error).__name__}")
 
-    @property
-    def label(self) -> str:
-        name = self.config.name
-        return f"communicator {name!r}" if name else f"communicator {self.hash:016x}"
-
-    @property
-    def others(self) -> list[int]:
-        return [rank for rank in range(self.size) if rank != self.rank]
-
-    @property
-    def calling_thread(self) -> int:
-        """The thread that the next call is expected from."""
-        return self.engine.last_thread or self._creating_thread
-
-    @property
-    def state(self) -> State:
-        if self.is_closed:
-            return State.CLOSED
-        if self.abort.error:
-            return State.FAILED
-        return State.READY if self.settled.is_set() else State.INITIALIZING
+    def wait_settled(self) -> None:
+        try:
+            self.life.settled.wait()
+        except BaseException as error:
+            self.interrupt_init(error)
+            raise
 
     # ---- Use ----
 
+    @property
+    def notifier(self) -> Notifier:
+        if not self._notifier:
+            with self._waking:
+                self._notifier = self._notifier or Notifier(self.engine)
+        return self._notifier
+
     def check_caller(self, call: str) -> None:
         """Refuse a call from where no call may be made."""
-        if self.pid != os.getpid():
+        if self.life.pid != os.getpid():
             raise UsageError(
-                f"{call}: {self.label} belongs to process {self.pid}, and this is a forked child "
-                "of it; use it in the parent only, or make a new communicator here"
+                f"{call}: {self.life.label} belongs to process {self.life.pid}, and this is a "
+                "forked child of it; use it in the parent only, or make a new communicator here"
             )
         if native.is_waiting():
             raise UsageError(
                 f"{call}: this thread is inside another call, as in a signal handler; only abort() "
                 "may be used there, so set a flag and make this call afterwards"
             )
-        check_not_awaiting_group(self, call)
+        if native.open_group():
+            check_not_awaiting_group(self, call)
 
     def check_usable(self, call: str) -> None:
         """Wait for init to end, and raise if the call cannot be made."""
         self.check_caller(call)
-        if self.is_closed:
-            raise UsageError(f"{call}: {self.label} is closed; make a new one")
+        if self.life.is_closed:
+            raise UsageError(f"{call}: {self.life.label} is closed; make a new one")
         self.wait_settled()
-        self.raise_if_failed()
-
-    def wait_settled(self) -> None:
-        try:
-            while not self.settled.is_set():
-                self.settled.wait(POLL_INTERVAL_S)
-        except BaseException as error:
-            self.abort_for(f"it was interrupted by {type(error).__name__}")
-            raise
-
-    def raise_if_failed(self, note: str | None = None) -> None:
-        try:
-            self.abort.check()
-        except Error as error:
-            self.family.failure_is_known = True
-            if note:
-                error.add_note(note)
-            raise
+        self.life.raise_if_failed()
 
     # ---- The end ----
 
-    def abandon(self, error: Error) -> None:
-        """Fail the communicator by this rank's own doing."""
-        if not self._is_freed:
-            self.family.failure_is_known = True
-            self.abort.set(error)
-
     def abort_for(self, reason: str) -> None:
-        ranks = [self.rank] if hasattr(self, "rank") else []
+        life = self.life
+        ranks, what = [life.identity.rank] if life.identity else [], life.label
+        if not ranks and (parent := self._parent):  # It has no number of its own yet.
+            ranks, what = [parent.membership.rank], f"a child of {parent.life.label}"
         who = name_ranks(ranks) if ranks else "a rank"
-        text = f"{who} aborted {self.label} {current_activity(self)}"
-        self.abandon(AbortedError(f"{text}: {reason or 'no reason was given'}", ranks))
+        text = f"{who} aborted {what} {current_activity(self.engine, life)}"
+        life.abandon(AbortedError(f"{text}: {reason or 'no reason was given'}", ranks))
+
+    def interrupt_call(self, error: BaseException) -> None:
+        """Abort, for an exception that has cut a wait short."""
+        life = self.life
+        rank = life.identity.rank if life.identity else 0
+        cause = type(error).__name__ + (f": {error}" if str(error) else "")
+        text = f"rank {rank} was interrupted by {cause} {current_activity(self.engine, life)}"
+        life.abandon(AbortedError(f"{text}; make a new communicator to go on", [rank]))
 
     def close(self, remark: str = "") -> None:
-        """`remark` follows 'it left after its nth call' in the others' errors."""
-        if self.pid != os.getpid():
+        """`remark` follows 'it left after its nth call' in the others' errors.
+
+        If this is interrupted, `finish_closing` must follow.
+        """
+        life = self.life
+        if life.pid != os.getpid():
             return
         self.check_caller("close")
-        remark = remark or lifetime.remark_on(sys.exception(), "handling")
+        remark = remark or remark_on(sys.exception(), "handling")
         with self._closing:
-            if self.is_closed:
+            if life.is_closed:
                 return
-            if not self.settled.is_set():
+            if not life.settled.is_set():
                 self.abort_for("it was closed before init had ended")
-            self.is_closed = True
-            self.engine.seal()
-            try:
-                self._finish_work()
-            except BaseException as error:
-                self.events.on_interrupt(error)
-                raise
-            finally:
-                failure = self.abort.error
-                self._free(remark)
-        if failure and not self.family.failure_is_known:
-            self.raise_if_failed(f"Rank {getattr(self, 'rank', '?')} learnt of this on closing.")
+            life.is_closed, self.engine.is_open = True, False
+            self._finish_work()
+            failure = life.abort.error
+            self._free(remark, may_wait=True)
+        if failure and not life.fate.is_known:
+            rank = life.identity.rank if life.identity else "?"
+            life.raise_if_failed(f"Rank {rank} learnt of this on closing.")
+
+    def finish_closing(self, error: BaseException) -> None:
+        """After `close` has raised. Ctrl-C ends its waits, and skips nothing else."""
+        life = self.life
+        is_refusal = isinstance(error, Error) and not life.is_closed
+        if self in _live and not is_refusal and not native.is_waiting():
+            with self._closing:
+                self.interrupt_call(error)
+                life.is_closed, self.engine.is_open = True, False
+                self.run_init_job()
+                for child in list(self.pending_children):
+                    child.interrupt_init(error)
+                self._free("", may_wait=False)
 
     def _stop_engine(self, error: Error) -> None:
-        logger.info("%s has failed: %s", self.label, error)
         self.engine.abort()
-        self.engine.seal()
+        logger.info("%s has failed: %s", self.life.label, error)
+        if self.mailbox:  # If it is dormant, the peers have yet to be told.
+            self.mailbox.wake()
+            self.lease.connections.clean_up_soon()
 
     def _finish_work(self) -> None:
-        self.finish_init()
-        runs = self.engine.runs(False)
-        # Receives are cancelled last, since a queued send, ours or a peer's, may yet meet one.
-        with self.stalls.overlooking_receives():
-            native.complete([run for run in runs if not run.call.is_receive])
-            native.wait(runs, True, POLL_INTERVAL_S)  # For messages that are here, and unread.
-            for run in runs:
-                run.cancel()
-        native.complete(runs)
-        if not self.abort.error:
-            mismatch.confirm_last_call(self)
+        if not self.life.settled.is_set():
+            self.run_init_job()
+        if not self.planner:
+            return
+        if runs := self.engine.pending_runs():
+            # Receives are cancelled last, since a queued send, ours or a peer's, may yet meet one.
+            with self.parts.monitor.watchdog.overlooking_receives():
+                native.complete([run for run in runs if not run.is_receive])
+                native.wait(runs, POLL_INTERVAL_S)  # For messages that are here, and unread.
+                for run in runs:
+                    run.cancel()
+            native.complete(runs)
+        if not self.life.abort.error and needs_confirming(self.engine):
+            self.parts.monitor.confirm_last_call()
 
-    def _free(self, remark: str) -> None:
-        self._is_freed = True
-        drain_s = 0 if self.abort.error else min(_DRAIN_S, self.config.timeout)
-        # Last first. Ctrl-C ends one wait, and skips nothing.
-        with contextlib.ExitStack() as steps:
-            if hasattr(self, "planner"):
-                steps.callback(self.planner.close)
-            steps.callback(lifetime.remove, self)
-            steps.callback(os.close, self.doorbell)
-            steps.callback(self.stalls.close)
-            steps.callback(self.loans.close)
-            steps.callback(self.links.close, drain_s)
-            steps.callback(self.family.progress.remove, self.engine)
-            steps.callback(self.notifier.close)
-            steps.callback(self.engine.close)
-            steps.callback(self.abort.forget, self._stop_engine)
-            if hasattr(self, "mailbox"):  # First of all, so that peers know why the links close.
-                steps.callback(self.peers.close, remark, _FAREWELL_S)
-            self.survivors.finish()
+    def _free(self, remark: str, may_wait: bool) -> None:
+        life, engine = self.life, self.engine
+        drain_s = min(_DRAIN_S, life.config.timeout) if may_wait and not life.abort.error else 0
+        if self.planner and (remark or life.abort.error):
+            self._wake()
+        with self._waking:
+            life.is_freed = True
+        for child in list(self.pending_children):
+            with contextlib.suppress(UsageError):  # Its init has not begun, and now never can.
+                check_not_awaiting_group(child, "close")
+                child.run_init_job()
+        # First of all, so that peers know why the links close.
+        if parts := self._parts:
+            parts.peers.close(remark, _FAREWELL_S)
+            parts.survivors.close()
+        elif self.mailbox and self.planner:
+            n_calls = engine.n_collectives
+            report = functools.partial(dormant_farewell, engine.recent_runs(), n_calls)
+            leave_dormant(self.mailbox, self.membership, n_calls, report, _FAREWELL_S)
+        life.abort.forget(self._stop_engine)
+        engine.close()
+        if self._notifier:
+            self._notifier.close(may_wait)
+        if self._origin:
+            self.links.close(drain_s)
+        if parts:
+            parts.loans.close()
+            parts.monitor.close()
+        self.lease.release(drain_s, may_wait)
+        if self.planner:
+            self.planner.close()
+        self.handle = None
+        _live.pop(self, None)

@@ -7,10 +7,12 @@ from collections.abc import Iterable
 from ccl.bootstrap.environment import discover
 from ccl.bootstrap.ids import get_unique_id
 from ccl.bootstrap.unique_id import UniqueId, secret_of
-from ccl.comm import init_job
-from ccl.comm.communicator import Communicator, hand_over
+from ccl.comm.communicator import Communicator, make_communicator
 from ccl.comm.core import Core
-from ccl.comm.init_job import Settings
+from ccl.comm.lifecycle import Settings
+from ccl.comm.membership import init_job
+from ccl.comm.membership.start import Making
+from ccl.comm.table import Identity
 from ccl.config import Config, checked_int
 from ccl.errors import ArgumentError
 from ccl.npu import external
@@ -24,11 +26,12 @@ def comm_init_rank(
 
     Blocks until all have joined, unless the config says otherwise or a group is open.
     """
-    nranks = checked_int(nranks, "comm_init_rank: nranks", 1, MAX_RANKS)
-    rank = checked_int(rank, "comm_init_rank: rank", 0, nranks - 1)
-    if not isinstance(unique_id, UniqueId):
-        unique_id = UniqueId(unique_id)
-    return hand_over([_prepare_rank(nranks, unique_id, rank, init_job.check_config(config))])[0]
+    making = Making(_prepare_from_id, nranks, unique_id, rank, config)
+    try:
+        return making.finish(make_communicator)[0]
+    except BaseException as error:
+        making.give_up(error)
+        raise
 
 
 def init(config: Config | None = None) -> Communicator:
@@ -36,14 +39,12 @@ def init(config: Config | None = None) -> Communicator:
 
     Each call makes a new communicator.
     """
-    settings = init_job.check_config(config)
-    if (placement := discover()) and placement.nranks > 1:
-        core = _prepare_rank(placement.nranks, placement.unique_id, placement.rank, settings)
-    else:
-        core = init_job.new_core(settings.config)
-        core.identify(os.urandom(32), 0, 1)
-        init_job.prepare(core, init_job.muster_alone)
-    return hand_over([core])[0]
+    making = Making(_prepare_from_launcher, config)
+    try:
+        return making.finish(make_communicator)[0]
+    except BaseException as error:
+        making.give_up(error)
+        raise
 
 
 def comm_init_all(devices: int | Iterable[int], config: Config | None = None) -> list[Communicator]:
@@ -51,6 +52,35 @@ def comm_init_all(devices: int | Iterable[int], config: Config | None = None) ->
 
     `devices` is a count or a list. Drive the ranks from threads, or from one inside `group()`.
     """
+    making = Making(_prepare_all, devices, config)
+    try:
+        return making.finish(make_communicator)
+    except BaseException as error:
+        making.give_up(error)
+        raise
+
+
+def _prepare_from_id(
+    nranks: int, unique_id: UniqueId, rank: int, config: Config | None, making: Making
+) -> list[Core]:
+    nranks = checked_int(nranks, "comm_init_rank: nranks", 1, MAX_RANKS)
+    rank = checked_int(rank, "comm_init_rank: rank", 0, nranks - 1)
+    if not isinstance(unique_id, UniqueId):
+        unique_id = UniqueId(unique_id)
+    return [_prepare_rank(nranks, unique_id, rank, making.settings(config))]
+
+
+def _prepare_from_launcher(config: Config | None, making: Making) -> list[Core]:
+    settings = making.settings(config)
+    if (placement := discover(making.once)) and placement.nranks > 1:
+        return [_prepare_rank(placement.nranks, placement.unique_id, placement.rank, settings)]
+    identity = Identity(os.urandom(32), 0, 1)
+    return [init_job.new_core(settings, init_job.discover_alone, identity=identity)]
+
+
+def _prepare_all(devices: int | Iterable[int], config: Config | None, making: Making) -> list[Core]:
+    if making.interrupt:  # There is nobody else to tell.
+        return []
     if not isinstance(devices, Iterable):
         devices = range(checked_int(devices, "comm_init_all: devices", 1, MAX_RANKS))
     indices = [external.check_device_index(device) for device in devices]
@@ -58,21 +88,19 @@ def comm_init_all(devices: int | Iterable[int], config: Config | None = None) ->
         raise ArgumentError(
             f"comm_init_all: devices={reprlib.repr(indices)}, expected one or more, each once"
         )
-    settings, unique_id = init_job.check_config(config), get_unique_id("127.0.0.1")
-    cores: list[Core] = []
-    try:
-        for rank, device in enumerate(indices):
-            cores.append(_prepare_rank(len(indices), unique_id, rank, settings, device))
-    except BaseException:
-        for core in cores:
-            core.close()
-        raise
-    return hand_over(cores)
+    settings, unique_id = making.settings(config), get_unique_id("127.0.0.1")
+    return [
+        _prepare_rank(len(indices), unique_id, rank, settings, device)
+        for rank, device in enumerate(indices)
+    ]
 
 
 def _prepare_rank(
     nranks: int, unique_id: UniqueId, rank: int, settings: Settings, device: int | None = None
 ) -> Core:
-    core = init_job.new_core(settings.config, device)
-    core.identify(secret_of(unique_id), rank, nranks)
-    return init_job.prepare(core, init_job.muster_at_root(unique_id, settings))
+    return init_job.new_core(
+        settings,
+        init_job.discover_at_root(unique_id, settings),
+        identity=Identity(secret_of(unique_id), rank, nranks),
+        device=device,
+    )

@@ -1,1 +1,1 @@
-"""Runs plans over links, with the GIL released, and holds the reduction kernels."""
+"""Makes each call, runs its program over links, and holds the reduction kernels."""

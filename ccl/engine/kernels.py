@@ -2,7 +2,6 @@
 
 import functools
 import math
-import reprlib
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -12,7 +11,7 @@ from numpy.typing import NDArray
 from ccl.engine._kernels import kernel_set as kernel_set
 from ccl.engine._kernels import own_loop, ufunc_loop
 from ccl.engine.ops import Op, PremulSum
-from ccl.errors import ArgumentError
+from ccl.errors import ArgumentError, show
 
 if TYPE_CHECKING:
     from ccl.engine._kernels import Loop
@@ -58,7 +57,7 @@ class Kernel:
     """How to reduce a tile: `widen`, `before`, `combine` across ranks, `after`, then `narrow`.
 
     Between `widen` and `narrow`, elements are of the wire dtype. `before` and `after` are binary
-    loops, each with the scalar that is its second operand.
+    loops whose second operand is a scalar: the call's `factor_bytes`, and the one given here.
     """
 
     name: str  # Equal on all ranks that mean the same op, so without premul_sum's factor.
@@ -67,9 +66,10 @@ class Kernel:
     combine: "Loop"
     widen: "Loop | None"
     narrow: "Loop | None"
-    before: "tuple[Loop, bytes] | None"
+    before: "Loop | None"
     after: "tuple[Loop, bytes] | None"
     compute_once: bool  # Two ranks that each computed an element might get different bits.
+    is_foreign: bool  # The loop is not numpy's or ours, so it may use the interpreter.
     identity: NDArray[Any] | None  # Rank 0's result in an exclusive scan: 0-d and read-only.
 
 
@@ -80,7 +80,7 @@ def kernel_for(dtype: _Dtype, op: object, nranks: int, deterministic: bool) -> K
 
 def _parse_op(op: object) -> _ParsedOp:
     if isinstance(op, PremulSum):
-        return op
+        return PremulSum(1)  # Every factor has the same kernel.
     if isinstance(op, np.ufunc):
         return _OPS_BY_UFUNC.get(op) or _checked_ufunc(op)
     if isinstance(op, str) and (name := op.strip().upper()) in Op.__members__:
@@ -88,7 +88,7 @@ def _parse_op(op: object) -> _ParsedOp:
     if hasattr(op, "shape"):
         raise ArgumentError("op is an array; pass the array for the result by name, as out=")
     raise ArgumentError(
-        f"op={reprlib.repr(op)} is unknown; expected one of {', '.join(Op)}, "
+        f"op={show(op)} is unknown; expected one of {', '.join(Op)}, "
         "ccl.premul_sum(factor), or a binary ufunc such as np.logaddexp"
     )
 
@@ -119,13 +119,14 @@ def _build_kernel(dtype: _Dtype, op: _ParsedOp, nranks: int, deterministic: bool
         combine=_combining_loop(dtype, wire, op),
         widen=own_loop(dtype.name, "widen") if widens else None,
         narrow=own_loop(dtype.name, "narrow") if widens else None,
-        before=_multiplication(dtype, wire, op.factor) if isinstance(op, PremulSum) else None,
+        before=_numpy_loop(np.multiply, wire, dtype) if isinstance(op, PremulSum) else None,
         after=_division(wire, nranks) if op is Op.AVG else None,
         compute_once=(
             isinstance(op, np.ufunc)
             or (op is Op.PROD and dtype.kind == "c")  # Vector body and tail round differently.
             or dtype.type in (np.longdouble, np.clongdouble)  # x86 leaves their padding as it was.
         ),
+        is_foreign=isinstance(op, np.ufunc) and op not in _REDUCING_UFUNCS,
         identity=_identity(dtype, op),
     )
 
@@ -186,7 +187,9 @@ def _numpy_loop(ufunc: np.ufunc, wire: _Dtype, dtype: _Dtype) -> "Loop":
     return loops[wire]
 
 
-def _multiplication(dtype: _Dtype, wire: _Dtype, factor: complex) -> "tuple[Loop, bytes]":
+def factor_bytes(dtype: _Dtype, op: PremulSum) -> bytes:
+    """The factor, as an element of the wire dtype. Raises `ArgumentError` if it does not fit."""
+    factor, wire = op.factor, _premul_sum_wire(dtype)
     if wire.kind in "iu":
         limits = np.iinfo(wire)
         expected = f"a whole number from {limits.min} to {limits.max}"
@@ -198,10 +201,14 @@ def _multiplication(dtype: _Dtype, wire: _Dtype, factor: complex) -> "tuple[Loop
         fits = not overflows and (wire.kind == "c" or not factor.imag)
     if not fits:
         raise ArgumentError(
-            f"premul_sum: factor={reprlib.repr(factor)} does not fit {dtype}; expected {expected}"
+            f"premul_sum: factor={show(factor)} does not fit {dtype}; expected {expected}"
         )
-    scalar = np.array(factor if wire.kind == "c" else factor.real, wire)
-    return _numpy_loop(np.multiply, wire, dtype), scalar.tobytes()
+    return np.array(factor if wire.kind == "c" else factor.real, wire).tobytes()
+
+
+@functools.cache
+def _premul_sum_wire(dtype: _Dtype) -> _Dtype:
+    return np.dtype(np.float32) if dtype.name in _NARROW_FLOATS else dtype
 
 
 def _division(wire: _Dtype, nranks: int) -> "tuple[Loop, bytes]":

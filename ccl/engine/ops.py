@@ -2,13 +2,12 @@
 
 import enum
 import numbers
-import reprlib
 from dataclasses import dataclass
 from typing import SupportsComplex, SupportsFloat, TypeAlias
 
 import numpy as np
 
-from ccl.errors import ArgumentError
+from ccl.errors import ArgumentError, show
 
 
 class Op(enum.StrEnum):
@@ -46,11 +45,11 @@ def premul_sum(factor: SupportsFloat | SupportsComplex) -> PremulSum:
     number: object = factor
     if (item := getattr(factor, "item", None)) and set(getattr(factor, "shape", ())) <= {1}:
         number = item()
-    # Adding 0 turns -0.0 into 0.0: ops that compare equal share plans, so they must act alike.
+    # Adding 0 turns -0.0 into 0.0: ops that compare equal must act alike.
     if isinstance(number, numbers.Integral):
         return PremulSum(int(number))
     if isinstance(number, numbers.Real):
         return PremulSum(float(number) + 0)
     if isinstance(number, numbers.Complex):
         return PremulSum(complex(number) + 0j)
-    raise ArgumentError(f"premul_sum: factor={reprlib.repr(factor)}, expected one number")
+    raise ArgumentError(f"premul_sum: factor={show(factor)}, expected one number")

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from ccl.engine.sites import show_call_site
 from ccl.errors import UsageError
 from ccl.npu.lanes import Clock, Lane, merge
-from ccl.npu.sites import call_site
 from ccl.npu.storage import Array, DataPtr, Usage, address_of
 
 if TYPE_CHECKING:
@@ -133,8 +133,9 @@ class Checker:
             if access.ticket > self._reached(other, lane):
                 raise RaceError(
                     f"memory reused while another stream still needs it: the allocation at "
-                    f"{call_site()} on {lane} takes freed memory, where {access} on {other}. Call "
-                    "record_stream on that tensor before dropping it, or wait for that stream first"
+                    f"{show_call_site()} on {lane} takes freed memory, where {access} on {other}. "
+                    "Call record_stream on that tensor before dropping it, or wait for that stream "
+                    "first"
                 )
             # This lane is behind the old owner's work, but others that use the memory may not be.
             if not lane.is_default:
@@ -183,7 +184,7 @@ def _history(usage: Usage) -> History:
 
 
 def _access(name: str, use: Use, ticket: int) -> Access:
-    return Access(name, call_site(), ticket, use.array, use.writes, use.label)
+    return Access(name, show_call_site(), ticket, use.array, use.writes, use.label)
 
 
 def _key(access: Access) -> object:

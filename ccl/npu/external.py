@@ -10,7 +10,7 @@ import numpy as np
 from ccl.npu import dump, jobs
 from ccl.npu.overflow import saturate
 from ccl.npu.runtime import DeviceLike, runtime
-from ccl.npu.storage import Array, DataPtr, Storage, Usage
+from ccl.npu.storage import Array, Storage, Usage
 from ccl.npu.streams import Event, Stream
 from ccl.npu.tensors import Tensor
 
@@ -28,9 +28,14 @@ def device_for_rank(local_rank: int) -> int:
     if runtime.initialized:
         return runtime.index_of(None)
     index = local_rank % max(1, runtime.device_count())
+    prefer_device(index)
+    return index
+
+
+def prefer_device(index: int) -> None:
+    """Make it this thread's device, for a runtime that has not started."""
     # Ranks that are threads of one process each keep their own, whichever sets the default last.
     runtime.default_device = runtime.thread.device = index
-    return index
 
 
 def check_device_index(index: DeviceLike) -> int:
@@ -59,28 +64,11 @@ def empty_on(device: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Tenso
     return Tensor(shape, dtype, device=device)
 
 
-def inline_arrays(device: int, read: Tensor, written: Tensor | None) -> tuple[int, object] | None:
-    """The id and name of `read`, if a blocking collective may simply run now on `_array`.
-
-    The write has then been counted.
-    """
-    if (
-        not runtime.plain
-        or runtime.thread.lanes
-        or read._device != device
-        or (written is not read and written is not None and written._device != device)
-        or runtime.devices[device].default_lane.awaited
-    ):
-        return None
-    if written is not None:
-        written._storage._usage.version += 1
-    return read._label
-
-
-def inline_layout() -> tuple[set[object], tuple[object, ...]]:
-    """For doing that in C: a set that is empty if only devices need comparing, and the slots."""
+def tensor_layout() -> tuple[set[object], tuple[object, ...]]:
+    """For reading tensors in C: a set that is empty while a call may simply run, and the slots."""
     own = (vars(Tensor)[name] for name in ("_array", "_device", "_label", "_storage"))
-    return runtime.hindrances, (*own, vars(Storage)["_usage"], vars(Usage)["version"])
+    shared = vars(Storage)["_pointer"], vars(Storage)["_usage"], vars(Usage)["version"]
+    return runtime.fast_path_blockers, (*own, *shared)
 
 
 def launch(
@@ -115,7 +103,7 @@ def launch(
 
 
 def admit(name: str, device: int, reads: Sequence[Tensor], writes: Sequence[Tensor]) -> None:
-    """Raise now what `launch` or `begin` would, while the call can still be refused cleanly."""
+    """Raise now what `launch` or a `Flight` would, while the call can still be refused cleanly."""
     lane = runtime.device(device).current_lane()
     if lane.is_default:
         jobs.prepare_default_lane(lane, name)
@@ -126,15 +114,15 @@ def admit(name: str, device: int, reads: Sequence[Tensor], writes: Sequence[Tens
 class Progress(Protocol):
     """How a flight learns the fate of a collective that never reports back."""
 
-    def is_running(self) -> bool:
-        """Whether it may still touch its buffers."""
-
     def is_void(self) -> bool:
         """Whether it failed, was cancelled, or will never start."""
 
 
 class Flight:
-    """A collective that starts in the default stream's order, then runs outside any stream."""
+    """A collective that starts in the default stream's order, then runs outside any stream.
+
+    Making one blocks for what the default stream has to wait for.
+    """
 
     def __init__(
         self,
@@ -145,9 +133,7 @@ class Flight:
         reduces: bool,
         progress: Progress,
     ) -> None:
-        self._memory: list[DataPtr] = []
         self._device = runtime.device(device)
-        self._device.release_orphans()
         self._uses = jobs.uses_of(name, device, reads, writes)
         self._progress = progress
         self._saturates = reduces and runtime.saturating
@@ -159,12 +145,6 @@ class Flight:
             runtime.checker.note_flight(name, self._uses, progress)
         self._dump_stem = runtime.dump.new_stem(name) if runtime.dump else None
         self._dump(outputs=False)
-        self._memory = [tensor._storage._pointer for tensor in (*reads, *writes)]
-
-    def __del__(self) -> None:
-        # The program dropped its Work, and perhaps the tensors, but the collective goes on.
-        if self._memory and self._progress.is_running():
-            self._device.orphans.append((self._progress.is_running, self._memory))
 
     def finish(self) -> None:
         """The collective has completed. Call it once, from any thread."""
@@ -174,7 +154,6 @@ class Flight:
         for use in written:
             use.usage.version += 1
         self._dump(outputs=True)
-        self._memory = []
 
     def observe(self) -> None:
         """The program has learnt that the collective is over, and may use its buffers again."""
@@ -185,19 +164,6 @@ class Flight:
     def _dump(self, *, outputs: bool) -> None:
         if self._dump_stem:
             dump.save(self._dump_stem, self._uses, outputs=outputs)
-
-
-def begin(
-    name: str,
-    device: int,
-    reads: Sequence[Tensor],
-    writes: Sequence[Tensor],
-    progress: Progress,
-    *,
-    reduces: bool,
-) -> Flight:
-    """Announce an asynchronous collective. Blocks for what the default stream has to wait for."""
-    return Flight(name, device, reads, writes, reduces, progress)
 
 
 def _saturate_all(arrays: Sequence[Array], device: int) -> None:

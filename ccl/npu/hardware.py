@@ -1,11 +1,8 @@
 """One simulated device: its memory, lanes, random numbers and overflow flag."""
 
-import collections
-import contextlib
 import itertools
 import threading
 import time
-from collections.abc import Callable
 
 from ccl.npu.allocator import CachingAllocator
 from ccl.npu.capacity import DeviceMemory
@@ -30,8 +27,6 @@ class Device:
         self.seed = physical_index
         self.random_offset = 0
         self.random_lock = threading.Lock()
-        # The memory of collectives that nobody waits for, each with its "is it still running?".
-        self.orphans: collections.deque[tuple[Callable[[], bool], object]] = collections.deque()
         self._lanes = {0: self.default_lane}
         self._turns = (itertools.count(), itertools.count())
         self._capture_turns = itertools.count()
@@ -61,14 +56,6 @@ class Device:
         for lane in list(self._lanes.values()):
             merge(clock, lane.mark())
         return clock
-
-    def release_orphans(self) -> None:
-        """Let go of the memory of those that are over."""
-        with contextlib.suppress(IndexError):  # Another thread has taken the rest.
-            for _ in range(len(self.orphans)):
-                is_running, _memory = orphan = self.orphans.popleft()
-                if is_running():
-                    self.orphans.append(orphan)
 
     def sample_utilization(self) -> int:
         """The percentage of the time since the last sample that lanes spent in jobs."""

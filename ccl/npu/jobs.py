@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from ccl.engine.sites import show_call_site
 from ccl.errors import ArgumentError, UsageError
 from ccl.log import TRACE, logger
 from ccl.npu import lanes
 from ccl.npu.runtime import runtime
-from ccl.npu.sites import call_site
 
 if TYPE_CHECKING:
     from ccl.npu.allocator import MemPool
@@ -121,7 +121,7 @@ def submit(lane: Lane, job: Job) -> None:
                     use.usage.queued_writes = {**(use.usage.queued_writes or {}), lane: ticket}
         if not lane.is_default:
             on = f" on {job.uses[-1].label}" if job.uses else ""
-            lane.enqueue(run, f"{job.name}{on}, queued at {call_site()}")
+            lane.enqueue(run, f"{job.name}{on}, queued at {show_call_site()}")
             return
         lane.clock[lane] = ticket
     started = time.perf_counter()

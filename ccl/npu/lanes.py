@@ -15,16 +15,18 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
-from ccl.abort import POLL_INTERVAL_S
+from ccl import threads
 from ccl.errors import UsageError, WaitTimeoutError
 from ccl.log import logger
 from ccl.npu.runtime import runtime
+from ccl.threads import POLL_INTERVAL_S
 
 if TYPE_CHECKING:
     from ccl.npu.jobs import Capture
 
 Clock = dict["Lane", int]
 
+WORKER_PREFIX = "ccl "
 _IDLE_EXIT_S = 1.0
 
 
@@ -66,8 +68,10 @@ class Lane:
             self._tasks.append(_Task(run, label))
             self.clock[self] += 1
             if self._worker is None:
-                self._worker = threading.Thread(target=self._work, name=f"ccl {self}", daemon=True)
-                self._worker.start()
+                self._worker = threading.Thread(
+                    target=self._work, name=f"{WORKER_PREFIX}{self}", daemon=True
+                )
+                threads.start(self._worker)
             self._changed.notify_all()
 
     def follow(self, clock: Clock) -> None:
@@ -76,7 +80,7 @@ class Lane:
             if self.is_default:
                 merge(self.clock, clock)
                 self.awaited = self.mark()
-                runtime.hindrances.add(self)
+                runtime.fast_path_blockers.add(self)
                 return
             if not is_complete(clock):
                 names = ", ".join(str(lane) for lane in clock if clock[lane] > lane.completed)
@@ -90,7 +94,7 @@ class Lane:
             with self.order:
                 if self.awaited is awaited:
                     self.awaited = None
-                    runtime.hindrances.discard(self)
+                    runtime.fast_path_blockers.discard(self)
             raise_failure(awaited)
 
     def _wait(self, ticket: int, timeout_s: float) -> None:

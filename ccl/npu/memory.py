@@ -15,7 +15,6 @@ from ccl.npu.statistics import GAUGES, Statistics
 def memory_stats(device: DeviceLike = None) -> dict[str, int]:
     """The allocator's counters, by keys such as 'allocated_bytes.all.peak'."""
     found = runtime.device(device)
-    found.release_orphans()
     return found.allocator.with_statistics(Statistics.read)
 
 
@@ -83,7 +82,6 @@ def empty_cache() -> None:
     """Give back wholly free segments and workspaces, on every device. Peers unmap them too."""
     ipc_collect()
     for device in runtime.devices:
-        device.release_orphans()
         device.workspace.empty_cache()
         device.allocator.empty_cache()
 

@@ -18,7 +18,6 @@ from ccl import log, settings
 from ccl.errors import ArgumentError, Error, UsageError
 from ccl.npu import options
 from ccl.npu.options import Options
-from ccl.npu.sites import call_site
 from ccl.npu.soc import SOCS, Soc, find_soc
 
 if TYPE_CHECKING:
@@ -40,19 +39,19 @@ class DeferredCallError(Error, RuntimeError):
 
 
 class _SideLanes(dict[int, "Lane"]):
-    """One thread's. Its id is among the hindrances while it holds any, and the thread lives."""
+    """One thread's. Its id is among the blockers while it holds any, and the thread lives."""
 
-    def __init__(self, hindrances: set[object]) -> None:
-        weakref.finalize(self, hindrances.discard, id(self))
+    def __init__(self, fast_path_blockers: set[object]) -> None:
+        weakref.finalize(self, fast_path_blockers.discard, id(self))
 
 
 class ThreadState(threading.local):
     """What is current in one thread."""
 
-    def __init__(self, hindrances: set[object]) -> None:
+    def __init__(self, fast_path_blockers: set[object]) -> None:
         self.starting = False
         self.device: int | None = None
-        self.lanes = _SideLanes(hindrances)  # By device; the default lane is never listed.
+        self.lanes = _SideLanes(fast_path_blockers)  # By device; the default lane is never listed.
         self.pools: dict[int, MemPool] = {}
         self.capture: Capture | None = None
 
@@ -66,8 +65,8 @@ class Runtime:
         self.plain = False  # Ready, and no mode or capture needs to see each job.
         # What may keep a job from simply running in its caller: the runtime if it is not plain,
         # default lanes that must wait, and threads that are on other lanes.
-        self.hindrances: set[object] = {self}
-        self.thread = ThreadState(self.hindrances)
+        self.fast_path_blockers: set[object] = {self}
+        self.thread = ThreadState(self.fast_path_blockers)
         self.forked = False
         self.default_device = 0
         self.devices: list[Device] = []
@@ -109,9 +108,11 @@ class Runtime:
 
     def call_when_started(self, function: Callable[[], object]) -> None:
         """Call `function` now if the runtime has started, else as the last part of its start."""
+        from ccl.engine.sites import show_call_site  # Late, because the engine imports numpy.
+
         with self._lock:
             if not self.initialized and not self.thread.starting:
-                self._queued.append((function, call_site()))
+                self._queued.append((function, show_call_site()))
                 return
         function()
 
@@ -260,7 +261,7 @@ class Runtime:
         self.plain = self.ready and not (
             self.checker or self.dump or self.saturating or self._n_captures
         )
-        (self.hindrances.discard if self.plain else self.hindrances.add)(self)
+        (self.fast_path_blockers.discard if self.plain else self.fast_path_blockers.add)(self)
 
     def _after_fork(self) -> None:
         # The streams' threads are gone, and device memory is still shared with the parent.

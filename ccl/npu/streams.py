@@ -153,7 +153,9 @@ def set_stream(stream: Stream) -> None:
         side_lanes.pop(lane.device, None)
     else:
         side_lanes[lane.device] = lane
-    (runtime.hindrances.add if side_lanes else runtime.hindrances.discard)(id(side_lanes))
+    (runtime.fast_path_blockers.add if side_lanes else runtime.fast_path_blockers.discard)(
+        id(side_lanes)
+    )
 
 
 @contextlib.contextmanager

@@ -62,7 +62,7 @@ def time_calls(
     """The median batch's microseconds a call. Names take turns, so that noise falls on all."""
     latest_s = {}
     for name, cycle in calls.items():
-        _time_batch(world, cycle, 1)  # Makes the plans, and opens the links.
+        _time_batch(world, cycle, 1)  # Lowers the programs, and opens the links.
         latest_s[name] = _time_batch(world, cycle, 1)
     samples_s: dict[str, list[float]] = {name: [] for name in calls}
     for done in range(_N_PASSES):

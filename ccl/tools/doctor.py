@@ -165,7 +165,7 @@ def _descriptors() -> Iterator[Finding]:
 
 
 def _variables() -> Iterator[Finding]:
-    from ccl.comm.init_job import check_config
+    from ccl.comm.membership.init_job import check_config
     from ccl.log import logger
 
     slips = settings.near_misses()

@@ -15,7 +15,7 @@ from typing import TypeAlias
 
 import torch
 
-from ccl.comm.progress import THREAD_PREFIX
+from ccl.threads import THREAD_PREFIX
 
 TensorFuture: TypeAlias = torch.futures.Future[list[torch.Tensor]]
 Result: TypeAlias = Callable[[], list[torch.Tensor]]

@@ -14,9 +14,9 @@ import torch.distributed as dist
 import typing_extensions
 from torch import Tensor
 
+from ccl.comm.calls.operations import ANY, Peer
 from ccl.comm.communicator import Communicator
-from ccl.comm.messages import ANY, Peer
-from ccl.engine._engine import LIBRARY_FOLDERS
+from ccl.engine.sites import LIBRARY_FOLDERS
 from ccl.errors import ArgumentError, Error, UsageError
 from ccl.log import logger
 from ccl.torch import requests
@@ -222,7 +222,7 @@ class ProcessGroup(dist.ProcessGroup):
             name = build.__name__
             # As after the communicator's own checks, the call keeps its place in the order.
             comm._core.check_usable(name)
-            comm._core.issuer.keep_place(name, f"refused: {error}")
+            comm._engine.handler.keep_place(name, f"refused: {error}")
             raise ArgumentError(f"rank {comm.rank}: {name}: {error}") from None
         timeout_s = opts.timeout.total_seconds()
         timeout = timeout_s if timeout_s > 0 else self._timeout_s

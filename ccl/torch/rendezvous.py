@@ -15,17 +15,17 @@ from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 from torch.distributed.constants import default_pg_timeout
 
 from ccl import machine, settings
-from ccl.abort import POLL_INTERVAL_S
 from ccl.bootstrap.address import LOOPBACK, Address, local_ip, resolve
 from ccl.bootstrap.checkin import first_warning_s
 from ccl.bootstrap.ids import get_unique_id
 from ccl.bootstrap.unique_id import UniqueId, name_of
 from ccl.comm.communicator import Communicator
 from ccl.comm.create import comm_init_rank
-from ccl.comm.init_job import check_config
+from ccl.comm.membership.init_job import check_config
 from ccl.config import Config
 from ccl.errors import ArgumentError, WaitTimeoutError, name_ranks
 from ccl.log import logger
+from ccl.threads import POLL_INTERVAL_S
 
 _HERE = "here "
 _FIRST_PAUSE_S = 0.0005

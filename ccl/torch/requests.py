@@ -6,7 +6,7 @@ communicator will not see: the lengths of lists, and the tensors that go through
 
 import math
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from ccl.comm import torch_views
-from ccl.comm.checks import check_writable
+from ccl.comm.calls.checks import check_writable
+from ccl.comm.calls.kinds import Array
 from ccl.comm.communicator import Communicator
-from ccl.comm.intake import Array
+from ccl.engine._engine import view_of
 from ccl.engine.ops import OpLike, premul_sum
 from ccl.errors import ArgumentError
 
@@ -35,12 +35,14 @@ _OPS = {
     ReduceOp.BOR.value: "or",
     ReduceOp.BXOR.value: "xor",
 }
-_same_premul_sum = lru_cache(premul_sum)  # The call cache knows an op by its identity.
 
 
 def view(tensor: Tensor) -> Array:
     """The elements in place: as one axis if they are contiguous, else in the tensor's shape."""
-    return torch_views.view(tensor, "an argument", flatten=True)
+    if not isinstance(tensor, Tensor):
+        raise ArgumentError(f"an argument is a {type(tensor).__name__}, expected a tensor")
+    array = view_of(tensor, "an argument")
+    return array.ravel() if array.ndim != 1 and array.flags.c_contiguous else array
 
 
 def flat(tensor: Tensor) -> Array:
@@ -54,7 +56,7 @@ def _op(op: Any) -> OpLike:
         return name
     if op.op != ReduceOp.PREMUL_SUM:
         raise ArgumentError(f"op={op.op}, expected a reduction such as ReduceOp.SUM")
-    return _same_premul_sum(premul_sum(op.factor).factor)
+    return premul_sum(op.factor)
 
 
 # ---- Calls on one tensor ----

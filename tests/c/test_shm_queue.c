@@ -7,10 +7,10 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include "shm.h"
-#include "shm_queue.h"
 
 enum {
     MOST_BYTES = 3 * ARENA_BYTES / 2,
@@ -35,7 +35,7 @@ typedef struct End {
     unsigned side, n_messages, n_sent, n_received;
     bool composed;
     Message message;
-    int board_cell;
+    int64_t board_cell;
     char *source, *target; /* The source is also this end's segment. */
 } End;
 
@@ -156,52 +156,89 @@ static void *run_end(void *argument) {
     return NULL;
 }
 
-static char *zeros(size_t nbytes) {
-    return memset(aligned_alloc(4096, nbytes), 0, nbytes);
+static Board *new_board(void) {
+    return memset(aligned_alloc(4096, sizeof(Board)), 0, sizeof(Board));
 }
 
-static char *connect_ends(End ends[2], bool takes_loans, unsigned n_messages) {
-    char *memory = zeros(shm_file_bytes() + 2 * shm_board_bytes());
-    char *boards[] = {memory + shm_file_bytes(), memory + shm_file_bytes() + shm_board_bytes()};
+static Link *open_link(Connection *connection, uint64_t communicator, unsigned rank) {
+    Link *link = connection->ops->open_link(connection, (LinkId){communicator, rank, !rank, 0});
+    CHECK(link);
+    return link;
+}
+
+/* Both ends of a connection, on the same addresses. */
+typedef struct {
+    Connection *ends[2];
+    Board *boards[2];
+    int file;
+} Pair;
+
+static Pair connect_pair(Board *board, const int doorbells[2], pid_t pid) {
+    enum { N_SHARED_BLOCKS = 4 };
+    Pair pair = {.boards = {board, new_board()}, .file = memfd_create("test", 0)};
+    CHECK(ftruncate(pair.file, shm_file_bytes((1 << N_SHARED_BLOCKS) - 1)) == 0);
+    char *memory = mmap(NULL, shm_file_bytes(1 << N_SHARED_BLOCKS), PROT_READ | PROT_WRITE,
+                        MAP_SHARED, pair.file, 0);
+    for (unsigned side = 0; side < 2; side++) {
+        pair.ends[side] = shm_connection_new(pair.file, side, pair.boards[side], pair.boards[!side],
+                                             doorbells[!side], pid);
+        ShmConnection *end = (ShmConnection *)pair.ends[side];
+        munmap(end->directory, shm_file_bytes(0));
+        end->directory = (Directory *)memory;
+        for (unsigned block = 0; block < N_SHARED_BLOCKS; block++)
+            end->blocks[block] = (Queue *)(memory + shm_file_bytes((1 << block) - 1));
+    }
+    return pair;
+}
+
+static void free_pair(Pair pair) {
     for (unsigned side = 0; side < 2; side++)
-        ends[side] = (End){.peer = &ends[!side],
-                           .doorbell = eventfd(0, 0),
+        pair.ends[side]->ops->destroy(pair.ends[side]);
+    free(pair.boards[1]);
+    close(pair.file);
+}
+
+static Pair connect_ends(End ends[2], bool takes_loans, unsigned n_messages) {
+    int doorbells[] = {eventfd(0, 0), eventfd(0, 0)};
+    Pair pair = connect_pair(new_board(), doorbells, takes_loans ? getpid() : 0);
+    for (unsigned side = 0; side < 2; side++)
+        ends[side] = (End){.link = open_link(pair.ends[side], 0, side),
+                           .peer = &ends[!side],
+                           .doorbell = doorbells[side],
                            .takes_loans = takes_loans,
                            .side = side,
                            .n_messages = n_messages,
                            .source = calloc(1, MOST_BYTES),
                            .target = malloc(MOST_BYTES)};
-    for (unsigned side = 0; side < 2; side++)
-        ends[side].link =
-            shm_link_new(memory, boards[side], boards[!side], side ? SIDE_SECOND : SIDE_FIRST,
-                         ends[!side].doorbell, takes_loans ? getpid() : 0);
-    return memory;
+    return pair;
 }
 
-static void free_ends(End ends[2], char *memory) {
-    for (End *end = ends; end < ends + 2; end++) {
+static void free_ends(End ends[2], Pair pair) {
+    for (End *end = ends; end < ends + 2; end++)
         end->link->ops->destroy(end->link);
+    for (End *end = ends; end < ends + 2; end++) {
         close(end->doorbell);
         free(end->source);
         free(end->target);
     }
-    free(memory);
+    free_pair(pair);
+    free(pair.boards[0]);
 }
 
 static void test_traffic(bool takes_loans, unsigned n_messages) {
     End ends[2];
     pthread_t other;
-    char *memory = connect_ends(ends, takes_loans, n_messages);
+    Pair pair = connect_ends(ends, takes_loans, n_messages);
     CHECK(pthread_create(&other, NULL, run_end, &ends[1]) == 0);
     run_end(&ends[0]);
     pthread_join(other, NULL);
-    free_ends(ends, memory);
+    free_ends(ends, pair);
 }
 
 /* What was sent before a shut arrives; a loan does not, even if it has been looked at. */
 static void test_shut(void) {
     End ends[2];
-    char *memory = connect_ends(ends, true, 0);
+    Pair pair = connect_ends(ends, true, 0);
     Link *writer = ends[0].link, *reader = ends[1].link;
     Message small = {.header.nbytes = 3, .payload = "abc"};
     Message loan = {.header.nbytes = MOST_BYTES, .way = WAY_MAPPED, .segment_id = SEGMENT_ID};
@@ -220,61 +257,114 @@ static void test_shut(void) {
     shm_provide_segment(reader, ends[0].source, MOST_BYTES);
     CHECK(reader->ops->view(reader, &bytes, &nbytes) == LINK_DONE);
     CHECK(reader->ops->consume(reader, nbytes) == LINK_BROKEN);
-    free_ends(ends, memory);
+    free_ends(ends, pair);
 }
 
 /* A slot that points outside the arena breaks the link, and is not followed. */
 static void test_bad_slot(void) {
     End ends[2];
-    char *memory = connect_ends(ends, true, 0);
+    Pair pair = connect_ends(ends, true, 0);
     Link *writer = ends[0].link, *reader = ends[1].link;
     Message message = {.header.nbytes = 100, .payload = ends[0].source};
     size_t nbytes;
     CHECK(writer->ops->send(writer, &message) == LINK_DONE);
-    ((Queue *)memory)->slots[0].offset = ARENA_BYTES - 99;
+    slot_at(((ShmConnection *)pair.ends[0])->blocks[0], 0)->offset = ARENA_BYTES - 99;
     CHECK(reader->ops->peek(reader) == LINK_DONE);
     CHECK(reader->ops->read(reader, ends[1].target, &nbytes) == LINK_BROKEN);
     CHECK(reader->error_number == EPROTO);
-    free_ends(ends, memory);
+    free_ends(ends, pair);
+}
+
+enum { NBYTES = 5000 };
+static const int NO_DOORBELLS[] = {-1, -1};
+
+static void check_arrival(Link *reader, const char *expected) {
+    char target[NBYTES];
+    size_t nbytes;
+    CHECK(reader->ops->peek(reader) == LINK_DONE);
+    CHECK(reader->ops->read(reader, target, &nbytes) == LINK_DONE);
+    CHECK(nbytes == NBYTES && memcmp(target, expected, NBYTES) == 0);
 }
 
 /* One copy serves two readers, and a full board blames only the reader who is behind. */
 static void test_board(void) {
-    enum { PROMPT, LATE, NBYTES = 5000 };
-    char *board = zeros(shm_board_bytes()), *other = zeros(shm_board_bytes()), *memory[2];
-    char target[NBYTES];
+    enum { PROMPT, LATE };
+    Board *board = new_board();
+    Pair pairs[2];
     Link *writers[2], *readers[2];
     for (int i = PROMPT; i <= LATE; i++) {
-        memory[i] = zeros(shm_file_bytes());
-        writers[i] = shm_link_new(memory[i], board, other, SIDE_FIRST, -1, 0);
-        readers[i] = shm_link_new(memory[i], other, board, SIDE_SECOND, -1, 0);
+        pairs[i] = connect_pair(board, NO_DOORBELLS, 0);
+        writers[i] = open_link(pairs[i].ends[0], 1, 0);
+        readers[i] = open_link(pairs[i].ends[1], 1, 1);
     }
-    for (unsigned number = 0; number <= N_CELLS; number++) {
-        int cell = NO_CELL;
-        size_t nbytes;
+    for (unsigned number = 0; number <= MOST_CELLS_PER_OWNER; number++) {
+        int64_t cell = NO_CELL;
         Message first = {.header.nbytes = NBYTES, .payload = noise + number, .board_cell = &cell};
         Message second = first;
         second.payload = NULL; /* It would crash if it were copied again. */
-        if (number == N_CELLS) {
+        if (number == MOST_CELLS_PER_OWNER) {
             CHECK(writers[PROMPT]->ops->send(writers[PROMPT], &first) == LINK_HELD_UP);
             CHECK(writers[LATE]->ops->send(writers[LATE], &second) == LINK_AGAIN);
-            CHECK(readers[LATE]->ops->peek(readers[LATE]) == LINK_DONE);
-            CHECK(readers[LATE]->ops->read(readers[LATE], target, &nbytes) == LINK_DONE);
-            CHECK(nbytes == NBYTES && memcmp(target, noise, NBYTES) == 0);
+            check_arrival(readers[LATE], noise);
         }
         CHECK(writers[PROMPT]->ops->send(writers[PROMPT], &first) == LINK_DONE);
+        check_arrival(readers[PROMPT], noise + number);
         CHECK(writers[LATE]->ops->send(writers[LATE], &second) == LINK_DONE);
-        CHECK(readers[PROMPT]->ops->peek(readers[PROMPT]) == LINK_DONE);
-        CHECK(readers[PROMPT]->ops->read(readers[PROMPT], target, &nbytes) == LINK_DONE);
-        CHECK(nbytes == NBYTES && memcmp(target, noise + number, NBYTES) == 0);
     }
     for (int i = PROMPT; i <= LATE; i++) {
         writers[i]->ops->destroy(writers[i]);
         readers[i]->ops->destroy(readers[i]);
-        free(memory[i]);
+        free_pair(pairs[i]);
     }
     free(board);
-    free(other);
+}
+
+static bool is_any(LinkId id, void *context) {
+    (void)id, (void)context;
+    return true;
+}
+
+static unsigned count_held_cells(Board *board) {
+    unsigned n_held = 0;
+    for (unsigned cell = 0; cell < N_CELLS; cell++)
+        n_held += (board->states[cell].bits & COUNT_MASK) != 0;
+    return n_held;
+}
+
+/* Communicators that fill the board hold up no other. Their cells and queues come back, whether the
+ * reader closes its link, never opens it, or dies. */
+static void test_unread_cells(void) {
+    enum { N_LINKS = N_CELLS / MOST_CELLS_PER_OWNER + 1, DIES = 9 };
+    Board *board = new_board();
+    Pair pair = connect_pair(board, NO_DOORBELLS, 0);
+    for (unsigned round = 0; round <= DIES; round++) { /* More links than the file has room for. */
+        Link *writers[N_LINKS];
+        for (unsigned i = 0; i < N_LINKS; i++) {
+            writers[i] = open_link(pair.ends[0], scramble(round * N_LINKS + i), 0);
+            for (unsigned number = 0; number < MOST_CELLS_PER_OWNER; number++) {
+                int64_t cell = NO_CELL;
+                Message message = {
+                    .header.nbytes = NBYTES, .payload = noise + i, .board_cell = &cell};
+                CHECK(writers[i]->ops->send(writers[i], &message) == LINK_DONE);
+            }
+        }
+        CHECK(count_held_cells(board) == N_CELLS);
+        for (unsigned i = 0; i < N_LINKS; i++) {
+            if (round != DIES && round % 2) {
+                Link *reader = open_link(pair.ends[1], scramble(round * N_LINKS + i), 1);
+                check_arrival(reader, noise + i);
+                reader->ops->destroy(reader);
+            }
+            writers[i]->ops->destroy(writers[i]);
+        }
+        if (round != DIES)
+            pair.ends[1]->ops->clean_up(pair.ends[1], is_any, NULL);
+        CHECK(count_held_cells(board) == (round == DIES ? N_CELLS : 0));
+    }
+    pair.ends[0]->ops->note_peer_end(pair.ends[0]);
+    free_pair(pair);
+    CHECK(count_held_cells(board) == 0);
+    free(board);
 }
 
 int main(int n_args, char **args) {
@@ -287,5 +377,6 @@ int main(int n_args, char **args) {
     test_shut();
     test_bad_slot();
     test_board();
+    test_unread_cells();
     printf("%u messages each way, lent and declined\n", n_messages);
 }

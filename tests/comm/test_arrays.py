@@ -191,6 +191,10 @@ def test_torch_tensors():
         freed = comm.all_reduce(torch.ones(3))
         freed.untyped_storage().resize_(0)
         refused("freed", comm.all_reduce, freed)
+        whole = torch.ones(4096)
+        tail = whole[2048:]
+        whole.untyped_storage().resize_(0)
+        refused("freed", comm.all_reduce, tail)
 
         weight = torch.nn.Parameter(torch.full((3,), comm.rank + 1.0))
         assert comm.all_reduce(weight) is weight
@@ -199,7 +203,9 @@ def test_torch_tensors():
 
         conjugate = torch.tensor([1 + 2j]).conj()
         assert comm.all_gather(conjugate).tolist() == [1 - 2j] * 2
-        refused("read-only", comm.all_reduce, conjugate)
+        refused("conjugate view", comm.all_reduce, conjugate)
+        assert comm.all_gather(conjugate.imag).tolist() == [-2] * 2
+        refused("resolve_neg", comm.all_reduce, conjugate.imag)
         refused("dense tensor on the CPU", comm.all_reduce, torch.eye(2).to_sparse())
         refused("dense tensor on the CPU", comm.all_reduce, torch.ones(2, device="meta"))
 
@@ -207,7 +213,7 @@ def test_torch_tensors():
 
 
 @as_ranks(2)
-def test_the_cache_tells_look_alike_calls_apart(comm):
+def test_look_alike_calls_are_told_apart(comm):
     """Each call differs from the one before it in one respect, and both are in the cache."""
     square = inputs_of(comm, (4, 4))
     as_ints = [x.view(np.int32) for x in square]
@@ -233,7 +239,7 @@ def test_the_cache_tells_look_alike_calls_apart(comm):
 
 
 @as_ranks(2)
-def test_the_cache_lets_no_bad_call_through(comm):
+def test_a_good_call_lets_no_bad_one_through(comm):
     memory, frozen = np.ones(16), np.ones(4)
     frozen.flags.writeable = False
     x, out, peer = memory[:4], memory[8:12], 1 - comm.rank
@@ -267,6 +273,6 @@ def test_the_cache_lets_no_bad_call_through(comm):
 
 
 @as_ranks(2)
-def test_more_shapes_than_the_caches_hold(comm):
+def test_many_shapes(comm):
     for length in [*range(600), *range(0, 600, 7)]:
         assert comm.all_reduce(np.arange(length) + comm.rank).sum() == length**2

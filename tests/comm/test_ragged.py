@@ -1,6 +1,7 @@
 """The calls with `counts`, and those that carry objects."""
 
 import itertools
+import pickle
 import threading
 
 import numpy as np
@@ -140,6 +141,18 @@ def test_collectives_of_objects(comm):
         assert comm.scatter_object(objects if rank == last else None, last) == objects[rank]
     assert comm.broadcast_object(lambda n: n + rank)(5) == 5
     assert [x.flags.writeable for x in comm.all_gather_object(np.ones(2))] == [True] * comm.size
+
+
+@as_ranks(2)
+def test_large_buffers_inside_an_object_arrive_whole(comm):
+    grid = np.arange(60_000.0).reshape(200, 300)
+    arrays = [grid, grid.T, grid[:, ::2], np.frombuffer(grid.tobytes())]
+    buffers = [grid.tobytes(), bytearray(grid), pickle.PickleBuffer(grid.T)]
+    for function in None, lambda: 1:  # The second takes cloudpickle.
+        got, got_buffers, _ = comm.all_gather_object((arrays, buffers, function))[1 - comm.rank]
+        assert all(np.array_equal(*pair) for pair in zip(got, arrays, strict=True))
+        assert [x.flags.writeable for x in got] == [True, True, True, False]
+        assert got_buffers == [grid.tobytes()] * 3
 
 
 @as_ranks(3)

@@ -126,3 +126,19 @@ def test_odd_values_in_a_config_meet_our_own_checks():
     for odd in ({"timeout": -(10**400)}, {"timeout": float("nan")}, {"blocking": np.ones(2)}):
         with pytest.raises(ccl.ArgumentError, match=next(iter(odd))):
             ccl.Config(**odd)
+
+
+@pytest.mark.parametrize("huge", [2**61, 2**64, -(2**70), 10**5000], ids=lambda n: n.bit_length())
+def test_a_huge_integer_is_refused_like_any_other_bad_value(huge):
+    x = np.zeros(4)
+    with ccl.init() as comm:
+        for call in (
+            lambda: comm.broadcast(x, huge),
+            lambda: comm.send(x, huge),
+            lambda: comm.all_gather(x, counts=[huge]),
+            lambda: comm.all_to_all(x, send_counts=[4], recv_counts=[huge]),
+            lambda: comm.barrier(timeout=-abs(huge)),
+            lambda: comm.barrier(async_op=True).wait(-abs(huge)),
+        ):
+            with pytest.raises(ccl.ArgumentError):
+                call()

@@ -1,5 +1,3 @@
-import threading
-
 import numpy as np
 import pytest
 
@@ -31,6 +29,26 @@ def test_ranks_are_ordered_by_key_and_then_by_rank():
         None,
         ([2, 0, 4], 1, [4]),
     ]
+
+
+@as_ranks(4)
+def test_strings_and_tuples_are_colors(comm):
+    for colors, expected in [
+        (["1", 1, np.str_("1"), (1,)], [[0, 2], [1], [0, 2], [3]]),
+        ([("tp", np.int64(-1)), "tp", ("tp", -1), ()], [[0, 2], [1], [0, 2], [3]]),
+        (["", "\udc80é", "", "\udc80é"], [[0, 2], [1, 3], [0, 2], [1, 3]]),
+    ]:
+        with comm.split(colors[comm.rank]) as child:
+            assert child.all_gather(comm.rank).tolist() == expected[comm.rank]
+    for color in b"tp", ["tp"], ("tp", 0.5), ((1,),), (None,):
+        refused("expected an integer in .*, a string, a tuple", comm.split, color)
+
+
+def test_a_child_follows_a_variable_that_was_set_after_its_parent_was_made(monkeypatch):
+    with ccl.init() as comm:
+        monkeypatch.setenv("CCL_TIMEOUT", "77")
+        with comm.split(0) as child:
+            assert child.config.timeout == 77
 
 
 def test_a_hash_is_common_to_one_childs_ranks_and_to_no_other():
@@ -87,23 +105,6 @@ def test_split_share_shares_the_abort_flag(comm):
             comm.barrier()
 
 
-@pytest.mark.parametrize(("split_share", "n_threads"), [(False, 3), (True, 1)])
-def test_split_share_shares_the_progress_thread(split_share, n_threads):
-    before = set(threading.enumerate())
-
-    def count(comm):
-        with comm.split(0) as first, comm.split(0) as second:
-            family = [comm, first, second][:: 1 - 2 * comm.rank]
-            works = [member.all_reduce(np.ones(99_999), async_op=True) for member in family]
-            wait_until(lambda: all(work.done() for work in works))
-            comm.barrier()
-            names = [thread.name for thread in set(threading.enumerate()) - before]
-            comm.barrier()
-            return names.count("ccl-progress")
-
-    assert on_threads(count, 2, split_share=split_share) == [2 * n_threads] * 2
-
-
 def test_a_split_that_does_not_block_lets_one_thread_make_every_child():
     comms = ccl.comm_init_all(2, config(blocking=False))
     children = [comms[0].split(0)]
@@ -125,7 +126,7 @@ def test_a_bool_is_a_color(comm):
 @as_ranks(2)
 def test_a_bad_split_leaves_the_parent_usable(comm):
     refused("color=-1.*None", comm.split, -1)
-    refused("color='a'", comm.split, "a")
+    refused("color=0.5", comm.split, 0.5)
     refused("key=0.5", comm.split, 0, 0.5)
     refused("timeout=0", comm.split, 0, timeout=0)
     refused("expected a ccl.Config", comm.split, 0, config={})

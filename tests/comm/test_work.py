@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 import ccl
-from ccl.comm import progress
 from support import oracle, ranks
 from support.oracle import assert_same, expected, refused
 from support.processes import wait_until
@@ -162,27 +161,6 @@ def test_different_communicators_work_from_different_threads_at_once(comm):
 
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(compute, [comm.split(0) for _ in range(3)], [5, 5000, 100_000]))
-
-
-def test_a_wake_that_comes_while_the_thread_is_starting_is_not_lost(monkeypatch):
-    passes = threading.Semaphore(0)
-    worker = progress._OnDemand("test", passes.release)
-    second_waker = threading.Thread(target=worker.wake)
-    start_thread = progress.start_thread
-
-    def start_slowly(*args):
-        thread = start_thread(*args)
-        assert passes.acquire(timeout=30)
-        second_waker.start()
-        second_waker.join(0.2)  # It stays behind the first waker.
-        return thread
-
-    monkeypatch.setattr(progress, "start_thread", start_slowly)
-    worker.wake()
-    second_waker.join()
-    was_woken = passes.acquire(timeout=5)
-    worker.stop()
-    assert was_woken
 
 
 def test_an_await_that_is_given_up_holds_on_to_nothing(pair):

@@ -116,7 +116,7 @@ def test_a_closed_mailbox_answers_with_its_farewell(local, remote, started):
     here.send(1, {})
     assert here.next() == ("farewell", 1, {"bye": 1})
     there.run("other.close()")
-    wait_until(lambda: there.contact.process_id not in here.box._endpoint.router.peers)
+    wait_until(lambda: there.contact.process_id not in here.box.endpoint.router.peers)
     greet(here, 0, here, 0)
 
 

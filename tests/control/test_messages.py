@@ -100,9 +100,8 @@ def test_what_comes_early_is_held_and_a_death_after_it_is_reported(local, remote
     assert child.take(2) == [("message", 1, {"early": 1}, []), ("lost", 1, "its process ended")]
 
 
-@pytest.mark.parametrize(("limit", "value"), [("MAX_HELD_BYTES", 1000), ("HOLD_S", 0)])
-def test_a_mailbox_learns_that_early_messages_were_dropped(local, monkeypatch, limit, value):
-    monkeypatch.setattr(holding, limit, value)
+def test_a_mailbox_learns_that_early_messages_were_dropped(local, monkeypatch):
+    monkeypatch.setattr(holding, "MAX_HELD_BYTES", 1000)
     early, late = local(0), local(1)
     early.start([early.contact] * 2)
     early.send(1, {"x": bytes(2000)})
@@ -121,7 +120,7 @@ def test_a_message_needs_the_secret_and_the_right_process(local, remote, caplog)
     table = [here.contact, there.contact, here.contact]
     there.start(table)
     there.run(
-        "forger = Rank(1); forger.box._secret = b'another'; impostor = Rank(2)\n"
+        "forger = Rank(1); forger.box.secret = b'another'; impostor = Rank(2)\n"
         "for rank in forger, impostor: rank.start(table); rank.send(0, {'forged': 1})",
         table=table,
     )

@@ -172,7 +172,7 @@ def split(comm, d, _):
         with contextlib.closing(comm.split(0, key=-d.rank)) as child:
             return child.all_gather(d.x()), d.all[::-1]
     except ccl.RankLostError:  # The child may be first to know, and numbers its ranks otherwise.
-        comm._core.abort.wait(PATIENCE_S)
+        comm._core.life.abort.wait(PATIENCE_S)
         raise comm.error from None
 
 

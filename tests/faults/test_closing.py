@@ -32,8 +32,8 @@ def test_a_receive_that_is_about_to_be_cancelled_fails_nobody():
             return work.wait()
         me.expect("closing")
         if me.rank == 2:  # It keeps rank 0 in `close` until that has heard of rank 1's leaving.
-            until(lambda: 1 in comm._core.peers.left)
-            comm._core.abort.wait(0.3)
+            until(lambda: 1 in comm._core.parts.peers.left)
+            comm._core.life.abort.wait(0.3)
             comm.recv(np.zeros(N_ELEMS, np.float32), 0)
         return comm.close()
 

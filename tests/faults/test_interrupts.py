@@ -14,8 +14,11 @@ import numpy as np
 import pytest
 
 import ccl
+from ccl import threads
 from ccl.bootstrap import checkin
-from ccl.comm import communicator, create, grow, init_job, lifetime, progress, shrink, split
+from ccl.comm import communicator, create, lifetime
+from ccl.comm.core import live_cores
+from ccl.comm.membership import grow, init_job, shrink, split, start, subgroup
 from support.every_call import COLLECTIVES, MESSAGES, share_of, then_barrier
 from support.faults import caught, check, once_stalled, run, until
 from support.ranks import PLACEMENTS, values
@@ -47,7 +50,7 @@ def test_every_kind_of_wait_can_be_ended(placement, way):
                 assert comm.state == "failed"
                 comm.close()
             else:
-                comm._core.abort.wait(60)
+                comm._core.life.abort.wait(60)
                 errors.append(caught(comm.close))
         return errors
 
@@ -89,7 +92,7 @@ def test_a_close_that_waits_for_queued_work_can_be_ended(placement, way):
         comm.barrier(async_op=True)
         end = press_ctrl_c if way == "ctrl-c" else comm.abort
         once_stalled(comm, lambda: until(lambda: comm.state == "closed") and end())
-        return caught(comm.close), comm._core in ccl.comm.lifetime.live_cores()
+        return caught(comm.close), comm._core in live_cores()
 
     (error, is_live), theirs = run(job, 2, placement=placement)
     assert type(error) is (KeyboardInterrupt if way == "ctrl-c" else type(None))
@@ -107,7 +110,7 @@ def test_closing_does_not_wait_for_a_stopped_rank(placement):
             return me.expect("closed")
         me.signal(1, signal.SIGSTOP)
         comm.all_reduce(np.zeros(1 << 22), async_op=True)
-        until(comm._core.stalls.live)
+        until(comm._core.parts.monitor.stalls.live)
         comm.abort()
         comm.close()
         me.signal(1, signal.SIGCONT)
@@ -129,7 +132,8 @@ def test_ending_init(way):
             me.post("over")
             me.meet()
             return error
-        checkin._GOODBYE_S = 30  # Long enough for a handshake with a root that is short of CPU.
+        # Long enough for a handshake with a root that is short of CPU.
+        checkin._GOODBYE_S = checkin.WITHDRAW_S = 30
         if way == "ctrl-c":
             make_request = checkin._Visit._request
             checkin._Visit._request = lambda *args: (press_ctrl_c(), make_request(*args))[1]
@@ -137,7 +141,7 @@ def test_ending_init(way):
 
             def start_interrupted(*args):
                 if way == "after its thread":
-                    progress.start_thread(*args)
+                    threads.start_thread(*args)
                 raise KeyboardInterrupt
 
             init_job.start_thread = start_interrupted
@@ -155,7 +159,8 @@ def test_ending_init(way):
 
 def interrupt_at_line(number):
     """Raise KeyboardInterrupt at this thread's nth line among those that make a communicator."""
-    files = {module.__file__ for module in (create, communicator, init_job, split, grow, shrink)}
+    modules = create, communicator, start, init_job, split, subgroup, grow, shrink
+    files = {module.__file__ for module in modules}
     lines = itertools.count(1)
 
     def on_line(frame, event, _):
@@ -166,7 +171,9 @@ def interrupt_at_line(number):
     sys.settrace(lambda frame, *_: on_line if frame.f_code.co_filename in files else None)
 
 
-@pytest.mark.parametrize("call", ["comm_init_rank", "split", "grouped split", "grow", "shrink"])
+@pytest.mark.parametrize(
+    "call", ["comm_init_rank", "split", "grouped split", "subgroup", "grow", "shrink"]
+)
 @pytest.mark.parametrize("then", ["close", "shrink"])
 def test_ctrl_c_at_any_line_of_an_init_leaves_nothing_running(call, then):
     def make(parent, children):
@@ -175,6 +182,7 @@ def test_ctrl_c_at_any_line_of_an_init_leaves_nothing_running(call, then):
             "comm_init_rank": partial(ccl.comm_init_rank, 2, unique_id, 0),
             "grow": partial(parent.grow, 2, unique_id),
             "shrink": parent.shrink,
+            "subgroup": partial(parent.subgroup, [0]),
         }.get(call, partial(parent.split, 0))
         with ccl.group() if call == "grouped split" else contextlib.nullcontext():
             children.append(init(config=ccl.Config(blocking=False)))
@@ -196,19 +204,20 @@ def test_ctrl_c_at_any_line_of_an_init_leaves_nothing_running(call, then):
                 parent.shrink().close()
             parent.close()
             lifetime._close_all(None)  # As at exit.
-            assert not lifetime.live_cores()
+            assert not live_cores()
         return line
 
     assert run(job, 1)[0] > 30
 
 
-def test_ctrl_c_fails_an_init_job_that_its_caller_runs(monkeypatch):
+def test_an_init_job_that_is_interrupted_in_its_caller_runs_again(monkeypatch):
     monkeypatch.setattr(init_job, "start", lambda core: None)
-    monkeypatch.setattr(init_job, "_build", lambda *_: signal.raise_signal(signal.SIGINT))
-    with ccl.init(ccl.Config(blocking=False)) as comm:
-        with pytest.raises(KeyboardInterrupt):
-            comm._core.finish_init()
-        check(comm.error, ccl.AbortedError, [0], "KeyboardInterrupt")
+    builds = [init_job._build, lambda *_: signal.raise_signal(signal.SIGINT)]
+    monkeypatch.setattr(init_job, "_build", lambda *args: builds.pop()(*args))
+    comm = ccl.init(ccl.Config(blocking=False))
+    with pytest.raises(KeyboardInterrupt):
+        comm.close()
+    assert not builds and comm._core not in live_cores()
 
 
 def test_an_abort_that_crosses_the_table():
@@ -299,7 +308,7 @@ def test_a_split_that_is_dropped_or_closed_inside_its_group():
             check(caught(kept.close), ccl.UsageError, [], "when the group ends")
         assert kept.all_reduce(1) == 2
         until(lambda: "ccl-close" not in [thread.name for thread in threading.enumerate()])
-        return len(ccl.comm.lifetime.live_cores()), me.meet()
+        return len(live_cores()), me.meet()
 
     assert [n_live for n_live, _ in run(job, 2)] == [2, 2]
 
@@ -310,7 +319,7 @@ def test_a_dropped_communicator_logs_a_failure_that_nobody_saw():
         if me.rank == 0:
             return comm.abort("two\nlines")
         core = comm._core
-        until(lambda: core.abort.error)
+        until(lambda: core.life.abort.error)
         del comm
         return until(lambda: me.warnings)
 

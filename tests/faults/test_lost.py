@@ -14,10 +14,11 @@ import pytest
 
 import ccl
 from ccl.bootstrap import checkin
-from ccl.comm import dead_ends, init_job
+from ccl.comm.diagnosis import dead_ends
+from ccl.comm.membership import init_job
 from ccl.engine._engine import MESSAGE_LANE
 from support.every_call import COLLECTIVES, MESSAGES, share_of, then_barrier
-from support.faults import KILLED, caught, check, die, once_stalled, run, until
+from support.faults import KILLED, caught, check, die, once_stalled, run, socket_to, until
 from support.processes import state
 from support.ranks import PLACEMENTS, values
 
@@ -56,9 +57,8 @@ def test_killed_in_the_middle_of_a_transfer(placement):
                 assert np.array_equal(comm.all_reduce(x, out=np.empty_like(x)), expected)
 
         if me.rank == 1:
-            for _ in range(20):
-                comm.all_reduce(x, out=np.empty_like(x), async_op=True)
-            until(lambda: comm._core.engine.n_collective_moves > 10)
+            works = [comm.all_reduce(x, out=np.empty_like(x), async_op=True) for _ in range(20)]
+            works[0].wait()
             die()
         error = caught(reduce_for_ever)
         assert np.array_equal(x, values(me.rank, 1 << 20))
@@ -78,7 +78,7 @@ def test_a_kill_ends_every_kind_of_wait(placement):
             die()
         with ThreadPoolExecutor(len(calls)) as pool:
             errors = pool.map(caught, [then_barrier] * len(calls), calls.values(), comms)
-            until(lambda: all(comm._core.stalls.live() for comm in comms))
+            until(lambda: all(comm._core.parts.monitor.stalls.live() for comm in comms))
             me.post(f"waiting-{me.rank}")
             return list(errors)
 
@@ -166,10 +166,10 @@ def test_a_stranger_that_left_in_good_order_is_missed_only_when_needed():
     def job(me):
         comm = me.join()
         if me.rank == 0:
-            assert 7 not in comm._core.peers.watched
+            assert 7 not in comm._core.parts.peers.watched
             me.outlive(7)
             work = comm.recv(x := np.zeros(1), ccl.ANY, async_op=True)
-            until(lambda: 7 in comm._core.peers.left or comm.error)
+            until(lambda: 7 in comm._core.parts.peers.left or comm.error)
             me.post("noticed")
             assert (work.wait(), x[0]) == (1, 1)
             return caught(comm.recv, x, 7)
@@ -216,7 +216,7 @@ def test_leaving_after_the_last_call_fails_nobody(placement, closes):
             comm.send(values(0, 100), 1)
             return comm.close() if closes else None
         me.outlive(0)
-        until(lambda: 0 in comm._core.peers.left or comm.error)
+        until(lambda: 0 in comm._core.parts.peers.left or comm.error)
         x = np.zeros(100, "f4")
         if me.rank == 1:
             comm.recv(x, 0)
@@ -289,7 +289,7 @@ def test_a_slow_reader_gets_all_that_a_departed_rank_wrote_over_tcp():
     def job(me):
         comm = me.join()
         comm.sendrecv(np.zeros(1), 1 - me.rank, np.zeros(1), 1 - me.rank)
-        sock = comm._core.links.open[1 - me.rank, MESSAGE_LANE].link._socket
+        sock = socket_to(comm, 1 - me.rank, MESSAGE_LANE)
         sock.setsockopt(
             socket.SOL_SOCKET, *[(socket.SO_SNDBUF, 1 << 20), (socket.SO_RCVBUF, 1 << 15)][me.rank]
         )
@@ -300,7 +300,7 @@ def test_a_slow_reader_gets_all_that_a_departed_rank_wrote_over_tcp():
             me.post("closing")
             return comm.close()
         me.expect("closing")
-        until(lambda: 0 in comm._core.peers.left)
+        until(lambda: 0 in comm._core.parts.peers.left)
         time.sleep(0.2)
         comm.send(np.zeros(1), 0)  # Bytes for a closed socket would reset the connection.
         for number in range(n_messages):
@@ -315,8 +315,7 @@ def test_a_data_link_that_is_cut_while_both_ranks_live():
     def job(me):
         comm, dead_ends._BROKEN_GRACE_S = me.join(), 0.2
         if me.rank == 0:
-            link = comm._core.links.open[1, 0].link
-            once_stalled(comm, lambda: link._socket.shutdown(socket.SHUT_RDWR))
+            once_stalled(comm, lambda: socket_to(comm, 1, 0).shutdown(socket.SHUT_RDWR))
             return caught(comm.barrier)
         return until(lambda: comm.error)
 

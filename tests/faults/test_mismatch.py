@@ -107,7 +107,7 @@ def test_the_odd_rank_is_blamed_and_an_idle_one_learns_on_closing(placement):
         comm = me.join()
         if me.rank == 4:
             me.expect("failed")
-            comm._core.abort.wait(60)
+            comm._core.life.abort.wait(60)
             return caught(comm.close)
         work = comm.all_reduce(ones(3 if me.rank == 2 else 4), async_op=True)
         error = caught(work.wait)
@@ -173,7 +173,7 @@ def test_a_sender_that_has_closed_is_still_quoted(placement):
             return comm.close()
         if me.rank == 2:
             return until(lambda: comm.error)
-        until(lambda: 0 in comm._core.peers.left)
+        until(lambda: 0 in comm._core.parts.peers.left)
         return caught(comm.recv, np.zeros(4), 0)
 
     error = run(job, 3, placement=placement)[1]

@@ -94,7 +94,7 @@ def footprint():
 def test_strays_at_our_own_ports(placement):
     def job(me):
         first = me.join()
-        unique_id, contact = me.new_id(), first._core.members[0].contact
+        unique_id, contact = me.new_id(), first._core.membership.members[0].contact
         before = footprint()
         with contextlib.ExitStack() as stack:
             if me.rank == 1:

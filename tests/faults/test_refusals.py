@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import ccl
-from ccl.comm import methods
+from ccl.comm.plane import methods
 from ccl.engine import _engine as native
 from ccl.segment import Segment
 from support.faults import caught, check, run, until
@@ -158,7 +158,7 @@ def test_a_segment_that_cannot_be_mapped_is_copied(lack):
             comm.broadcast(x)
             comm.barrier()
         assert np.array_equal(x, values(0, N_LENT))
-        assert not comm._core.loans._borrowed
+        assert not comm._core.parts.loans._borrowed
         comm.broadcast(x)
         comm.close()
 
@@ -180,7 +180,7 @@ def test_a_loan_that_was_taken_back_is_never_a_result(memory):
         if me.rank == 0:
             me.expect("deaf")
             work = comm.broadcast(x[:N_IN_ONE_TILE], async_op=True)
-            until(comm._core.stalls.live)
+            until(comm._core.parts.monitor.stalls.live)
             comm.abort()
             caught(work.wait)
             x[:] = -1
@@ -190,7 +190,7 @@ def test_a_loan_that_was_taken_back_is_never_a_result(memory):
         comm._core.mailbox.call_later(0, lambda: (me.post("deaf"), hearing.wait()))
         me.expect("reused")
         work = comm.broadcast(x[:N_IN_ONE_TILE], async_op=True)
-        until(lambda: comm._core.stalls.live() or work.done())
+        until(lambda: comm._core.parts.monitor.stalls.live() or work.done())
         hearing.set()
         error = caught(work.wait)
         me.post("over")
@@ -217,7 +217,7 @@ def test_no_descriptors_for_a_new_link(placement, short):
         return outcomes
 
     for outcomes in run(job, 2, placement=placement):
-        assert outcomes[0]
+        assert bool(outcomes[0]) == (placement != "shm")  # There it takes none.
         assert not outcomes[-1]
         for error in filter(None, outcomes):
             check(error, ccl.TransportError, None, "ulimit -n")

@@ -14,27 +14,23 @@ import pytest
 
 import ccl
 from ccl.bootstrap.unique_id import derive_id
-from ccl.comm import objects
+from ccl.comm.calls import objects
 from ccl.settings import MAX_RANKS
-from support.faults import DEADLINE_S, KILLED, caught, check, die, once_stalled, run, until
+from support.faults import (
+    DEADLINE_S,
+    KILLED,
+    caught,
+    check,
+    die,
+    holdings,
+    once_stalled,
+    run,
+    settle_at,
+    until,
+)
 from support.ranks import PLACEMENTS
 
 everywhere = pytest.mark.parametrize("placement", PLACEMENTS)
-
-
-def holdings():
-    """Descriptors, threads, and mappings but for the allocator's and threads' own."""
-    lines = Path("/proc/self/maps").read_text().splitlines()
-    n_mappings = sum(len(line.split()) > 5 for line in lines)
-    return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task")), n_mappings
-
-
-def settle_at(expected):
-    """A thread is listed, and the root keeps a connection, for a moment after the end."""
-    deadline = time.monotonic() + 20
-    while any(np.greater(holdings(), expected)) and time.monotonic() < deadline:
-        time.sleep(0.01)
-    assert not any(np.greater(holdings(), expected)), f"{holdings()}, after {expected}"
 
 
 def use(comm):
@@ -150,10 +146,11 @@ def test_limits_are_refused_at_once():
         error = caught(ccl.comm_init_rank, MAX_RANKS + 1, ccl.get_unique_id(), 0)
         check(error, ccl.ArgumentError, None, str(MAX_RANKS))
         comm = me.join()
-        error = caught(comm._core.peers.send, 1 - me.rank, "ask", padding=bytes(1 << 20))
+        error = caught(comm._core.parts.peers.send, 1 - me.rank, "ask", padding=bytes(1 << 20))
         check(error, ccl.ArgumentError, None, "limit")
-        objects.MAX_OBJECT_BYTES = 1000
-        check(caught(comm.all_gather_object, bytes(1000)), ccl.ArgumentError, None, "limit is 1000")
+        objects.MAX_OBJECT_BYTES = 2_000_000
+        error = caught(comm.all_gather_object, bytes(2_000_000))
+        check(error, ccl.ArgumentError, None, "limit is 2000000")
         comm.barrier()
         me.meet()  # Or the abort might find rank 1 still in the barrier.
         if me.rank == 0:  # A reason of any length and encoding still reaches the others.

@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 import ccl
-from ccl.comm import methods, overdue, stalls
-from ccl.comm.position import position_of
+from ccl.comm.diagnosis import overdue, watchdog
+from ccl.comm.diagnosis.position import position_of
+from ccl.comm.plane import methods
 from ccl.engine import _engine as native
 from support.faults import DEADLINE_S, caught, check, once_stalled, run, until
 from support.ranks import PLACEMENTS, values
@@ -85,7 +86,7 @@ def test_a_root_whose_board_is_full_does_not_blame_the_rank_that_keeps_up():
         methods.Trial = lambda ways, *rest: native.Trial(ways[:1], *rest)  # Always staged.
         comm.barrier()
         if me.rank == 0:  # Rank 3 is stuck too, until it has a header from rank 2.
-            waits_for = comm._core.stalls.waits_for
+            waits_for = comm._core.parts.monitor.stalls.waits_for
             once_stalled(comm, lambda: (until(lambda: waits_for() == [2, 3]), me.post("seen")))
         if me.rank == 2:
             me.expect("seen")
@@ -170,7 +171,7 @@ def test_a_warning_ends_nothing_and_an_infinite_timeout_has_none():
     def job(me):
         comm, patient = me.join(timeout=60), me.join(timeout=math.inf, name="patient")
         await_every_answer()
-        stalls._WARN_AFTER_S = 0.3
+        watchdog._WARN_AFTER_S = 0.3
         if me.rank:
             me.expect("warned")
             return patient.barrier(), comm.barrier()

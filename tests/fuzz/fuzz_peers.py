@@ -4,7 +4,7 @@
 
 Needs `pip install atheris`. Any exception is a finding. The C has no coverage counters, so `link`
 builds its frames field by field; run it on a sanitized build, with
-`.ci/sanitize -m slow tests/fuzz -k link`. Its input is then random, with no guidance.
+`.ci/sanitize address -m slow tests/fuzz -k link`. Its input is then random, with no guidance.
 """
 
 import contextlib
@@ -25,13 +25,11 @@ with atheris.instrument_imports(include=["ccl"]):
     from ccl.bootstrap.control import frames
     from ccl.bootstrap.protocol import Kind
     from ccl.bootstrap.registry import Registry
-    from ccl.comm import dead_ends, deadlock, mismatch, overdue
-    from ccl.comm.call import Call
-    from ccl.comm.planner import Planner, Shape
-    from ccl.comm.reports import own_report
-    from ccl.comm.stalls import Stall
+    from ccl.comm.diagnosis import dead_ends, deadlock, mismatch, overdue
+    from ccl.comm.diagnosis.reports import own_report
+    from ccl.comm.diagnosis.stalls import Stall
+    from ccl.comm.plane.planner import Planner, Plans
     from ccl.engine import _engine as native
-    from ccl.engine.kernels import kernel_for
     from ccl.errors import pack_error, unpack_error
     from ccl.transports import _links
 
@@ -52,16 +50,24 @@ def mutated(value, source):
 # ---- Frames on a stream link, into the engine ----
 
 HEADER, GRAIN_BYTES = struct.Struct("QQII"), 64
+FRAME, DATA_FRAME = struct.Struct("QQII40x"), 1
 LENGTHS = [0, 4, 16, 100, 8192, 8196, 65536, 65540, 70000]
 N_GUARD_BYTES, GUARD = 64, 0xA5
 SELECTOR = Selector(TOPOLOGY := Topology(["a", "b"], 1.0, True), 0)
 DOORBELL = os.eventfd(0, os.EFD_NONBLOCK)
 
 
-class Events:
-    def __init__(self, engine):
-        self.on_mismatch = self.on_no_memory = lambda *_: engine.abort()
-        self.on_tick = self.on_interrupt = lambda *_: None
+class BareRank(ccl.Communicator):
+    """Rank 0 of two: a communicator's calls on an engine, and that engine's handler."""
+
+    def __init__(self):
+        self._engine = engine = native.Engine()
+        engine.join(DOORBELL, 0, 2, 0, False, float("inf"), 0)
+        engine.handler = self
+        engine.use_planner(Planner(Plans(SELECTOR, TOPOLOGY, 0, False)), {})
+        engine.is_open = True
+        self.on_mismatch = self.on_no_memory = self.on_late_refusal = lambda *_: engine.abort()
+        self.on_tick = self.on_link_needed = self.on_interrupt = self.check_usable = lambda *_: None
 
 
 def guarded(nbytes, buffers):
@@ -69,19 +75,16 @@ def guarded(nbytes, buffers):
     return buffers[-1][N_GUARD_BYTES:-N_GUARD_BYTES].view(np.int32)
 
 
-def post_call(engine, planner, lane, source, buffers):
+def post_call(rank, lane, source, buffers):
     x = guarded(source.PickValueInList(LENGTHS), buffers)[:: source.PickValueInList([1, 1, -1])]
+    tag, peer = source.ConsumeIntInRange(0, 1), source.PickValueInList([1, ccl.ANY])
     if lane != native.MESSAGE_LANE:
-        shape = Shape("all_reduce", 4, x.size, x.size, 0, kernel_for(x.dtype, "sum", 2, False))
-        plan = planner.collective(Call("all_reduce", x.dtype, x.shape), shape, x, x)
-    elif kind := source.PickValueInList([native.PLAN_SEND, native.PLAN_RECEIVE, None]):
-        peer = native.ANY_PEER if kind == native.PLAN_RECEIVE and source.ConsumeBool() else 1
-        plan = planner.message(kind, Call("send", x.dtype, x.shape), peer, x)
-    else:
-        plan = planner.message(native.PLAN_RECEIVE_BYTES, Call("recv_object"), 1, None)
-    run = engine.bind(plan, x, x, None, source.ConsumeIntInRange(0, 1), 0.0)
-    native.submit([run])
-    return run
+        if source.ConsumeBool():
+            return rank.all_gather(x, counts="auto", async_op=True)
+        return rank.all_reduce(x, async_op=True)
+    if source.ConsumeBool():
+        return rank.send(x, 1, tag=tag, async_op=True)
+    return rank.recv(x, peer, tag=tag, partial=source.ConsumeBool(), async_op=True)
 
 
 def forged_frame(source, runs, position):
@@ -95,29 +98,44 @@ def forged_frame(source, runs, position):
     return padding + header + offer.ljust(min(nbytes, max(LENGTHS)), b"\1")[:nbytes]
 
 
+def mutated_fields(fields, source):
+    if source.ConsumeIntInRange(0, 7) == 7:
+        fields[source.ConsumeIntInRange(0, 3)] = source.PickValueInList([0, 1, 2, 3, 4, 1 << 31])
+    return fields
+
+
 def fuzz_link(source):
-    engine, (ours, theirs) = native.Engine(DOORBELL), socket.socketpair()
-    engine.handler, link = Events(engine), _links.over_socket(ours)
+    rank, (ours, theirs) = BareRank(), socket.socketpair()
+    engine, connection = rank._engine, _links.over_socket(ours.fileno(), DOORBELL)
+    link = connection.open_link(0, 0, 0, 0)
+
+    def send(data):
+        """In a frame, which is now and then for another link, or of another kind or length."""
+        fields = mutated_fields([0, 0, DATA_FRAME, len(data)], source)
+        return theirs.send(FRAME.pack(*fields) + data) - FRAME.size
+
     lane = source.PickValueInList([0, native.MESSAGE_LANE, native.MESSAGE_LANE])
     engine.attach(1, lane, link.capsule)
-    planner, runs, buffers, position = Planner(engine, SELECTOR, TOPOLOGY, 0, False), [], [], 0
+    runs, buffers, position = [], [], 0
     theirs.setblocking(False)
     with ours, theirs:
         while source.remaining_bytes() and len(runs) < 16:
-            with contextlib.suppress(BlockingIOError):
+            with contextlib.suppress(BlockingIOError, ConnectionError):
                 match source.ConsumeIntInRange(0, 5):
                     case 0 | 1:
-                        runs.append(post_call(engine, planner, lane, source, buffers))
+                        runs += post_call(rank, lane, source, buffers)._runs
                     case 2 | 3:
-                        position += theirs.send(forged_frame(source, runs, position))
+                        position += send(forged_frame(source, runs, position))
                     case 4:  # A peer in the same calls would say just what the engine says.
-                        echo = bytearray(theirs.recv(1 << source.ConsumeIntInRange(0, 17)))
+                        echo = bytearray(theirs.recv(1 << source.ConsumeIntInRange(0, 17)) or b"?")
                         echo[source.ConsumeUInt(1) % len(echo)] ^= source.ConsumeUInt(1) >> 7
-                        position += theirs.send(echo)
+                        position += send(echo[FRAME.size :])
                     case 5:
-                        position += theirs.send(source.ConsumeBytes(source.ConsumeUInt(1) % 40))
-            native.wait(runs, True, 0)
+                        position += send(source.ConsumeBytes(source.ConsumeUInt(1) % 40))
+            native.wait(runs, 0)
         engine.close()
+        connection.clean_up({1: None})
+        connection.close()
     for buffer in buffers:
         assert (buffer[:N_GUARD_BYTES] == GUARD).all() and (buffer[-N_GUARD_BYTES:] == GUARD).all()
 
@@ -161,14 +179,16 @@ def waiting_rank():
     """A real rank in a collective, which says nothing more and never fails; and sound messages."""
     comms = ccl.comm_init_all(2)
     work, core = comms[0].barrier(async_op=True, timeout=float("inf")), comms[0]._core
-    report, error = own_report(core, 1, 1), pack_error(ccl.AbortedError("why", [1]))
-    report = report._replace(waits_for=[0], chain=[("key", "line")] * 2, sends=report.collectives)
-    core.stalls.tick = lambda: None
-    core.links._in_thread = lambda *_: False
+    evidence = core.parts.monitor.evidence
+    report, error = own_report(evidence, 1, 1), pack_error(ccl.AbortedError("why", [1]))
+    chain = [("key", "line", "thread", ["other"], False)] * 2
+    report = report._replace(waits_for=[0], chain=chain, sends=report.collectives)
+    core.parts.monitor.watchdog.tick = lambda *_: None
+    evidence.links._in_thread = lambda *_: False
     core.mailbox.send = lambda _, message, fds: frames.pack_message(message)
-    core.abort.set = lambda error: unpack_error(pack_error(error))
-    core.peers.wait_until = lambda condition, _: condition()
-    core.reports.survey_call = core.reports.survey
+    core.life.abort.set = lambda error: unpack_error(pack_error(error))
+    evidence.peers.wait_until = lambda condition, _: condition()
+    evidence.reports.survey_call = evidence.reports.survey
     messages = [
         {"kind": "report", "report": report},
         {"kind": "farewell", "report": report, "error": None},
@@ -181,27 +201,27 @@ def waiting_rank():
         {"kind": "shrink", "note": None},
         *({"kind": kind, "lane": 0, "segment": 1} for kind in ("borrow", "segment", "freed")),
     ]
-    return comms, core, work._runs[0], messages
+    return comms, evidence, work._runs[0], messages
 
 
 def fuzz_messages(source):
-    _, core, run, messages = waiting_rank()
-    core.peers.left = {}
+    _, evidence, run, messages = waiting_rank()
+    evidence.peers.left = {}
     message = frames.unpack_message(
         frames.pack_message(
             {k: mutated(v, source) for k, v in source.PickValueInList(messages).items()}
         )
     )
     if message["kind"] == "farewell":
-        core.peers.on_farewell(1, message)
+        evidence.peers.on_farewell(1, message)
     else:
-        core.peers.on_message(1, message, [])
-    stall = Stall(run, 0, 0.0, 1.0, [1])  # Whatever was kept must be fit for use.
-    dead_ends.find(core, stall, {})
-    overdue.explain(core, stall, "")
-    deadlock.chain_for(core, 1)
-    mismatch.explain_collective(core, 1, 1)
-    mismatch.explain_message(core, run, 1, 0)
+        evidence.peers.on_message(1, message, [])
+    stall = Stall(run, 0, 0.0, [1])  # Whatever was kept must be fit for use.
+    dead_ends.find(evidence, stall, {})
+    overdue.explain(evidence, stall, "")
+    deadlock.chain_for(evidence, 1)
+    mismatch.explain_collective(evidence, 1, 1)
+    mismatch.explain_message(evidence, run, 1, 0)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from ccl.engine._kernels import apply, ufunc_loop
-from ccl.engine.kernels import kernel_for
+from ccl.engine.kernels import factor_bytes, kernel_for
 from ccl.engine.ops import Op, premul_sum
 from ccl.errors import ArgumentError
 
@@ -32,14 +32,15 @@ def reduce(rows, op, deterministic=False):
     """One row per rank, in rank order. `op` may be a list, with one per rank."""
     total = None
     for rank, row in enumerate(rows):
-        own = kernel(row.dtype, op[rank] if type(op) is list else op, len(rows), deterministic)
+        own_op = op[rank] if type(op) is list else op
+        own = kernel(row.dtype, own_op, len(rows), deterministic)
         tile = row.copy()
         if own.widen:
             tile = np.empty(row.shape, np.float32)
             apply(own.widen, row, tile)
         assert (own.itemsize, own.wire_itemsize) == (row.itemsize, tile.itemsize)
         if own.before:
-            apply(own.before[0], tile, own.before[1], tile)
+            apply(own.before, tile, factor_bytes(row.dtype, own_op), tile)
         if total is not None:
             apply(own.combine, total, tile, tile)
         total = tile
@@ -225,6 +226,7 @@ def test_a_factor_must_be_one_number(factor):
 def test_refusals_name_the_value_and_the_remedy(dtype, op, message):
     with pytest.raises(ArgumentError, match=message):
         kernel(dtype, op)
+        factor_bytes(np.dtype(dtype), op)
 
 
 def test_a_loop_keeps_its_ufunc_alive():
@@ -240,7 +242,7 @@ def test_nothing_slow_is_imported():
     script = """
 import sys, numpy, ccl.engine.ops
 assert "ccl.engine._kernels" not in sys.modules
-from ccl.engine.kernels import kernel_for
+from ccl.engine.kernels import factor_bytes, kernel_for
 kernel_for(numpy.dtype("float16"), "max", 2, True)
 assert "ml_dtypes" not in sys.modules
 """

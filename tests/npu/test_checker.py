@@ -106,7 +106,7 @@ def test_a_buffer_in_flight_is_off_limits_until_it_is_waited_for():
     source, target = npu.ones(4, name="source"), npu.ones(4, name="target")
     progress = mock.Mock(is_void=lambda: False)
     first = next_line()
-    flight = external.begin("all_gather", 0, [source], [target], progress, reduces=False)
+    flight = external.Flight("all_gather", 0, [source], [target], False, progress)
     flight.finish()
     source + 1
     for touch in (source.zero_, target.numpy, target.sum):

@@ -144,7 +144,7 @@ def test_a_stream_cannot_wait_for_itself():
 
 def test_a_thread_that_ends_on_a_side_stream_hinders_nobody():
     npu.ones(1)
-    hindrances, seen = external.inline_layout()[0], []
+    hindrances, seen = external.tensor_layout()[0], []
     thread = threading.Thread(
         target=lambda: (npu.set_stream(npu.Stream()), seen.extend(hindrances))
     )
@@ -153,19 +153,18 @@ def test_a_thread_that_ends_on_a_side_stream_hinders_nobody():
     assert len(seen) == 1 and not hindrances
 
 
-def test_the_inline_path_is_refused_whenever_something_must_come_first(hold):
+def test_a_call_cannot_simply_run_whenever_something_must_come_first(hold):
     t, stream = npu.ones(1), npu.Stream()
-    assert external.inline_arrays(0, t, t)
-    assert not external.inline_arrays(1, t, None)
+    blockers = external.tensor_layout()[0]
+    assert not blockers
     with npu.stream(stream):
-        assert not external.inline_arrays(0, t, t)
+        assert blockers
     npu.current_stream().wait_stream(stream)
-    assert not external.inline_arrays(0, t, t)
+    assert blockers
     t + 1
-    assert external.inline_arrays(0, t, None)
+    assert not blockers
     npu.set_option("overflow_mode", "saturation")
-    assert not external.inline_arrays(0, t, t)
-    assert t.version == 1
+    assert blockers
 
 
 @pytest.mark.parametrize("replayer", [npu.default_stream, npu.Stream])
@@ -238,6 +237,6 @@ def test_misuse_of_graphs():
     with npu.graph(graph), npu.stream(npu.default_stream()):
         with pytest.raises(ccl.UsageError, match="missing from the graph"):
             x += 1
-        assert not external.inline_arrays(0, x, x)
+        assert external.tensor_layout()[0]
     with pytest.raises(ccl.UsageError, match="reset"), npu.graph(graph):
         pass

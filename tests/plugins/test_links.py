@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from ccl.engine._engine import MESSAGE_LANE
+from support.faults import socket_to
 from support.ranks import values
 from support.threads import on_threads
 
@@ -14,11 +15,11 @@ from support.threads import on_threads
 def bytes_received(comm):
     """By the kernel's count, for each open connection."""
 
-    def count(link):
-        info = link._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 136)
+    def count(key):
+        info = socket_to(comm, *key).getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 136)
         return struct.unpack_from("Q", info, 128)[0]
 
-    return {key: count(entry.link) for key, entry in list(comm._core.links.open.items())}
+    return {key: count(key) for key in list(comm._core.links.open)}
 
 
 @pytest.mark.parametrize(

@@ -37,4 +37,5 @@ def test_64_ranks_init_and_all_reduce(n_hosts):
     output = subprocess.check_output([sys.executable, "-P", "-c", JOB, str(n_hosts)], timeout=110)
     are_right, pids, n_links = zip(*json.loads(output), strict=True)
     assert all(are_right) and len(set(pids)) == 64
-    assert sum(n_links) < 64 * 63 / 2
+    # On one crowded host the model may choose to send directly, which links every pair.
+    assert sum(n_links) < 64 * 63 / 2 or n_hosts == 1

@@ -8,8 +8,8 @@ import msgpack
 import pytest
 
 import ccl
-from ccl.comm.agreement import Agreement, Limits, has_quorum
-from ccl.comm.notes import Note, ShrinkWish
+from ccl.comm.control.agreement import Agreement, Limits, has_quorum
+from ccl.comm.control.notes import Note, ShrinkRequest
 
 LIMITS = Limits(silence_s=3, patience_s=8)  # A tick is a second.
 MOST_TICKS = 60
@@ -29,7 +29,7 @@ class World:
         self.leavers = set()  # These close as soon as their last call has ended.
 
     def plan(self, rank, exclude=None, **settings):
-        self.plans[rank].append(ShrinkWish(exclude, settings))
+        self.plans[rank].append(ShrinkRequest(exclude, settings))
 
     def kill(self, rank):
         if self.ranks.pop(rank, None):

@@ -201,7 +201,7 @@ def test_the_parent_survives_every_failed_grow(pool):
 
 
 def test_a_grow_fails_on_all_members_if_one_misses_the_table(monkeypatch):
-    check_in, unique_id = ccl.comm.init_job.check_in, ccl.get_unique_id()
+    check_in, unique_id = ccl.comm.membership.init_job.check_in, ccl.get_unique_id()
 
     def lose_the_table_on_rank_1(uid, rank, *args):
         table = check_in(uid, rank, *args)
@@ -215,7 +215,7 @@ def test_a_grow_fails_on_all_members_if_one_misses_the_table(monkeypatch):
         check(comm)
 
     comms = ccl.comm_init_all(3, config())
-    monkeypatch.setattr("ccl.comm.init_job.check_in", lose_the_table_on_rank_1)
+    monkeypatch.setattr("ccl.comm.membership.init_job.check_in", lose_the_table_on_rank_1)
     with ccl.comm_init_rank(4, unique_id, 3, config(blocking=False)) as newcomer:
         each(work, comms)
         with pytest.raises(ccl.Error):
@@ -237,4 +237,46 @@ def test_shrink_and_grow_take_a_timeout():
     each(work, comms)
     with pytest.raises(ccl.WaitTimeoutError, match="waited 2 s for rank 1"):
         comms[0].shrink([], timeout=2)
+    each(ccl.Communicator.close, comms)
+
+
+def test_a_member_that_never_calls_grow_harms_neither_the_parent_nor_the_next_grow(pool):
+    def work(comm):
+        if comm.rank < 2:
+            with pytest.raises(ccl.WaitTimeoutError, match="for rank 2 to call grow") as caught:
+                comm.grow(4, first_id if comm.rank == 0 else None, timeout=0.5)
+            assert list(caught.value.ranks) == [2]
+        check(comm)
+        with comm.grow(4, second_id if comm.rank == 2 else None) as child:
+            return check(child)
+
+    first_id, second_id = ccl.get_unique_id(), ccl.get_unique_id()
+    newcomer = pool.submit(join, 4, second_id, 3)
+    assert [*on_threads(work, 3), newcomer.result()] == [[0, 1, 2, None]] * 4
+
+
+@pytest.mark.parametrize("call", ["grow", "shrink"])
+def test_members_that_call_later_hear_of_an_abort_and_can_then_try_again(pool, call):
+    def make(comm, unique_id, **fields):
+        arguments = (4, unique_id if comm.rank == 0 else None) if call == "grow" else ([],)
+        return getattr(comm, call)(*arguments, config=config(**fields))
+
+    def hear(comm):
+        with pytest.raises(ccl.AbortedError, match="never mind"):
+            make(comm, first_id)
+
+    def again(comm):
+        with make(comm, second_id) as child:
+            return check(child)[:3]
+
+    comms, first_id, second_id = (
+        ccl.comm_init_all(3, config()),
+        *(ccl.get_unique_id() for _ in "12"),
+    )
+    with make(comms[1], None, blocking=False) as aborted:
+        aborted.abort("never mind")
+    each(hear, comms[::2])
+    if call == "grow":
+        pool.submit(join, 4, second_id, 3)
+    assert each(again, comms) == [[0, 1, 2]] * 3
     each(ccl.Communicator.close, comms)

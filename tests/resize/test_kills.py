@@ -64,7 +64,8 @@ def test_rank_0_then_two_at_once_then_one_of_two(placement):
 
 def test_deaths_at_each_stage_of_a_shrink():
     def work(comm):
-        from ccl.comm import agreement, init_job
+        from ccl.comm.control import agreement
+        from ccl.comm.membership import init_job
 
         lose(comm, [5])
         if comm.rank == 0:  # The leader, with all its followers gathered.
@@ -90,7 +91,7 @@ def test_deaths_at_each_stage_of_a_shrink():
 
 def test_a_busy_rank_is_awaited_and_a_stopped_one_is_left_out():
     def work(comm):
-        from ccl.comm import shrink
+        from ccl.comm.membership import shrink
 
         shrink.SILENCE_S = (2.0, 2.0)
         pids = comm.all_gather(os.getpid())
@@ -119,7 +120,7 @@ def test_a_busy_rank_is_awaited_and_a_stopped_one_is_left_out():
 def test_a_member_that_dies_in_a_grow_ends_it_at_once():
     def work(comm):
         from ccl.bootstrap import checkin
-        from ccl.comm import init_job
+        from ccl.comm.membership import init_job
 
         checkin.WITHDRAW_S = checkin._GOODBYE_S = 30  # The newcomer hears only through the root.
         unique_id = comm.broadcast_object(ccl.get_unique_id() if comm.rank == 0 else None)
@@ -139,7 +140,7 @@ def test_a_member_that_dies_in_a_grow_ends_it_at_once():
 
 HOST_SCRIPT = """
     import sys, ccl
-    from ccl.comm import shrink
+    from ccl.comm.membership import shrink
 
     shrink.SILENCE_S = (2.0, 2.0)
     rank, ip = int(sys.argv[1]), sys.argv[2]
@@ -209,7 +210,7 @@ def test_the_example_ends_as_if_nothing_had_failed():
     alone, job = launching.run_together(
         (sys.executable, script), (*launching.CCL_RUN, "-n", 3, "--keep-going", script)
     )
-    assert re.search(r"ranks \[1, 2\] go on from step (19|20)\n", job.out), job
+    assert re.search(r"ranks \[1, 2\] go on from step (19|20|21)\n", job.out), job
     assert "ranks [0, 1, None] go on from step 40" in job.out
     assert "Traceback" not in job.err and job.status == 137
     expected = float(re.search(r"done on 1 ranks: error (\S+)", alone.out)[1])

@@ -15,6 +15,7 @@ import time
 import traceback
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import ccl
@@ -99,12 +100,32 @@ def once_stalled(comm, action):
     """Act from another thread, when this rank has been waiting for a while."""
 
     def watch():
-        until(lambda: comm._core.stalls.live() or comm._core.abort.error)
+        until(lambda: comm._core.parts.monitor.stalls.live() or comm._core.life.abort.error)
         action()
 
     thread = threading.Thread(target=watch, daemon=True)
     thread.start()
     return thread
+
+
+def holdings():
+    """Descriptors, threads, and mappings but for the allocator's and threads' own."""
+    lines = Path("/proc/self/maps").read_text().splitlines()
+    n_mappings = sum(len(line.split()) > 5 for line in lines)
+    return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task")), n_mappings
+
+
+def settle_at(expected):
+    """A thread is listed, and the root keeps a connection, for a moment after the end."""
+    deadline = time.monotonic() + 20
+    while any(np.greater(holdings(), expected)) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert not any(np.greater(holdings(), expected)), f"{holdings()}, after {expected}"
+
+
+def socket_to(comm, peer, lane):
+    """Of the TCP connection that carries this link."""
+    return comm._core.links._find((peer, lane))[1].connection._socket
 
 
 def check(error, kind, ranks=None, *fragments):

@@ -76,3 +76,33 @@ def test_what_cannot_be_replayed_is_refused_before_anything_starts(recordings, t
     for path in sorted((recordings / "slow").iterdir())[:2]:
         shutil.copy(path, tmp_path)
     assert "no record of rank" in refusal("replay", tmp_path)
+
+
+def test_a_partial_receive_is_replayed_as_one(tmp_path):
+    def job(comm):
+        return comm.recv(np.zeros(9), 0, partial=True) if comm.rank else comm.send(np.ones(4), 1)
+
+    ccl.spawn(job, 2, env={"CCL_TRACE": tmp_path}, timeout=100)
+    result = command("replay", tmp_path)
+    assert (result.status, result.err) == (0, ""), result.out
+
+
+def test_subgroups_and_named_colors_are_replayed(tmp_path, monkeypatch):
+    def job(comm):
+        lists = [[1, 0], [0, 1, 2]][:: -1 if comm.rank else 1]
+        children = [comm.subgroup(iter(members)) for members in lists if comm.rank in members]
+        children.append(comm.split(("row", comm.rank // 2)))
+        for child in sorted(children, key=lambda child: child.parent_ranks):
+            with child:
+                child.all_reduce(np.ones(3))
+
+    ccl.spawn(job, 3, env=[{"CCL_TRACE": str(tmp_path / "before")}] * 3, timeout=60)
+    monkeypatch.setenv("CCL_TRACE", str(tmp_path / "after"))
+    result = command("replay", tmp_path / "before")
+    assert (result.status, result.err) == (0, ""), result.out
+    before, after = (
+        sorted(map(repr, map(sequence, read_records(tmp_path / name))))
+        for name in ("before", "after")
+    )
+    assert after == before
+    assert "('subgroup', {'ranks': [1, 0]}" in "".join(after)

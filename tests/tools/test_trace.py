@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import ccl
-from ccl.comm import tracing
+from ccl.comm.trace import recorder
 from support import launching
 from support.tools import calls_in, command, read_records, refusal
 
@@ -39,11 +39,11 @@ def write_records(folder, files):
 def test_every_call_of_a_communicator_is_traced():
     methods = {name for name, value in vars(ccl.Communicator).items() if callable(value)}
     public = {name for name in methods if not name.startswith("_")}
-    assert public - vars(tracing.TracedCommunicator).keys() == {"wait_ready", "transport_to"}
+    assert public - vars(recorder.traced(ccl.Communicator)).keys() == {"wait_ready", "transport_to"}
 
 
 def test_nothing_is_in_the_way_when_off():
-    program = "import ccl, sys; print(type(ccl.init()).__name__, 'ccl.comm.tracing' in sys.modules)"
+    program = "import ccl, sys; print(type(ccl.init()).__name__, 'ccl.comm.trace' in sys.modules)"
     assert launching.run(sys.executable, "-P", "-c", program).out == "Communicator False\n"
 
 

@@ -66,11 +66,12 @@ __attribute__((target("avx2"))) static inline void *copy_lines(char *to, const c
 }
 #endif
 
-/* On AMD's processors, the `rep movsb` in glibc's memcpy is several times slower when the target
- * lies a few bytes past the source within a page, as a numpy array does beside a slot. */
+/* The `rep movsb` in glibc's memcpy is slower on lines that another core holds. On AMD's processors
+ * it is several times slower when the target lies a few bytes past the source within a page, as a
+ * numpy array does beside a slot. */
 static inline void *cached_copy(void *target, const void *source, size_t nbytes) {
 #ifdef __x86_64__
-    if (nbytes >= MIN_LOOPED_BYTES && __builtin_cpu_is("amd") && __builtin_cpu_supports("avx2"))
+    if (nbytes >= MIN_LOOPED_BYTES && __builtin_cpu_supports("avx2"))
         return copy_lines(target, source, nbytes, false);
 #endif
     return memcpy(target, source, nbytes);

@@ -8,6 +8,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "inlining.h"
+
 #define LINK_CAPSULE "ccl.transports.Link"
 
 enum {
@@ -50,13 +52,13 @@ typedef struct {
     uint64_t segment_id; /* These two are for WAY_MAPPED. */
     const char *segment_start;
     /* Set if every other rank of the host is sent this payload now, so that one copy will do.
-     * Those messages all point to the same int, which starts at NO_CELL and is the links'. */
-    int *board_cell;
+     * Those messages all point to the same word, which starts at NO_CELL and is the links'. */
+    int64_t *board_cell;
     bool begun; /* These two are the link's, and start at zero. */
     size_t sent_bytes;
 } Message;
 
-enum { NO_CELL = -1 };
+enum { NO_CELL = -1, LOOK_AGAIN_SOON = -2 };
 enum { WANT_READ = 1, WANT_WRITE = 2 };
 
 typedef struct Link Link;
@@ -76,9 +78,10 @@ typedef struct {
     LinkStatus (*read)(Link *, char *target, size_t *nbytes);
     /* Ask to be woken, or stop asking. The caller fences and tries again before it sleeps. */
     void (*set_asleep)(Link *, bool asleep);
-    /* What to poll for; a link that rings the doorbell instead leaves `fd` negative. */
+    /* What to poll for; a link that rings the doorbell instead leaves `fd` negative. With
+     * LOOK_AGAIN_SOON there, sleep only briefly, since nothing might wake you. */
     void (*describe_wait)(Link *, int wants, struct pollfd *);
-    /* Take back anything lent. The link is not used afterwards. */
+    /* Take back anything lent, and tell the peer. Afterwards the link is only destroyed. */
     void (*shut)(Link *);
     void (*destroy)(Link *);
 } LinkOps;
@@ -86,6 +89,7 @@ typedef struct {
 struct Link {
     const LinkOps *ops;
     bool calls_python;
+    bool lingers;   /* What it has sent is wanted, even after it has been destroyed. */
     bool receiving; /* A message is under way; the next two describe it. */
     Header header;
     size_t unread_bytes;

@@ -75,4 +75,5 @@ static void plugin_describe_wait(void *stream, int wants, struct pollfd *wait) {
     PyGILState_Release(gil);
 }
 
-const StreamOps plugin_ops = {plugin_write, plugin_read, plugin_describe_wait};
+const StreamOps plugin_ops = {
+    .write = plugin_write, .read = plugin_read, .describe_wait = plugin_describe_wait};

@@ -16,8 +16,11 @@ enum {
     N_SLOTS = 256,
     INLINE_BYTES = 32,
     ARENA_BYTES = 1 << 20,
-    N_CELLS = 4,
-    CELL_BYTES = 256 << 10,
+    /* A link that is little used touches one page: it has these slots, the fields that follow them,
+     * and the start of the arena. */
+    N_FIRST_SLOTS = 8,
+    FIRST_ARENA_BYTES = 3 << 10,
+    LARGEST_PAGE_BYTES = 64 << 10,
 };
 
 typedef enum {
@@ -46,6 +49,9 @@ typedef struct {
 _Static_assert(sizeof(Slot) == CACHE_LINE_BYTES, "a slot is one cache line");
 
 typedef struct {
+    Slot padding_before[N_FIRST_SLOTS];
+    Slot slots[N_SLOTS];
+
     /* Written by the reader. */
     alignas(APART_BYTES) atomic_uint n_released;
     atomic_uint declined_bytes; /* How much of the latest loan it could not read. */
@@ -54,19 +60,19 @@ typedef struct {
     alignas(APART_BYTES) atomic_bool shut;
     atomic_bool writer_asleep; /* Cleared by whoever rings its doorbell. */
 
-    alignas(APART_BYTES) Slot slots[N_SLOTS];
-    alignas(4096) char arena[ARENA_BYTES];
+    alignas(1024) char arena[ARENA_BYTES];
+    char padding_after[47 << 10];
 } Queue;
 
-/* Each rank has one, which all its links share: a payload for the whole host is staged here once.
- */
-typedef struct {
-    alignas(APART_BYTES) unsigned n_filled; /* These two are the owner's. */
-    atomic_int only_peer; /* The pid that all its links lead to; 0 at first, -1 for several. */
-    struct {
-        alignas(APART_BYTES) atomic_uint count; /* Slots that point here and are not released. */
-    } readers[N_CELLS];
-    alignas(4096) char cells[N_CELLS][CELL_BYTES];
-} Board;
+/* By padding, not by alignment: a mapping is aligned only to this machine's pages. */
+_Static_assert(sizeof(Queue) % LARGEST_PAGE_BYTES == 0, "a queue is whole pages on any machine");
+_Static_assert(offsetof(Queue, slots[N_SLOTS - N_FIRST_SLOTS]) % 4096 == 0 &&
+                   offsetof(Queue, arena[FIRST_ARENA_BYTES]) % 4096 == 0,
+               "the first slots and bytes share a page");
+
+/* The slot that is written after `n_earlier` others. */
+static inline Slot *slot_at(Queue *queue, unsigned n_earlier) {
+    return &queue->slots[(n_earlier - N_FIRST_SLOTS) % N_SLOTS];
+}
 
 #endif

@@ -11,12 +11,7 @@
 
 #include "copy.h"
 
-enum {
-    OUTBOX_BYTES = 64 << 10,
-    INBOX_BYTES = 256 << 10,
-    /* What we read along with a header, before we know where the payload should go. */
-    READ_AHEAD_BYTES = 16 << 10,
-};
+enum { OUTBOX_BYTES = 64 << 10, INBOX_BYTES = 256 << 10 };
 
 typedef struct {
     Link link;
@@ -41,7 +36,7 @@ static LinkStatus status_of(StreamLink *self, ssize_t result) {
 /* Write the outbox, then what is left of `message`, if there is one. */
 static LinkStatus write_out(StreamLink *self, Message *message) {
     for (;;) {
-        struct iovec parts[2];
+        struct iovec parts[MOST_STREAM_PARTS];
         int n_parts = 0;
         size_t waiting = self->out_end - self->out_start;
         if (waiting)
@@ -170,15 +165,22 @@ static void stream_describe_wait(Link *link, int wants, struct pollfd *wait) {
 }
 
 static void stream_set_asleep(Link *link, bool asleep) {
-    (void)link, (void)asleep; /* The descriptor wakes us by itself. */
+    StreamLink *self = (StreamLink *)link;
+    if (self->io->set_asleep)
+        self->io->set_asleep(self->stream, asleep);
 }
 
 static void stream_shut(Link *link) {
-    (void)link; /* Nothing is ever lent. */
+    StreamLink *self = (StreamLink *)link;
+    if (self->io->shut)
+        self->io->shut(self->stream);
 }
 
 static void stream_destroy(Link *link) {
-    free(link);
+    StreamLink *self = (StreamLink *)link;
+    if (self->io->destroy)
+        self->io->destroy(self->stream, link->lingers);
+    free(self);
 }
 
 static const LinkOps stream_ops = {

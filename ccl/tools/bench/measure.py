@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import ccl
-from ccl.comm.intake import Array, take
+from ccl.comm.calls.kinds import Array
 from ccl.config import checked_int
+from ccl.engine._engine import view_of
 from ccl.errors import ArgumentError
 from ccl.tools.bench.options import Options
 from ccl.tools.bench.values import DTYPES, Values, library_op
@@ -172,4 +173,4 @@ def _grouped(call: Call, n_calls: int) -> Call:
 
 def _on_host(operand: Any) -> Array:
     """A writable view. All calls here are on the default stream, so none is still running."""
-    return take(operand, "buffer").view
+    return view_of(operand, "buffer")

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from ccl import settings
-from ccl.comm.init_job import check_config
+from ccl.comm.membership.init_job import check_config
 from ccl.config import Config
 from ccl.errors import ArgumentError
 from ccl.tools.arguments import Parser, unset_overrides, whole_number

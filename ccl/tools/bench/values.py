@@ -10,7 +10,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from ccl.comm.intake import Array
+from ccl.comm.calls.kinds import Array
 from ccl.engine.ops import OpLike, premul_sum
 
 DTYPES = {name: name for name in ("int8", "uint8", "int32", "uint32", "int64", "uint64")} | {

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import ccl
-from ccl.comm.intake import Array
+from ccl.comm.calls.kinds import Array
 from ccl.engine.ops import OpLike
 from ccl.tools.bench.values import Values
 

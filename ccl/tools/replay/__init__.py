@@ -12,11 +12,11 @@ from typing import Any
 import ccl
 from ccl import settings
 from ccl.bootstrap.address import LOOPBACK
-from ccl.comm.init_job import check_config
+from ccl.comm.membership.init_job import check_config
 from ccl.errors import ArgumentError
 from ccl.launch.cores import claim_cores
 from ccl.tools.arguments import Parser, unset_overrides
-from ccl.tools.replay.player import Outcome, Script, play
+from ccl.tools.replay.player import DERIVING, Outcome, Script, play
 from ccl.tools.replay.standins import config_from
 from ccl.tools.text import counted, duration, plain, wrapped
 from ccl.tools.trace import add_trace_options, load
@@ -77,7 +77,7 @@ def _replay(job: Job, arguments: argparse.Namespace) -> dict[Call, Outcome]:
     unique_ids = {
         index: ccl.get_unique_id(LOOPBACK)
         for index, members in enumerate(job.communicators)
-        if not any(each.made_by and each.made_by.name == "split" for each in members.values())
+        if not any(each.made_by and each.made_by.name in DERIVING for each in members.values())
     }
     scripts = [
         Script(list(p.calls.values()), {m.id: configs[m] for m in p.members.values()}, unique_ids)

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import ccl
-from ccl.comm.tracing import COLLECTIVES
+from ccl.comm.trace.recorder import COLLECTIVES
 from ccl.errors import ArgumentError
 from ccl.tools.replay.standins import Buffers, arguments_for
 from ccl.tools.text import plain
@@ -26,6 +26,8 @@ from ccl.tools.trace.reader import Call, Member, Site
 # Here it may need a peer that first needs our next call, so it is left in flight if it takes long.
 _MAY_END_BY_BUFFERING = frozenset({"send", "broadcast", "reduce", "gather", "scatter", "scan"})
 _PATIENCE_S = 1.0
+DERIVING = ("split", "subgroup")
+"""The calls whose children need no id."""
 
 
 class Script(NamedTuple):
@@ -33,7 +35,7 @@ class Script(NamedTuple):
     configs: dict[int, ccl.Config]
     """By the id of a member."""
     unique_ids: dict[int, ccl.UniqueId]
-    """By the index of a communicator, for all but the children of splits."""
+    """By the index of a communicator, for all but the children of splits and subgroups."""
 
 
 class Outcome(NamedTuple):
@@ -70,7 +72,7 @@ def _steps(calls: Sequence[Call]) -> list[list[Call]]:
     for call in calls:
         maker = call.member.made_by
         if call.name == "init":
-            is_wanted = call.member.rank >= 0 and not (maker and maker.name == "split")
+            is_wanted = call.member.rank >= 0 and not (maker and maker.name in DERIVING)
         else:
             holds_a_place = call.name in (*COLLECTIVES, "split")
             is_wanted = call.was_made and (holds_a_place or not call.is_refused)
@@ -126,7 +128,7 @@ class _Player:
                 for call, make in zip(step, makers, strict=True):
                     with contextlib.suppress(*[ArgumentError] * call.is_refused):
                         results.append(make())
-                        if call.name == "split" and results[-1] and call in self._children:
+                        if call.name in DERIVING and results[-1] and call in self._children:
                             self._communicators[self._children[call]] = results[-1]
 
         thread = None if is_alone or is_async else threading.Thread(target=run, daemon=True)
@@ -180,7 +182,9 @@ class _Player:
                 raise
             except Exception as error:
                 raise _unplayable(call, error) from None
-        if call.name == "split":
+        if call.name in DERIVING:
+            if isinstance(keywords.get("color"), list):  # JSON has no tuples.
+                keywords["color"] = tuple(keywords["color"])
             child = self._children.get(call)
             keywords["config"] = child and self._script.configs[child.id]
         elif call.name == "abort":

@@ -8,8 +8,8 @@ import ml_dtypes  # noqa: F401  Teaches numpy the names of its dtypes.
 import numpy as np
 
 import ccl
-from ccl.comm.intake import take
-from ccl.comm.trace_file import Record
+from ccl.comm.trace.file import Record
+from ccl.engine._engine import view_of
 from ccl.errors import ArgumentError
 from ccl.tools.text import plain
 
@@ -45,7 +45,7 @@ class Buffers:
                 buffer = np.empty(capacity, dtype)
             else:
                 buffer = ccl.npu.empty(capacity, dtype, device=device)
-            take(buffer, "buffer").view.view(np.uint8).fill(0)  # Written, so the pages are real.
+            view_of(buffer, "buffer").view(np.uint8).fill(0)  # Written, so the pages are real.
         borrowed.append((key, buffer))
         return buffer[:n_elems]
 

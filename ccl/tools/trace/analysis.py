@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ccl.comm.tracing import COLLECTIVES, MESSAGES
+from ccl.comm.trace.recorder import COLLECTIVES, MESSAGES
 from ccl.tools.trace.reader import Call, Job
 
 # No rank finishes one of these before all have begun it, so all finish at nearly one moment.

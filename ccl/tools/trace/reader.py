@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from ccl.comm.trace_file import FORMAT, FORMAT_VERSION, SUFFIX, Record
-from ccl.comm.tracing import COLLECTIVES, ENDINGS, MAKERS, MESSAGES
+from ccl.comm.trace.file import FORMAT, FORMAT_VERSION, SUFFIX, Record
+from ccl.comm.trace.recorder import COLLECTIVES, ENDINGS, MAKERS, MESSAGES
 from ccl.config import checked_int
 from ccl.errors import ArgumentError
 from ccl.settings import MAX_RANKS

@@ -386,7 +386,9 @@ def device_memory():
     assert any(start <= x.data_ptr() < end for start, end, _ in SPANS)
     dist.all_reduce(x)
     same(x, total(1 << 20))
-    assert ccl.torch.communicator()._core.loans._borrowed, "no peer's memory was read in place"
+    assert ccl.torch.communicator()._core.parts.loans._borrowed, (
+        "no peer's memory was read in place"
+    )
     del x
     assert ccl.npu.memory_allocated() == 0
 

@@ -21,6 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 import ccl
 import ccl.torch.group
 from ccl.bootstrap.unique_id import Fields
+from ccl.engine._engine import blocked_threads
 
 DEADLINE_S = 100
 
@@ -115,12 +116,12 @@ def ctrl_c_inside_backward():
         loss, comm = model(batch(0, rank)).sum(), ccl.torch.communicator(group)
         dist.barrier()  # Or the interrupt might find rank 1 still setting up its model.
         if rank:
-            comm._core.abort.wait(DEADLINE_S)
+            comm._core.life.abort.wait(DEADLINE_S)
             assert isinstance(comm.error, ccl.AbortedError) and comm.error.ranks == (0,)
             return
 
         def press():
-            while not any(stall.run.waiting_thread for stall in comm._core.stalls.live()):
+            while not (comm._core.parts.monitor.stalls.live() and blocked_threads()):
                 time.sleep(0.01)
             os.kill(os.getpid(), signal.SIGINT)
 

@@ -1,0 +1,106 @@
+"""The words for the faults that the engine finds in a call's arguments."""
+
+import math
+import os
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy as np
+
+from ccl.comm.calls.kinds import Array
+from ccl.errors import ArgumentError, UsageError, show
+from ccl.threads import no_thread
+
+
+class ResultTooLargeError(ArgumentError, MemoryError):
+    """The counts of a call ask for a result that cannot be allocated."""
+
+
+def _out_size(out: Array, shape: tuple[int, ...]) -> str:
+    return (
+        f"out has shape {out.shape}, or {out.size} elements; expected {math.prod(shape)}, "
+        f"for a result of shape {shape}"
+    )
+
+
+def _too_few_rows(out: Array, rows: list[int], row_shape: tuple[int, ...]) -> str:
+    return (
+        f"out has shape {out.shape}, but the ranks sent {show(rows)} rows, for a result of shape "
+        f"{(sum(rows), *row_shape)}; pass an out with enough rows, or none"
+    )
+
+
+_TEXTS: dict[str, Callable[..., str]] = {
+    "no_x": lambda: (
+        "x=None, expected an array or a number; the calls that end in _object take None"
+    ),
+    "no_target": lambda what: f"{what}=None, expected an array to receive into",
+    "number_as_target": lambda number: (
+        f"the number {show(number)} cannot hold a result; pass an array"
+    ),
+    "out_dtype": lambda out, dtype: f"out has dtype {out.dtype}, expected {dtype} like x",
+    "out_size": _out_size,
+    "too_few_rows": _too_few_rows,
+    "no_axis": lambda: "x has no axis to cut; pass an array of one dimension or more",
+    "indivisible": lambda n_rows, size, what: (
+        f"x has {n_rows} rows, which do not divide among {size} ranks; pass {what}"
+    ),
+    "counts_sum": lambda what, rows, n_rows: (
+        f"{what}={show(rows)} add up to {sum(rows)}, expected x's {n_rows} rows"
+    ),
+    "too_many_rows": lambda n_rows: (
+        f"the counts add up to {n_rows} rows, which no array can hold; pass each rank's rows"
+    ),
+    "own_count": lambda rows, rank, n_rows: (
+        f"counts={show(rows)} give this rank {rows[rank]} rows, but x has {n_rows}"
+    ),
+    "own_share": lambda rank, n_sent, n_received: (
+        f"send_counts[{rank}]={n_sent} and recv_counts[{rank}]={n_received} are both what this "
+        "rank sends itself; make them equal"
+    ),
+}
+
+
+def refuse(fault: str, *details: object) -> NoReturn:
+    raise ArgumentError(_TEXTS[fault](*details))
+
+
+def refuse_operand(value: object, what: str, cause: Exception | None) -> NoReturn:
+    """For a value that could not be seen as an array."""
+    if isinstance(value, np.ndarray):
+        raise ArgumentError(f"{what} is a masked array; pass its .data or .filled() instead")
+    if isinstance(value, int):
+        raise ArgumentError(
+            f"{what} is an int of {value.bit_length()} bits, and ints travel as int64; "
+            "pass a float, or use one of the calls that end in _object"
+        )
+    if isinstance(cause, BufferError | RuntimeError | ValueError):
+        raise ArgumentError(
+            f"{what} is a {type(value).__name__} whose memory cannot be used ({cause}); "
+            "copy it to a numpy array"
+        ) from cause
+    if cause and not isinstance(cause, TypeError):
+        raise cause
+    raise ArgumentError(
+        f"{what}={show(value)} is not an array; pass a numpy array, a tensor, a number, or "
+        "an object with DLPack or the buffer protocol, or use one of the calls that end in _object"
+    )
+
+
+def refuse_result(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NoReturn:
+    raise ResultTooLargeError(
+        f"cannot allocate a result of shape {shape}, or {math.prod(shape) * dtype.itemsize} bytes; "
+        "check the counts, or free some memory"
+    )
+
+
+def refuse_in_group(name: str) -> NoReturn:
+    raise UsageError(f"{name} cannot be in a group; call it before or after")
+
+
+def refuse_reentry() -> NoReturn:
+    raise UsageError("Work.wait: this thread is already taking this result; wait for it afterwards")
+
+
+def refuse_thread(error_number: int) -> NoReturn:
+    raise no_thread(os.strerror(error_number))

@@ -1,0 +1,1 @@
+"""The control plane: what ranks tell each other outside their links."""

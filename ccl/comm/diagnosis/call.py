@@ -1,0 +1,105 @@
+"""What a run asked for, in words. The engine keeps only numbers, until somebody asks."""
+
+import dataclasses
+from typing import Any, Self
+
+import numpy as np
+
+from ccl.comm.lifecycle import Lifecycle
+from ccl.engine import _engine as native
+from ccl.engine._engine import Engine, Run
+from ccl.errors import show
+
+# No rank can finish one of these unless every rank has made the same call.
+_SYNCHRONISING = frozenset(
+    {"all_reduce", "all_gather", "all_gather_object", "reduce_scatter", "all_to_all"}
+    | {"barrier", "split"}
+)
+_FORMS = {
+    native.FORM_EXCLUSIVE: "exclusive=True",
+    native.FORM_AUTO_COUNTS: "counts='auto'",
+    native.FORM_NO_RECV_COUNTS: "recv_counts=None",
+    native.FORM_NO_OUT: "out=None",
+    native.FORM_PARTIAL: "partial=True",
+}
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Call:
+    """The arguments of a call that ranks must agree on, and those that explain it."""
+
+    name: str
+    dtype: np.dtype[Any] | None
+    shape: tuple[int, ...]
+    op: str | None
+    root: int | None
+    remark: str
+    """The rest, as its user would write it; or why it was refused."""
+    method: str
+    """How the call is run, which must agree too."""
+    is_refused: bool
+
+    @classmethod
+    def of(cls, run: Run) -> Self:
+        name, dtype, shape, op, form, counts, method = run.description
+        remarks, root = [], None
+        if run.is_message:
+            name = ("send" if run.is_send else "recv") + "_object" * (dtype is None)
+            peer = "ccl.ANY" if run.peer == native.ANY_PEER else run.peer
+            remarks.append(f"{'dst' if run.is_send else 'src'}={peer}")
+        elif run.is_refused:
+            remarks.append(run.subject or "")
+        elif run.peer != native.NO_ROOT:
+            root = run.peer
+        if form == native.FORM_BOTH_COUNTS:
+            sent, received = list(counts[: len(counts) // 2]), list(counts[len(counts) // 2 :])
+            remarks.append(f"send_counts={show(sent)}, recv_counts={show(received)}")
+        elif counts:
+            remarks.append(f"counts={show(list(counts))}")
+        if form in _FORMS:
+            remarks.append(_FORMS[form])
+        dtype = None if form == native.FORM_NO_OUT else dtype  # Only the root knows it.
+        return cls(name, dtype, shape, op, root, ", ".join(remarks), method or "", run.is_refused)
+
+    def __str__(self) -> str:
+        lengths = ["*" if length == native.RAGGED_AXIS else str(length) for length in self.shape]
+        parts = [
+            self.dtype is not None and f"{self.dtype}[{', '.join(lengths)}]",
+            self.op and f"op={self.op}",
+            self.root is not None and f"root={self.root}",
+            self.remark,
+        ]
+        return f"{self.name}({', '.join(part for part in parts if part)})"
+
+
+def needs_confirming(engine: Engine) -> bool:
+    """Whether the last collective could end here although another rank's differs."""
+    for run in engine.recent_runs():
+        if run.number == engine.n_collectives and not run.is_message:
+            return run.is_refused or run.description[0] not in _SYNCHRONISING
+    return False
+
+
+def site_of(run: Run) -> str:
+    """Where the user's code made the call, and on which tensor if that has a name."""
+    text = "at {}:{}".format(*site) if (site := run.site) else "from inside a library"
+    if run.subject and not run.is_refused:
+        tensor_id, name = run.subject
+        text += f" on tensor {tensor_id}" + (f" {name!r}" if name else "")
+    return text
+
+
+def describe(run: Run) -> str:
+    """Such as 'all_reduce(float32[8], op=sum), call #3, at train.py:20'."""
+    label = f"tag {run.tag}" if run.is_message else f"call #{run.number}"
+    return f"{Call.of(run)}, {label}, {site_of(run)}"
+
+
+def current_activity(engine: Engine, life: Lifecycle) -> str:
+    """Such as 'in barrier(), call #4, at train.py:9', to follow a verb."""
+    runs = engine.recent_runs()
+    if pending := [run for run in runs if run.state == native.RUN_PENDING]:
+        return f"in {describe(min(pending, key=lambda run: run.order))}"
+    if runs:
+        return f"after {describe(max(runs, key=lambda run: run.order))}"
+    return "before its first call" if life.settled.is_set() else "during init"

@@ -1,0 +1,120 @@
+"""Recognises a stall that can never end, so that nobody waits for its timeout."""
+
+import time
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ccl.comm.control.report import Report
+from ccl.comm.diagnosis import absence, mismatch
+from ccl.comm.diagnosis.call import describe
+from ccl.comm.diagnosis.evidence import Evidence
+from ccl.comm.diagnosis.stalls import Stall
+from ccl.engine._engine import MESSAGE_LANE
+from ccl.errors import Error, RankLostError, TransportError
+
+_CLOSING_GRACE_S = 1.0  # A closing rank may yet be finishing what we wait for.
+_BROKEN_GRACE_S = 3.0  # A link breaks a moment before the control plane says why.
+
+
+class Break(NamedTuple):
+    """A link that is needed and broken."""
+
+    since: float
+    is_exhausted: bool
+    """All that the peer wrote to it has been read."""
+
+
+Breaks = Mapping[tuple[int, int], Break]  # By peer and lane.
+
+
+def witnesses(evidence: Evidence, stall: Stall) -> set[int]:
+    """Whom to ask. Ranks that disagree may wait for nobody in common, but they share a ring."""
+    ranks = set(stall.waits_for)
+    return (
+        ranks | {evidence.membership.topology.predecessor(evidence.rank)} if stall.number else ranks
+    )
+
+
+def find(evidence: Evidence, stall: Stall, breaks: Breaks) -> Error | None:
+    """Why the stall is hopeless, if it is known to be."""
+    if stall.number:
+        error = _in_collective(evidence, stall, breaks)
+    elif stall.waits_for:
+        error = _in_message(evidence, stall, breaks)
+    else:
+        error = _in_receive_from_any(evidence, stall, breaks)
+    return error or absence.never_comes(evidence, stall) or _broken_link(evidence, stall, breaks)
+
+
+def _in_collective(evidence: Evidence, stall: Stall, breaks: Breaks) -> Error | None:
+    reports = evidence.reports.since(
+        witnesses(evidence, stall) | evidence.peers.left.keys(), stall.since
+    )
+    if difference := mismatch.first_difference(evidence, reports):
+        return mismatch.explain_collective(evidence, *difference)
+    for rank, report in reports.items():
+        if report.is_presumed:
+            never_comes = rank in stall.waits_for and (
+                (rank, 0) in breaks or evidence.links.is_gone(rank, 0)
+            )
+        else:
+            is_leaving = rank in evidence.peers.left or _is_closing(stall, report)
+            never_comes = is_leaving and report.n_collectives < stall.number
+        if never_comes:
+            return _departure(evidence, stall, rank, report)
+    return None
+
+
+def _in_message(evidence: Evidence, stall: Stall, breaks: Breaks) -> Error | None:
+    rank, run = stall.waits_for[0], stall.run
+    if report := evidence.reports.of(rank, stall.since):
+        # A closing rank makes no more receives, but still finishes its sends.
+        is_unwanted = run.is_send and not stall.has_begun and _is_closing(stall, report)
+        if _has_said_all(evidence, rank, breaks) if rank in evidence.peers.left else is_unwanted:
+            return _departure(evidence, stall, rank, report)
+    return None
+
+
+def _in_receive_from_any(evidence: Evidence, stall: Stall, breaks: Breaks) -> Error | None:
+    if not 0 < len(evidence.peers.left) == evidence.membership.size - 1:
+        return None
+    if not all(_has_said_all(evidence, rank, breaks) for rank in evidence.membership.others):
+        return None
+    last = next(reversed(evidence.peers.left))
+    error = _departure(evidence, stall, last, evidence.peers.left[last])
+    return RankLostError(
+        f"no rank is left to send. Last of all, {error}", evidence.membership.others
+    )
+
+
+def _broken_link(evidence: Evidence, stall: Stall, breaks: Breaks) -> Error | None:
+    for (peer, lane), (since, _) in breaks.items():
+        is_its_lane = (lane == MESSAGE_LANE) == stall.run.is_message
+        is_its_peer = (
+            peer in stall.waits_for if stall.waits_for else peer not in evidence.peers.left
+        )
+        broken_s = time.monotonic() - max(since, stall.since)
+        if is_its_lane and is_its_peer and broken_s > _BROKEN_GRACE_S:
+            link = evidence.links.open[peer, lane]
+            cause = repr(link.native.error) if link.native.error else "closed at the other end"
+            return TransportError(
+                f"rank {evidence.rank}'s link to rank {peer} ({evidence.membership.members[peer]}) "
+                f"by transport {link.transport!r} broke in {describe(stall.run)}: {cause}. "
+                "Check the network between them, or try another transport",
+                [peer],
+            )
+    return None
+
+
+def _is_closing(stall: Stall, report: Report) -> bool:
+    return report.is_closing and stall.age_s > _CLOSING_GRACE_S
+
+
+def _has_said_all(evidence: Evidence, rank: int, breaks: Breaks) -> bool:
+    """Whether all the messages of a rank that has left have been read."""
+    broken = breaks.get((rank, MESSAGE_LANE))
+    return broken.is_exhausted if broken else evidence.links.is_gone(rank, MESSAGE_LANE)
+
+
+def _departure(evidence: Evidence, stall: Stall, rank: int, report: Report) -> RankLostError:
+    return evidence.peers.departure(rank, f"waited in {describe(stall.run)}", report)

@@ -1,0 +1,283 @@
+"""Opens a communicator's links when they are first needed, without the peer's caller.
+
+Each end opens its own, on a connection of the process. A word to the peer is needed only if it must
+dial that connection, or for sends, whose receiver may not know whom to expect.
+"""
+
+import errno
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from ccl.comm.control.peers import Peers
+from ccl.comm.lifecycle import Lifecycle
+from ccl.comm.plane.connections import Lease, Route, Shared
+from ccl.comm.plane.meetings import Meetings, explain
+from ccl.comm.table import Membership
+from ccl.engine._engine import MESSAGE_LANE, Engine
+from ccl.errors import TransportError, UsageError, WaitTimeoutError, name_ranks
+from ccl.log import logger
+from ccl.threads import News, RLock
+from ccl.transports._links import NativeConnection, NativeLink
+from ccl.transports.registry import AUTOMATIC
+
+Key = tuple[int, int]  # A peer, and a lane: one for each channel, and one for sends and receives.
+
+_EXPLANATION_S = 0.5  # How long a failed dial waits to hear that the peer itself is gone.
+_KNOCK_S = 1.0
+
+
+class OpenLink(NamedTuple):
+    native: NativeLink
+    transport: str
+    connection: NativeConnection | None = None
+
+
+class Links:
+    """The links of one rank."""
+
+    suspicion = ""
+    """A sentence for a timeout's error."""
+
+    _is_closed = False
+    _started_peers: Peers | None = None
+
+    def __init__(
+        self,
+        membership: Membership,
+        life: Lifecycle,
+        engine: Engine,
+        lease: Lease,
+        wake: Callable[[], Peers],
+    ) -> None:
+        """`wake` gives the control plane, and starts that if it is dormant."""
+        self.open: dict[Key, OpenLink] = {}
+        self._membership, self._rank = membership, membership.rank
+        self._life, self._engine = life, engine
+        self._wake: Callable[[], Peers] | None = wake
+        self._connections, self._epoch = lease.connections, lease.epoch
+        self._meetings: Meetings = lease.connections.meetings
+        self._wanted: dict[Key, Route | None] = {}  # Each with the connection that it waits for.
+        self._asked_for_room: set[int] = set()  # Once each, so that a stopped one gets no backlog.
+        self._lock, self._opened = RLock(), News()
+
+    @property
+    def _peers(self) -> Peers:
+        if not (peers := self._started_peers or (self._wake and self._wake())):
+            raise UsageError(f"{self._life.label} is closed; make a new one")
+        return peers
+
+    def listen(self, peers: Peers) -> None:
+        """Before the control plane starts."""
+        peers.on("link", self._on_link)
+        peers.on("knock", self._on_knock)
+        peers.on("make room", self._on_make_room)
+        peers.on("made room", self._on_made_room)
+
+    def watch_peers(self, peers: Peers) -> None:
+        """After it has started."""
+        self._started_peers = peers  # First: `request` opens its link first, and then looks here.
+        for peer, _ in list(self.open):
+            peers.watch(peer)
+
+    def request(self, peer: int, lane: int) -> None:
+        """Begin to open the link, unless that has been done. Does not block."""
+        if (peer, lane) in self.open:
+            return
+        if lane == MESSAGE_LANE and peer != self._rank:
+            if self._never_opened(peer):
+                return
+            self._peers.send(peer, "link", lane=lane)
+        self._open((peer, lane))
+        if self._started_peers:
+            self._started_peers.watch(peer)
+
+    def wait_open(self, peers: set[int], timeout_s: float) -> None:
+        """Open the first channel to each of these ranks."""
+
+        def missing() -> list[int]:
+            self._life.abort.check()
+            ranks = [peer for peer in peers if (peer, 0) not in self.open]
+            if left := [peer for peer in ranks if self.is_gone(peer, 0)]:
+                raise self._peers.departure(left[0], "was opening a link to it")
+            return ranks
+
+        for peer in peers:
+            self.request(peer, 0)
+        if not self._opened.wait_until(lambda: not missing(), timeout_s) and (late := missing()):
+            raise WaitTimeoutError(
+                f"rank {self._rank} waited {timeout_s:g} s for a link to "
+                f"{name_ranks(late)}; look for a stopped process or a firewall, or raise "
+                f"the timeout. {self.suspicion}".removesuffix(". "),
+                late,
+            )
+
+    def is_gone(self, peer: int, lane: int) -> bool:
+        """Whether the peer has left, and nothing will ever come on this link."""
+        if lane == MESSAGE_LANE and self._never_opened(peer):
+            return True
+        # In this order: a meeting opens its link before it ends.
+        key = peer, lane
+        return peer in self._peers.left and not self._is_meeting(key) and key not in self.open
+
+    def ask_for_room(self, blocked: Iterable[Key]) -> None:
+        """A socket may be full of what other communicators sent, while no thread there reads it."""
+        for key in blocked:
+            link, peer = self.open.get(key), key[0]
+            is_full = link and link.connection and link.connection.is_full
+            if is_full and peer not in self._asked_for_room:
+                self._asked_for_room.add(peer)
+                self._peers.send(peer, "make room")
+
+    def message_peers(self) -> list[int]:
+        """The ranks to which the link for sends and receives is open."""
+        return [peer for peer, lane in list(self.open) if lane == MESSAGE_LANE]
+
+    def close(self, linger_s: float) -> None:
+        """After the engine has closed. Twice is as once."""
+        with self._lock:
+            self._is_closed = True
+            self._connections.listeners.pop(self._on_connection, None)
+            for link in self.open.values() if linger_s else ():
+                link.native.linger()
+            self.open.clear()
+            self._wake = None  # It holds the core.
+
+    def _is_meeting(self, key: Key) -> bool:
+        return self._wanted.get(key) in self._meetings
+
+    def _on_make_room(self, peer: int, *_: object) -> None:
+        self._connections.clean_up()
+        self._peers.send(peer, "made room")
+
+    def _on_made_room(self, peer: int, *_: object) -> None:
+        self._asked_for_room.discard(peer)
+
+    def _never_opened(self, peer: int) -> bool:
+        """Whether it has left, and says that it did not open its link for messages."""
+        report = self._peers.left.get(peer)
+        return bool(report and not report.is_presumed and self._rank not in report.message_peers)
+
+    # ---- Opening ----
+
+    def _on_link(self, peer: int, message: dict[str, Any], _: list[int]) -> None:
+        self._peers.watch(peer)
+        self._open((peer, message["lane"]))
+
+    def _open(self, key: Key) -> None:
+        with self._lock:
+            if key in self.open or self._is_closed:
+                return
+            try:
+                if key[0] == self._rank:
+                    self._open_on(self._connections.loopback(), key)
+                else:
+                    self._open_to_peer(key)
+            except OSError as error:
+                remedy = "; close some communicators" if error.errno == errno.ENOSPC else ""
+                self._fail(key[0], f"({explain(error)}){remedy}")
+
+    def _open_to_peer(self, key: Key) -> None:
+        route, shared = self._find(key)
+        if not shared:  # Then listen, and look again for one that came in between.
+            self._connections.listeners[self._on_connection] = None
+            route, shared = self._find(key)
+        if shared:
+            self._open_on(shared, key)
+        elif key not in self._wanted or self._wanted[key] != route:
+            self._ask_for(key, route)
+
+    def _find(self, key: Key) -> tuple[Route, Shared | None]:
+        """Over shared memory one connection serves all lanes, and over TCP each has its own."""
+        (peer, lane), membership = key, self._membership
+        ours, theirs = membership.members[self._rank], membership.members[peer]
+        dials = (ours.connections_id, membership.addresses[self._rank]) < (
+            theirs.connections_id,
+            membership.addresses[peer],
+        )
+        names = self._transports_for(peer)
+        route = Route(theirs.connections_id, ours.contact.ip, theirs.contact.ip, dials, names, 0)
+        if "shm" in names:
+            shared = self._connections.find(route, self._epoch)
+            if not shared or shared.transport == "shm":
+                return route, shared
+        route = route._replace(lane=lane) if lane else route
+        return route, self._connections.find(route, self._epoch)
+
+    def _transports_for(self, peer: int) -> tuple[str, ...]:
+        ours, theirs = self._membership.members[self._rank], self._membership.members[peer]
+        names = (name,) if (name := self._life.config.transport) else AUTOMATIC
+        if ours.host_id == theirs.host_id and theirs.contact.is_local:
+            return names
+        return tuple(name for name in names if not self._meetings.transports[name].same_host_only)
+
+    def _ask_for(self, key: Key, route: Route) -> None:
+        (peer, lane), mailbox = key, self._peers.mailbox
+        if not route.transports:
+            self._fail(peer, "")
+        elif route.dials:
+            member, ranks = self._membership.members[peer], (self._rank, peer)
+            mailbox.call_later(0, lambda: self._connections.dial(route, member, ranks))
+            self._knock_later(key)
+        else:
+            self._peers.send(peer, "link", lane=lane)
+        self._wanted[key] = route
+
+    def _open_on(self, shared: Shared, key: Key) -> None:
+        (peer, lane), membership = key, self._membership
+        ends = membership.addresses[self._rank], membership.addresses[peer]
+        native = shared.connection.native.open_link(membership.context, *ends, lane)
+        self._keep(key, OpenLink(native, shared.transport, shared.connection.native))
+
+    def _keep(self, key: Key, link: OpenLink) -> None:
+        self.open[key] = link
+        self._engine.attach(*key, link.native.capsule)
+        self._wanted.pop(key, None)
+        self._opened.announce()
+        logger.info("rank %d -> rank %d, lane %d, via %s", self._rank, *key, link.transport)
+
+    def _on_connection(self, route: Route, fault: str | None) -> None:
+        with self._lock:
+            for key in [key for key, wanted in self._wanted.items() if wanted == route]:
+                if fault is None:
+                    self._open(key)
+                else:
+                    self._on_dial_failed(key, fault)
+            if not self._wanted:
+                self._connections.listeners.pop(self._on_connection, None)
+
+    # ---- Failing ----
+
+    def _on_dial_failed(self, key: Key, fault: str) -> None:
+        """If the peer has left, whoever needs this link will say so. If it died, that is why."""
+
+        def decide() -> None:
+            if key[0] not in self._peers.left:
+                self._fail(key[0], fault)
+
+        self._wanted.pop(key, None)
+        self._peers.mailbox.call_later(_EXPLANATION_S, decide)
+
+    def _fail(self, peer: int, fault: str) -> None:
+        fault = fault or (
+            f"by transport {self._life.config.transport!r}, which works within a host only; "
+            "leave the transport automatic"
+        )
+        whom = f"rank {peer} ({self._membership.members[peer]})"
+        if not self._is_closed:
+            text = f"rank {self._rank} cannot open a link to {whom} {fault}"
+            self._life.abort.set(TransportError(text, [peer]))
+
+    def _knock_later(self, key: Key) -> None:
+        """A rank with no descriptors left never sees the dial, so tell it another way."""
+
+        def knock() -> None:
+            if key in self._wanted and not self._is_closed:
+                self._peers.send(key[0], "knock")
+                self._knock_later(key)
+
+        self._peers.mailbox.call_later(_KNOCK_S, knock)
+
+    def _on_knock(self, peer: int, *_: object) -> None:
+        if (trouble := self._peers.mailbox.trouble_accepting) and not self._is_closed:
+            text = f"rank {self._rank} cannot accept a link from rank {peer}: {trouble}"
+            self._life.abort.set(TransportError(text, [self._rank]))

@@ -1,0 +1,83 @@
+"""Maps the segments that peers lend, and shows ours to them.
+
+A link asks for a segment when it first meets it. If it cannot be had, the link asks the owner for
+copies instead, so a failure here costs speed and nothing else.
+"""
+
+import contextlib
+import os
+from typing import Any
+
+from ccl._os import Mapping
+from ccl.comm.control.peers import Peers
+from ccl.comm.lifecycle import Lifecycle
+from ccl.comm.plane.links import Links
+from ccl.engine import _engine as native
+from ccl.engine._engine import Engine, Run
+from ccl.errors import TransportError
+from ccl.segment import find_segment
+
+
+class Loans:
+    """Both sides of lending, for one rank. Only `borrow` runs outside the control thread."""
+
+    def __init__(self, life: Lifecycle, peers: Peers, engine: Engine, links: Links) -> None:
+        self._life, self._peers, self._engine, self._links = life, peers, engine, links
+        self._borrowed: dict[tuple[int, int], Mapping] = {}
+        self._blanked: list[tuple[Mapping, list[Run]]] = []
+        self._borrowers: dict[int, set[int]] = {}
+        peers.on("borrow", self._on_borrow)
+        peers.on("segment", self._on_segment)
+        peers.on("freed", self._on_freed)
+
+    def borrow(self, peer: int, lane: int, segment_id: int) -> None:
+        if (peer, segment_id) in self._borrowed:
+            self._provide(peer, lane, segment_id)
+        else:
+            self._peers.send(peer, "borrow", lane=lane, segment=segment_id)
+
+    def close(self) -> None:
+        """After the engine and the mailbox have closed."""
+        self._borrowed.clear()
+        self._blanked.clear()
+
+    def _on_borrow(self, peer: int, message: dict[str, Any], _: list[int]) -> None:
+        segment_id, peers = message["segment"], self._peers
+        if segment := find_segment(segment_id):
+            if segment_id not in self._borrowers:
+                segment.on_free(self._tell_borrowers)
+            self._borrowers.setdefault(segment_id, set()).add(peer)
+            with contextlib.suppress(TransportError):
+                peers.send(peer, "segment", [segment.fd], lane=message["lane"], segment=segment_id)
+                return
+        peers.send(peer, "segment", lane=message["lane"], segment=segment_id)
+
+    def _tell_borrowers(self, segment_id: int) -> None:
+        if self._life.pid == os.getpid():
+            for peer in self._borrowers.pop(segment_id):
+                self._peers.send(peer, "freed", segment=segment_id)
+
+    def _on_segment(self, peer: int, message: dict[str, Any], fds: list[int]) -> None:
+        if fds and (peer, message["segment"]) not in self._borrowed:
+            with contextlib.suppress(OSError):
+                self._borrowed[peer, message["segment"]] = Mapping(fds[0], writable=False)
+        self._provide(peer, message["lane"], message["segment"])
+
+    def _provide(self, peer: int, lane: int, segment_id: int) -> None:
+        mapping = self._borrowed.get((peer, segment_id))
+        if link := self._links.open.get((peer, lane)):
+            link.native.provide_segment(*((mapping.address, mapping.nbytes) if mapping else (0, 0)))
+            self._engine.nudge()
+
+    def _on_freed(self, peer: int, message: dict[str, Any], _: list[int]) -> None:
+        # An owner that has failed may free what a run of ours is still reading. So the memory goes
+        # back at once, but its addresses stay readable until the runs of this moment are over.
+        if mapping := self._borrowed.pop((peer, message["segment"]), None):
+            with contextlib.suppress(OSError):
+                mapping.blank()
+            self._blanked.append((mapping, self._engine.pending_runs()))
+        self._blanked = [
+            (mapping, runs)
+            for mapping, runs in self._blanked
+            if any(run.state == native.RUN_PENDING for run in runs)
+        ]

@@ -1,0 +1,1 @@
+"""The recording of calls that `CCL_TRACE` asks for. Nothing here is imported without it."""

@@ -1,0 +1,406 @@
+/* The protocol of sends and receives, on links of their own.
+ *
+ * A small message goes at once (EAGER) while the sender has credit, and waits at the receiver if
+ * it is early. Any other is first an OFFER; the matching receive answers with a GRANT, and only
+ * then does its DATA follow. So the receiver can always empty the link, which is why one tag never
+ * blocks another, and what it holds for a peer is bounded by that peer's credit. */
+#include "match.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+typedef enum {
+    EAGER = 1, /* word: the tag. */
+    OFFER,     /* word: the tag; payload: the length and a ticket. */
+    GRANT,     /* word: the ticket. */
+    DATA,      /* The next part of the oldest send that was granted. */
+    CREDIT,    /* word: how many bytes of credit come back. */
+} MessageKind;
+
+enum {
+    EAGER_BYTES = 64 << 10,
+    CREDIT_BYTES = 512 << 10,
+    CREDIT_PER_MESSAGE_BYTES = 128,
+    DATA_BYTES = 1 << 20,
+    PACKED_BYTES = 128 << 10,
+    MOST_MESSAGES_PER_PASS = 256,
+    PASSES_PER_FULL_PASS = 16,
+};
+
+/* Only a long transfer counts, for all calls with that peer: they may be waiting for the link.
+ * Short messages hold up nothing, and a heartbeat must not keep a stalled call from timing out. */
+static void count_progress(Engine *engine, Port *port) {
+    engine->n_message_moves++;
+    port->exchange.n_moves++;
+}
+
+static void finish(Engine *engine, Run *run, RunState state) {
+    engine->n_messages--;
+    if (run->port)
+        run->port->exchange.n_runs--;
+    retire(run, state);
+}
+
+/* ---- Receives ---- */
+
+/* Tie a receive to a message. If they do not fit, Python fails the communicator. */
+static bool accept(Engine *engine, Run *receive, Port *port, uint64_t signature, size_t nbytes) {
+    port->exchange.n_runs += !receive->port;
+    receive->port = port;
+    /* Relaxed: before the run is retired, it is only shown to people. */
+    atomic_store_explicit(&receive->sender, port->peer, memory_order_relaxed);
+    bool fits = receive->fit == FIT_EXACTLY  ? nbytes == receive->nbytes
+                : receive->fit == FIT_PARTLY ? nbytes <= receive->nbytes
+                                             : true;
+    if (signature != receive->signature || !fits) {
+        raise_event(engine, EVENT_MISMATCH, port, receive, mix(signature, nbytes));
+        return false;
+    }
+    receive->nbytes = nbytes;
+    if (receive->fit != FIT_ANY_LENGTH ||
+        (receive->buffers[REGION_TARGET].data = receive->owned[REGION_TARGET] =
+             allocate_bytes(nbytes)))
+        return true;
+    raise_event(engine, EVENT_NO_MEMORY, port, receive, nbytes);
+    return false;
+}
+
+static void store(Run *receive, const char *bytes, size_t nbytes) {
+    const Buffer *target = &receive->buffers[REGION_TARGET];
+    layout_unpack(target->layout, target->data, receive->done_bytes, bytes, nbytes);
+    receive->done_bytes += nbytes;
+}
+
+static void finish_eager(Engine *engine, Run *receive) {
+    receive->port->exchange.owed_bytes += receive->nbytes + CREDIT_PER_MESSAGE_BYTES;
+    finish(engine, receive, RUN_DONE);
+}
+
+static void deliver(Engine *engine, Arrival *arrival, Run *receive) {
+    const Header *header = &arrival->header;
+    uint64_t offer[2] = {header->nbytes};
+    if (header->kind == OFFER)
+        memcpy(offer, arrival->payload, sizeof offer);
+    if (accept(engine, receive, arrival->port, header->signature, offer[0])) {
+        if (header->kind == OFFER) {
+            receive->ticket = offer[1];
+            queue_push(&receive->port->exchange.to_grant, receive);
+            engine->n_streaming++;
+            count_progress(engine, arrival->port);
+        } else {
+            store(receive, arrival->payload, header->nbytes);
+            finish_eager(engine, receive);
+        }
+    }
+    free(arrival);
+}
+
+static void post_receive(Engine *engine, Run *run) {
+    Arrival *arrival = take_arrival(&engine->matcher, run);
+    if (run->trial) /* All methods agree on whether to bypass the cache. */
+        run->method = run->trial->methods[0];
+    /* Relaxed: such a cancel came before the run was handed over. */
+    if (atomic_load_explicit(&run->claim, memory_order_relaxed) == CANCELLED_BEFORE_SUBMISSION)
+        finish(engine, run, RUN_CANCELLED);
+    else if (arrival)
+        deliver(engine, arrival, run);
+    else if (!keep_receive(&engine->matcher, run))
+        raise_event(engine, EVENT_NO_MEMORY, NULL, run, sizeof(Bucket));
+}
+
+OFF_PATH void post_message(Engine *engine, Run *run) {
+    engine->n_messages++;
+    if (run->port)
+        run->port->exchange.n_runs++;
+    if (run->kind == RUN_RECEIVE)
+        post_receive(engine, run);
+    else if (run->copies_source && !copy_source(run, run->nbytes))
+        raise_event(engine, EVENT_NO_MEMORY, NULL, run, run->nbytes);
+    else
+        queue_push(&run->port->exchange.to_offer, run);
+}
+
+OFF_PATH void withdraw_receive(Engine *engine, Run *run) {
+    forget_receive(&engine->matcher, run);
+    finish(engine, run, RUN_CANCELLED);
+}
+
+/* ---- Reading ---- */
+
+static bool take_grant(Engine *engine, Port *port, uint64_t ticket) {
+    IndexKey key = {port->peer, ticket};
+    Node *node = index_first(&engine->offered, key);
+    if (!node)
+        return false;
+    index_remove(&engine->offered, key, node);
+    queue_push(&port->exchange.to_stream, CONTAINER_OF(node, Run, node));
+    engine->n_streaming++;
+    count_progress(engine, port);
+    return true;
+}
+
+/* Act on a header, or decide where its payload goes. False if it breaks the protocol. */
+static bool route(Engine *engine, Port *port, const Header *header) {
+    Exchange *exchange = &port->exchange;
+    Run *run;
+    switch (header->kind) {
+    case CREDIT:
+        exchange->borrowed_bytes -= min_size(header->word, exchange->borrowed_bytes);
+        return !header->nbytes;
+    case GRANT:
+        return !header->nbytes && take_grant(engine, port, header->word);
+    case DATA:
+        run = exchange->receiver = exchange->granted.head;
+        return run && header->nbytes <= run->nbytes - run->done_bytes;
+    case EAGER:
+        if (header->nbytes > EAGER_BYTES)
+            return false;
+        if ((run = exchange->receiver = take_receive(&engine->matcher, port->peer, header->word))) {
+            accept(engine, run, port, header->signature, header->nbytes);
+            return true;
+        }
+        break;
+    case OFFER:
+        if (header->nbytes != sizeof exchange->offer)
+            return false;
+        break;
+    default:
+        return false;
+    }
+    if ((exchange->arrival = malloc(sizeof(Arrival) + header->nbytes)))
+        *exchange->arrival = (Arrival){.port = port, .header = *header};
+    else
+        raise_event(engine, EVENT_NO_MEMORY, port, NULL, header->nbytes);
+    return true;
+}
+
+static LinkStatus read_some(Link *link, Exchange *exchange) {
+    Run *run = exchange->receiver;
+    size_t nbytes = 0;
+    if (!link->unread_bytes)
+        return link->ops->consume(link, 0);
+    if (!run) {
+        size_t done_bytes = link->header.nbytes - link->unread_bytes;
+        return link->ops->read(link, exchange->arrival->payload + done_bytes, &nbytes);
+    }
+    if (!run->buffers[REGION_TARGET].layout) {
+        char *target = run->buffers[REGION_TARGET].data + run->done_bytes;
+        link->bypasses_cache = run->method & BYPASS_CACHE;
+        LinkStatus status = link->ops->read(link, target, &nbytes);
+        run->done_bytes += nbytes;
+        return status;
+    }
+    const char *bytes;
+    LinkStatus status = link->ops->view(link, &bytes, &nbytes);
+    if (status != LINK_DONE)
+        return status;
+    store(run, bytes, nbytes);
+    return link->ops->consume(link, nbytes);
+}
+
+static void finish_reading(Engine *engine, Port *port, MessageKind kind) {
+    Exchange *exchange = &port->exchange;
+    Run *run = exchange->receiver;
+    Arrival *arrival = exchange->arrival;
+    exchange->receiver = NULL;
+    exchange->arrival = NULL;
+    exchange->n_arrived += kind == EAGER || kind == OFFER;
+    if (arrival && (run = take_receive(&engine->matcher, port->peer, arrival->header.word))) {
+        deliver(engine, arrival, run);
+    } else if (arrival && !keep_arrival(&engine->matcher, arrival)) {
+        raise_event(engine, EVENT_NO_MEMORY, port, NULL, sizeof(Bucket));
+        free(arrival);
+    } else if (run && kind == EAGER) {
+        finish_eager(engine, run);
+    } else if (run && run->done_bytes == run->nbytes) {
+        engine->n_streaming--;
+        finish(engine, queue_pop(&exchange->granted), RUN_DONE);
+    }
+}
+
+/* True if a whole message was read. */
+static bool read_message(Engine *engine, Port *port) {
+    Link *link = port_link(engine, port, WANT_READ);
+    if (!link)
+        return false;
+    if (!link->receiving) {
+        if (!port_did(engine, port, WANT_READ, link->ops->peek(link)))
+            return false;
+        if (!route(engine, port, &link->header))
+            return port_did(engine, port, WANT_READ, link_break(link, EPROTO));
+        if (engine->event.kind)
+            return false;
+    }
+    do {
+        if (!port_did(engine, port, WANT_READ, read_some(link, &port->exchange)))
+            return false;
+        engine->n_moves++;
+        port->dirty = true;
+        if (port->exchange.receiver && (link->receiving || link->header.kind == DATA))
+            count_progress(engine, port);
+    } while (link->receiving);
+    finish_reading(engine, port, link->header.kind);
+    return true;
+}
+
+static bool is_listened_to(const Engine *engine, const Port *port) {
+    return port->exchange.n_runs || engine->matcher.n_from_any;
+}
+
+/* With `unasked`, also take in what nobody waits for, so that the peer has room to write. */
+static void read_messages(Engine *engine, Port *port, bool unasked) {
+    Link *link = link_of(port); /* Only a sender asks for a link. */
+    for (int n_read = 0; link && n_read < MOST_MESSAGES_PER_PASS; n_read++)
+        if (!(unasked || is_listened_to(engine, port)) || !read_message(engine, port) ||
+            link->header.kind == DATA) /* After this, the others and the driver get a turn. */
+            return;
+}
+
+/* ---- Writing ---- */
+
+static bool is_eager_size(const Run *send) {
+    return send->nbytes <= EAGER_BYTES;
+}
+
+static bool has_credit(const Exchange *exchange, const Run *send) {
+    return exchange->borrowed_bytes + send->nbytes + CREDIT_PER_MESSAGE_BYTES <= CREDIT_BYTES;
+}
+
+/* The next `header.nbytes` of a send, as a message. */
+static bool compose_payload(Engine *engine, Port *port, Run *run, Header header) {
+    Exchange *exchange = &port->exchange;
+    const Buffer *source = &run->buffers[REGION_SOURCE];
+    if (run->trial)
+        run->method = trial_begin_tile(run->trial);
+    if (!source->layout) {
+        exchange->outgoing =
+            message_from(run, REGION_SOURCE, source->data + run->done_bytes, header);
+    } else if (exchange->packed || (exchange->packed = malloc(PACKED_BYTES))) {
+        header.nbytes = min_size(header.nbytes, PACKED_BYTES);
+        layout_pack(source->layout, source->data, run->done_bytes, exchange->packed, header.nbytes);
+        exchange->outgoing = message_from(run, REGION_SCRATCH, exchange->packed, header);
+    } else {
+        raise_event(engine, EVENT_NO_MEMORY, port, run, PACKED_BYTES);
+        return false;
+    }
+    if (header.kind == EAGER && exchange->outgoing.way >= WAY_PULLED)
+        exchange->outgoing.way = WAY_STAGED; /* A loan would wait for the receiver. */
+    return true;
+}
+
+static bool compose_offer(Engine *engine, Port *port, Run *run) {
+    Exchange *exchange = &port->exchange;
+    exchange->offer[0] = run->nbytes;
+    exchange->offer[1] = ++exchange->n_offers;
+    if (!index_push(&engine->offered, (IndexKey){port->peer, exchange->n_offers}, &run->node)) {
+        raise_event(engine, EVENT_NO_MEMORY, port, run, sizeof(Bucket));
+        return false;
+    }
+    Header header = {run->signature, run->tag, sizeof exchange->offer, OFFER};
+    exchange->outgoing = (Message){.header = header, .payload = (char *)exchange->offer};
+    queue_pop(&exchange->to_offer);
+    return true;
+}
+
+static bool compose(Engine *engine, Port *port) {
+    Exchange *exchange = &port->exchange;
+    Run *run;
+    if ((run = exchange->to_grant.head)) {
+        exchange->outgoing = (Message){.header = {.kind = GRANT, .word = run->ticket}};
+        queue_push(&exchange->granted, queue_pop(&exchange->to_grant));
+    } else if (exchange->owed_bytes >= CREDIT_BYTES / 2) {
+        exchange->outgoing = (Message){.header = {.kind = CREDIT, .word = exchange->owed_bytes}};
+        exchange->owed_bytes = 0;
+    } else if ((run = exchange->to_offer.head)) {
+        if (is_eager_size(run) && !has_credit(exchange, run))
+            read_messages(engine, port, false); /* Some may have come back. */
+        if (!is_eager_size(run) || !has_credit(exchange, run))
+            return compose_offer(engine, port, run);
+        exchange->borrowed_bytes += run->nbytes + CREDIT_PER_MESSAGE_BYTES;
+        return compose_payload(engine, port, run,
+                               (Header){run->signature, run->tag, run->nbytes, EAGER});
+    } else if ((run = exchange->to_stream.head)) {
+        size_t nbytes = min_size(run->nbytes - run->done_bytes, DATA_BYTES);
+        return compose_payload(engine, port, run, (Header){.kind = DATA, .nbytes = nbytes});
+    } else {
+        return false;
+    }
+    return true;
+}
+
+static void finish_writing(Engine *engine, Exchange *exchange) {
+    const Header *header = &exchange->outgoing.header;
+    if (header->kind != EAGER && header->kind != DATA)
+        return;
+    RunQueue *queue = header->kind == EAGER ? &exchange->to_offer : &exchange->to_stream;
+    if (queue->head->trial)
+        trial_end_tile(queue->head->trial, header->nbytes);
+    if ((queue->head->done_bytes += header->nbytes) < queue->head->nbytes)
+        return;
+    engine->n_streaming -= header->kind == DATA;
+    queue_push(&exchange->unflushed, queue_pop(queue));
+}
+
+/* True if a whole message was written. */
+static bool write_message(Engine *engine, Port *port) {
+    Exchange *exchange = &port->exchange;
+    if (!exchange->writing && !(exchange->writing = compose(engine, port)))
+        return false;
+    Link *link = port_link(engine, port, WANT_WRITE);
+    if (!link)
+        return false;
+    Message *message = &exchange->outgoing, before = *message;
+    bool done = port_did(engine, port, WANT_WRITE, link->ops->send(link, message));
+    if (done || message->begun != before.begun || message->sent_bytes != before.sent_bytes) {
+        engine->n_moves++;
+        port->dirty = true;
+        if (!done || message->header.kind == DATA)
+            count_progress(engine, port);
+    }
+    if (done) {
+        exchange->writing = false;
+        finish_writing(engine, exchange);
+    }
+    return done;
+}
+
+void write_messages(Engine *engine, Port *port) {
+    Exchange *exchange = &port->exchange;
+    for (int n_written = 0; n_written < MOST_MESSAGES_PER_PASS; n_written++)
+        if (!write_message(engine, port) || exchange->outgoing.header.kind == DATA)
+            break;
+    Link *link = port->dirty ? port_link(engine, port, WANT_WRITE) : NULL;
+    if (!link)
+        return;
+    LinkStatus status = link->ops->flush(link);
+    if (status != LINK_DONE || !exchange->writing)
+        port_did(engine, port, WANT_WRITE, status);
+    port->dirty = status != LINK_DONE;
+    while (!port->dirty && exchange->unflushed.head)
+        finish(engine, queue_pop(&exchange->unflushed), RUN_DONE);
+}
+
+HOT_PATH OFF_PATH void advance_messages(Engine *engine, bool thorough) {
+    /* Over TCP each look at a link is a system call, so most passes spare the idle ones. */
+    bool is_full = thorough || ++engine->n_message_passes % PASSES_PER_FULL_PASS == 0;
+    Port *first = first_port(engine, MESSAGE_PORTS);
+    for (Port *port = first; port; port = port->next) /* All peers get ours before we wait. */
+        if (is_full || port->exchange.n_runs)
+            write_messages(engine, port);
+    for (Port *port = first; port; port = port->next) {
+        read_messages(engine, port, thorough || (is_full && engine->n_messages));
+        if (port->dirty)
+            write_messages(engine, port);
+    }
+}
+
+void free_messages(Engine *engine) {
+    free_matcher(&engine->matcher);
+    index_clear(&engine->offered);
+    for (Port *port = first_port(engine, MESSAGE_PORTS); port; port = port->next) {
+        free(port->exchange.arrival);
+        free(port->exchange.packed);
+        port->exchange = (Exchange){0};
+    }
+}

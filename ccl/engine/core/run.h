@@ -1,0 +1,140 @@
+/* A run: one call with its buffers and lengths. The caller fills it in; from when it is submitted
+ * until it is retired, all but its atomics are the driver's. */
+#ifndef CCL_RUN_H
+#define CCL_RUN_H
+
+#include <stdatomic.h>
+
+#include "index.h"
+#include "layout.h"
+#include "link.h"
+#include "program.h"
+
+typedef struct Run Run;
+
+/* How a buffer falls into chunks, in the kernel's elements. */
+typedef struct {
+    size_t n_elems;
+    size_t chunk_elems;   /* Of the longest. */
+    const size_t *starts; /* Of each, and the end. NULL if all but the last are the longest. */
+} Cut;
+
+/* A rank that lacks a buffer still has its cut, since it may pass such chunks on. */
+typedef struct {
+    char *data;
+    const Layout *layout; /* NULL if it can be used where it lies. */
+    Cut cut;
+    uint64_t segment_id; /* 0 if it lies in none. */
+    const char *segment_start;
+} Buffer;
+
+typedef enum {
+    INTO_NOTHING,
+    INTO_WHOLE_TARGET,
+    INTO_START_OF_TARGET, /* Whole rows of it. */
+    INTO_NEW_BYTES,
+    INTO_NEW_ARRAY, /* Which takes the GIL. */
+} Destination;
+
+/* The second phase of a collective whose lengths must travel first.
+ *
+ * The first phase brings *records*: each is a count of rows, and for objects the first bytes too.
+ * A payload that fits in its record needs no more, and if all do, there is no second phase. */
+typedef struct {
+    bool is_due; /* The first phase is over. */
+    bool has_begun;
+    ChoiceKey key;
+    Buffer buffers[2];
+    bool copies_source;
+    Destination destination;
+    size_t room_bytes, target_row_bytes; /* Of a target that was given. */
+    size_t n_records, record_bytes, row_bytes, own_record;
+    size_t *starts;
+    char *records;
+} Payload;
+
+static inline uint64_t *count_in(const Payload *payload, size_t record) {
+    return (uint64_t *)(payload->records + record * payload->record_bytes);
+}
+
+static inline size_t inline_bytes(const Payload *payload) {
+    return payload->record_bytes - sizeof(uint64_t);
+}
+
+typedef enum { RUN_VOID, RUN_COLLECTIVE, RUN_SEND, RUN_RECEIVE } RunKind;
+typedef enum { RUN_PENDING, RUN_DONE, RUN_CANCELLED, RUN_FAILED } RunState;
+typedef enum { FIT_EXACTLY, FIT_PARTLY, FIT_ANY_LENGTH } Fit;
+typedef enum { UNCLAIMED, MATCHED, CANCELLED_BEFORE_SUBMISSION, CANCELLED } Claim;
+
+enum { ANY_PEER = -1 };
+
+struct Run {
+    Engine *engine;
+    Run *next;
+    RunKind kind;
+    atomic_int state;
+    atomic_bool is_held; /* A stream has not reached this collective yet. */
+    bool copies_source;  /* It would be overwritten before it has been read. */
+    bool is_small;       /* One tile on one channel, in messages that links take whole. */
+    int method;
+    uint64_t signature; /* Of a collective and all before it; of a message, its dtype. */
+    Buffer buffers[2];
+    Trial *trial;
+    char *owned[2]; /* A copy of the source, and a target of a length that nobody knew. */
+    union {
+        struct { /* Of a collective. */
+            const Choice *choice;
+            const Kernel *kernel;
+            const char *factor;
+            size_t tile_elems, longest_elems, slot_bytes;
+            size_t n_done_steps; /* Of the first tile, before the sweeps began. */
+            Payload *payload;
+        };
+        struct {               /* Of a send or a receive. */
+            Port *port;        /* NULL for a receive from any rank, until it is matched. */
+            atomic_int sender; /* Or ANY_PEER, likewise. */
+            atomic_int claim;  /* Decides between a match and a cancel. */
+            Fit fit;
+            uint64_t tag, ticket;
+            size_t nbytes, done_bytes;
+            Node node;
+            Run *next_cancelled;
+        };
+    };
+};
+
+static inline bool is_message(const Run *run) {
+    return run->kind >= RUN_SEND;
+}
+
+typedef struct {
+    Run *head, *tail;
+} RunQueue;
+
+static inline void queue_push(RunQueue *queue, Run *run) {
+    run->next = NULL;
+    *(queue->head ? &queue->tail->next : &queue->head) = run;
+    queue->tail = run;
+}
+
+static inline Run *queue_pop(RunQueue *queue) {
+    Run *run = queue->head;
+    queue->head = run->next;
+    return run;
+}
+
+/* bind.c */
+size_t even_chunk_elems(size_t n_elems, size_t n_chunks, size_t itemsize);
+Cut ragged_cut(size_t *lengths, size_t n_chunks); /* Turns `lengths` into the starts. */
+ChoiceKey key_with_layouts(ChoiceKey, const Buffer[2], bool copies_source);
+size_t wire_bytes(const Run *);
+void bind_choice(Run *, const Choice *);
+Trial *trial_for(const Run *, const Choice *);
+char *allocate_bytes(size_t nbytes);
+bool copy_source(Run *, size_t nbytes);
+
+static inline Cut even_cut(size_t chunk_elems, size_t n_chunks) {
+    return (Cut){chunk_elems * n_chunks, chunk_elems, NULL};
+}
+
+#endif
