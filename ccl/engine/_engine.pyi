@@ -54,6 +54,8 @@ SEND_OR_RECEIVE: int
 """In place of an index into `ccl.algorithms.collectives.COLLECTIVES`."""
 LIBRARY_FOLDERS: list[str]
 """A run's `site` is the nearest caller whose file is in none of these."""
+INSTALLED_FOLDERS: list[str]
+"""Nor is it in these, unless all the callers are."""
 CALLING_THREADS: set[int]
 """The ids of the threads that have made a call."""
 

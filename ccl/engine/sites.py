@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 
+from ccl.engine._engine import INSTALLED_FOLDERS as INSTALLED_FOLDERS
 from ccl.engine._engine import LIBRARY_FOLDERS as LIBRARY_FOLDERS
 from ccl.engine._engine import users_frame as users_frame
 

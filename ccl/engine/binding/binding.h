@@ -37,7 +37,8 @@ extern unsigned fork_generation;
 extern PyObject *hooks, *any_peer, *nobody, *premul_sum_class, *work_class;
 extern PyObject *calling_threads; /* The ids of all that have made a call. */
 extern PyObject *segment_spans;   /* ccl.segment.SPANS */
-extern PyObject *library_folders; /* Code in these is not the caller that errors should cite. */
+/* Errors never cite code in the first, and code in the second only if they find no other. */
+extern PyObject *library_folders, *installed_folders;
 
 extern PyTypeObject ChoiceType, DtypeType, EngineType, GroupType, KernelType, MethodType,
     OperationType, ProgramType, RunType, TrialType, WorkType;

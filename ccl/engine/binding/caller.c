@@ -27,36 +27,50 @@ static PyObject *running_code(int *instruction) {
 }
 #endif
 
-static bool is_users(PyObject *code) {
-    static PyObject *latest_file; /* That was found to be the user's. */
-    if (!code || !PyCode_Check(code))
-        return false;
-    PyObject *file = ((PyCodeObject *)code)->co_filename;
-    if (file == latest_file)
-        return true;
-    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(library_folders); i++)
-        if (PyUnicode_Tailmatch(file, PyList_GET_ITEM(library_folders, i), 0, PY_SSIZE_T_MAX, -1))
-            return false;
-    Py_XSETREF(latest_file, Py_NewRef(file));
-    return true;
+typedef enum { LIBRARY_CODE, INSTALLED_CODE, USERS_CODE } CodeKind;
+
+static bool lies_in(PyObject *file, PyObject *folders) {
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(folders); i++)
+        if (PyUnicode_Tailmatch(file, PyList_GET_ITEM(folders, i), 0, PY_SSIZE_T_MAX, -1))
+            return true;
+    return false;
 }
 
-/* The innermost frame of the user's, from this one outward; None if there is none. */
+static CodeKind kind_of_code(PyObject *code) {
+    static PyObject *latest_file; /* That was found to be the user's. */
+    if (!code || !PyCode_Check(code))
+        return LIBRARY_CODE;
+    PyObject *file = ((PyCodeObject *)code)->co_filename;
+    if (file == latest_file)
+        return USERS_CODE;
+    if (lies_in(file, library_folders))
+        return LIBRARY_CODE;
+    if (lies_in(file, installed_folders))
+        return INSTALLED_CODE;
+    Py_XSETREF(latest_file, Py_NewRef(file));
+    return USERS_CODE;
+}
+
+/* The innermost frame of the user's, from this one outward. If the program is itself installed,
+ * the innermost of installed code; else None. */
 OFF_PATH PyObject *users_frame(PyObject *Py_UNUSED(module), PyObject *start) {
     PyFrameObject *frame = PyFrame_Check(start) ? (PyFrameObject *)Py_NewRef(start) : NULL;
-    while (frame) {
+    PyObject *best = Py_NewRef(Py_None);
+    for (CodeKind best_kind = LIBRARY_CODE; frame;) {
         PyObject *code = (PyObject *)PyFrame_GetCode(frame);
-        bool is_found = is_users(code);
+        CodeKind kind = kind_of_code(code);
         Py_DECREF(code);
-        if (is_found)
-            return (PyObject *)frame;
-        Py_SETREF(frame, PyFrame_GetBack(frame));
+        if (kind > best_kind) {
+            best_kind = kind;
+            Py_SETREF(best, Py_NewRef(frame));
+        }
+        Py_SETREF(frame, kind == USERS_CODE ? NULL : PyFrame_GetBack(frame));
     }
-    Py_RETURN_NONE;
+    return best;
 }
 
 void note_caller(RunObject *run) {
-    if (is_users(run->code = running_code(&run->instruction)))
+    if (kind_of_code(run->code = running_code(&run->instruction)) == USERS_CODE)
         return;
     Py_CLEAR(run->code);
     PyObject *start = (PyObject *)PyEval_GetFrame(),

@@ -5,7 +5,7 @@
 _Thread_local ThreadState this_thread;
 unsigned fork_generation;
 PyObject *hooks, *any_peer, *nobody, *premul_sum_class, *work_class;
-PyObject *calling_threads, *segment_spans, *library_folders;
+PyObject *calling_threads, *segment_spans, *library_folders, *installed_folders;
 
 PyObject *take_exception(void) {
     PyObject *type, *error, *traceback;
@@ -192,6 +192,8 @@ static int fill_module(PyObject *module) {
     Py_XDECREF(segment);
     if (!segment_spans || PyArray_ImportNumPyAPI() < 0 || !(library_folders = PyList_New(0)) ||
         PyModule_AddObjectRef(module, "LIBRARY_FOLDERS", library_folders) < 0 ||
+        !(installed_folders = PyList_New(0)) ||
+        PyModule_AddObjectRef(module, "INSTALLED_FOLDERS", installed_folders) < 0 ||
         !(calling_threads = PySet_New(NULL)) ||
         PyModule_AddObjectRef(module, "CALLING_THREADS", calling_threads) < 0)
         return -1;
