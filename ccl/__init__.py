@@ -1,6 +1,6 @@
 """NCCL-style collective communication for Python, over shared memory and TCP.
 
-Names resolve on first use, so that PyTorch's autoload and `ccl --help` import almost nothing.
+Names resolve on first use, so that `ccl --help` imports almost nothing.
 """
 
 import importlib

@@ -26,6 +26,7 @@ VARIABLES = frozenset(
         "CCL_DEBUG",
         "CCL_DEBUG_FILE",
         "CCL_HOSTID",
+        "CCL_REPLACE",
         "CCL_SOCKET_IFNAME",
         "CCL_TOKEN",
         "CCL_TRACE",
@@ -39,6 +40,9 @@ VARIABLES = frozenset(
         "CCL_JOB_ID",
     }
 )
+
+REPLACEABLE = ("gloo",)
+"""What ccl can stand in for, in programs that were written for it."""
 
 _OURS_BY_NCCL_NAME = {
     "ALGO": "ALGORITHM",
@@ -94,6 +98,17 @@ def parse_size(text: str, what: str) -> int:
     if match is None or len(match[1]) > 20:
         raise ArgumentError(f"{what}={text!r}: expected a size such as 4096, 64K, 1.5M or 2G")
     return int(float(match[1]) * 1024 ** " kmgt".index((match[2] or " ").lower()))
+
+
+def parse_replaced(text: str, what: str) -> list[str]:
+    """A comma list of names from REPLACEABLE."""
+    names = dict.fromkeys(filter(None, (item.strip().lower() for item in text.split(","))))
+    for name in names:
+        if name not in REPLACEABLE:
+            raise ArgumentError(
+                f"{what}={text!r}: ccl cannot replace {name!r}; it knows {', '.join(REPLACEABLE)}"
+            )
+    return list(names)
 
 
 def near_misses() -> dict[str, str]:

@@ -117,6 +117,7 @@ class _Attempt:
         env.setdefault("PYTHONUNBUFFERED", "1")  # No line is lost in a crash, under a wrapper too.
         env.pop("TORCHELASTIC_ERROR_FILE", None)
         env |= {
+            "CCL_REPLACE": ",".join(spec.replaced),
             "ROLE_NAME": spec.role,
             "ROLE_RANK": env["RANK"],
             "ROLE_WORLD_SIZE": env["WORLD_SIZE"],

@@ -47,6 +47,8 @@ class JobSpec:
     """For a job on one node; 0 takes a free one."""
     run_id: str
     role: str
+    replaced: Sequence[str]
+    """The libraries that ccl stands in for."""
     max_restarts: int
     keep_going: bool
     bind: bool

@@ -213,13 +213,14 @@ class Core:
         if native.open_group():
             check_not_awaiting_group(self, call)
 
-    def check_usable(self, call: str) -> None:
+    def check_usable(self, call: str, *, may_have_failed: bool = False) -> None:
         """Wait for init to end, and raise if the call cannot be made."""
         self.check_caller(call)
         if self.life.is_closed:
             raise UsageError(f"{call}: {self.life.label} is closed; make a new one")
         self.wait_settled()
-        self.life.raise_if_failed()
+        if not may_have_failed:
+            self.life.raise_if_failed()
 
     # ---- The end ----
 

@@ -39,6 +39,8 @@ class Fate:
 class Lifecycle:
     subgroup: tuple[int, ...] | None = None
     """The list that it was made from."""
+    has_independent_subgroups = False
+    """They can be made even while it fails, or afterwards."""
 
     def __init__(self, settings: Settings, fate: Fate) -> None:
         self.settings, self.config = settings, settings.config

@@ -14,9 +14,11 @@ from ccl.bootstrap.address import LOOPBACK, parse_address
 from ccl.errors import ArgumentError
 from ccl.launch.job import run_job
 from ccl.launch.spec import STDERR, STDOUT, JobSpec, OutputSpec, RendezvousSpec
+from ccl.log import logger
 from ccl.tools.arguments import MAX_LOCAL_RANKS, Parser, whole_number
 
 _STATIC_PORT, _C10D_PORT = 29500, 29400
+_TORCH_AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
 _USE_TORCHRUN = "start the job with torchrun, under which ccl.init() works too"
 
 # Name: short form, placeholder (None for a switch), default, help.
@@ -25,6 +27,7 @@ _FLAGS: dict[str, tuple[str | None, str | None, str | None, str]] = {
     "module": ("-m", None, None, "run SCRIPT as `python -m` does"),
     "no-python": (None, None, None, "run SCRIPT as a program of its own"),
     "run-path": (None, None, None, "run SCRIPT with this Python, whatever else is set"),
+    "replace": (None, "NAMES", None, f"run on ccl in place of: {', '.join(settings.REPLACEABLE)}"),
     "bind": (None, "cores|none", "cores", "share the cores out among the ranks, or do not"),
     "max-restarts": (None, "N", "0", "how often to start all ranks again after a failure"),
     "keep-going": (None, None, None, "when a rank fails, leave the others running"),
@@ -92,6 +95,7 @@ def read_spec(argv: Sequence[str]) -> JobSpec:
         master_port=0 if args.standalone else _port(args.master_port or "0"),
         run_id=args.rdzv_id.strip(),
         role=args.role,
+        replaced=_replaced(args.replace),
         max_restarts=whole_number(args.max_restarts, "--max-restarts", 0, sys.maxsize - 1),
         keep_going=args.keep_going,
         bind=_choice(args.bind, "--bind", "cores", "none") == "cores",
@@ -195,6 +199,18 @@ def _check_module(name: str) -> None:
     if not found or name.endswith(".py"):
         hint = "for a script, leave out -m" if os.path.exists(name) else "check the name"
         raise ArgumentError(f"no module {name!r}, in {os.getcwd()} or installed; {hint}")
+
+
+def _replaced(flag: str | None) -> list[str]:
+    text = settings.read("CCL_REPLACE") or "" if flag is None else flag
+    names = settings.parse_replaced(text, "CCL_REPLACE" if flag is None else "--replace")
+    if "gloo" in names and (autoload := os.environ.get(_TORCH_AUTOLOAD, "1")) != "1":
+        logger.warning(
+            "%s=%s keeps torch from loading ccl, so Gloo is replaced only in a script that imports "
+            "ccl.torch; otherwise unset it",
+            *(_TORCH_AUTOLOAD, autoload),
+        )
+    return names
 
 
 def _local_size(text: str) -> int:

@@ -1,24 +1,23 @@
 """The PyTorch backend: `torch.distributed.init_process_group("ccl")`.
 
-This module runs in every `import torch`, so it only registers the backend's name. Everything else
-is imported on first use.
+Importing this registers the backend, if torch has not. Everything else is imported on first use.
 """
 
 import importlib
 from typing import TYPE_CHECKING
 
-from ccl.torch.registration import register as _register
+from _ccl_autoload import register as _register
 
 if TYPE_CHECKING:
-    from ccl.torch.group import communicator
     from ccl.torch.hooks import bfloat16_hook
+    from ccl.torch.lookup import communicator
     from ccl.torch.memory import keep_gradients_on_device, to_device_memory
 
 __all__ = ["bfloat16_hook", "communicator", "keep_gradients_on_device", "to_device_memory"]
 
 _MODULE_BY_NAME = {
     "bfloat16_hook": "hooks",
-    "communicator": "group",
+    "communicator": "lookup",
     "keep_gradients_on_device": "memory",
     "to_device_memory": "memory",
 }

@@ -4,8 +4,7 @@
 `group.allreduce(tensor, op)` or `group.gather(outs, tensor, root, timeout=...)`.
 """
 
-import functools
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -19,41 +18,41 @@ from ccl.errors import ArgumentError
 class Options(NamedTuple):
     """The fields of torch's option classes that we read."""
 
-    reduceOp: ReduceOp
-    rootRank: int
-    timeout: timedelta
+    reduceOp: ReduceOp = ReduceOp(ReduceOp.SUM)
+    rootRank: int = 0
+    timeout: timedelta = timedelta(0)
     asyncOp: bool = True
 
 
-_OPTION_TYPES = {kind for name, kind in vars(c10d).items() if name.endswith("Options")} | {Options}
+OPTION_TYPES = {kind for name, kind in vars(c10d).items() if name.endswith("Options")} | {Options}
 
 
-def any_form(*depths: int, then: str = "") -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """For a method whose last parameter is the options.
+def long_form(
+    name: str, depths: Sequence[int], then: str, args: tuple[Any, ...], named: dict[str, Any]
+) -> tuple[Any, ...]:
+    """The arguments as torch itself would pass them, with the options last.
 
     `depths` says in how many lists the tensors of each other parameter lie. `then` names what
     follows them in the short form, before `timeout`.
     """
-    names = [*then.split(), "timeout"]
+    names, rest = [*then.split(), "timeout"], args[len(depths) :]
+    opts = named.pop("opts", None)
+    if len(args) < len(depths) or len(rest) > len(names) or set(named) - set(names):
+        raise ArgumentError(
+            f"{name} takes {len(depths)} arguments by position, and then either `opts` or "
+            f"{', '.join(names)}"
+        )
+    opts = opts or _options(**dict(zip(names, rest, strict=False)), **named)
+    return *map(_nested, args, depths), opts
 
-    def decorate(method: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(method)
-        def call(group: object, *args: Any, **named: Any) -> Any:
-            if args and type(args[-1]) in _OPTION_TYPES and not named:
-                return method(group, *args)
-            rest = args[len(depths) :]
-            opts = named.pop("opts", None)
-            if len(args) < len(depths) or len(rest) > len(names) or set(named) - set(names):
-                raise ArgumentError(
-                    f"{method.__name__} takes {len(depths)} arguments by position, and then either "
-                    f"`opts` or {', '.join(names)}"
-                )
-            opts = opts or _options(**dict(zip(names, rest, strict=False)), **named)
-            return method(group, *map(_nested, args, depths), opts)
 
-        return call
-
-    return decorate
+def tensors_in(value: object) -> Iterator[Tensor]:
+    """Those of an argument, in however many lists they lie."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from tensors_in(item)
 
 
 def _options(op: Any = ReduceOp.SUM, root: int = 0, timeout: timedelta | None = None) -> Options:

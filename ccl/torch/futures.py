@@ -6,12 +6,13 @@ must be kept in one order with the caller's on every rank.
 """
 
 import atexit
+import contextlib
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 
@@ -28,6 +29,18 @@ class _ThreadState(threading.local):
 _thread = _ThreadState()
 
 
+class GradMode(NamedTuple):
+    """A caller's, for the steps of its call that come later, perhaps on another thread."""
+
+    is_inference: bool
+    has_grad: bool
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        with torch.inference_mode(self.is_inference), torch.set_grad_enabled(self.has_grad):
+            yield
+
+
 def completed(outputs: list[torch.Tensor]) -> TensorFuture:
     future: TensorFuture = torch.futures.Future()
     future.set_result(outputs)
@@ -42,12 +55,16 @@ class Futures:
         """An event for each collective whose future, callbacks included, is not through."""
         self._overlaps_backward = overlaps_backward
         self._callbacks_communicate = False
-        self._pool = ThreadPoolExecutor(sys.maxsize, THREAD_PREFIX + "future")  # Reuses idle ones.
+        self.pool = ThreadPoolExecutor(sys.maxsize, THREAD_PREFIX + "future")  # Reuses idle ones.
         self._pid = os.getpid()
         atexit.register(self._settle_at_exit)  # It runs before the earlier hook that closes comms.
 
     def make(
-        self, result: Result, when_over: Callable[[Callable[[], None]], None], is_collective: bool
+        self,
+        result: Result,
+        when_over: Callable[[Callable[[], None]], None],
+        mode: GradMode,
+        is_collective: bool,
     ) -> TensorFuture:
         """A future of `result()`, which blocks until `when_over` has called back."""
         waits_here = _thread.is_completing or (_in_backward() and not self._overlaps_backward)
@@ -63,7 +80,8 @@ class Futures:
 
         def complete() -> None:
             try:
-                trigger.set_result(None)
+                with mode.restored():
+                    trigger.set_result(None)
             finally:
                 self.unsettled.discard(settled)
                 settled.set()
@@ -73,7 +91,7 @@ class Futures:
                 complete()
                 return
             try:
-                self._pool.submit(_as_completer, complete)
+                self.pool.submit(_as_completer, complete)
             except RuntimeError:  # The interpreter is exiting, and starts no more threads.
                 _as_completer(complete)
 
@@ -104,7 +122,7 @@ class Futures:
         """After the communicator has closed, so that every future is due."""
         atexit.unregister(self._settle_at_exit)
         if self._pid == os.getpid():
-            self._pool.shutdown(wait=not _thread.is_completing)
+            self.pool.shutdown(wait=not _thread.is_completing)
 
     def _settle_at_exit(self) -> None:
         if not hasattr(sys, "last_value"):  # After an uncaught exception, work is aborted instead.

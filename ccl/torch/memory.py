@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.dlpack import from_dlpack
 
 from ccl import npu
-from ccl.errors import ArgumentError
+from ccl.errors import ArgumentError, UsageError
 from ccl.segment import SPANS
 from ccl.torch.hooks import average
 
@@ -40,6 +40,11 @@ def keep_gradients_on_device(module: torch.nn.Module) -> None:
     if not isinstance(module, torch.nn.Module):
         raise ArgumentError(f"keep_gradients_on_device: got {_describe(module)}, expected a Module")
     if isinstance(module, DistributedDataParallel):
+        if not hasattr(torch.UntypedStorage, "_swap_data_ptr_"):
+            raise UsageError(
+                f"keep_gradients_on_device: torch {torch.__version__} cannot move DDP's buckets; "
+                "upgrade it, or leave this call out"
+            )
         module.register_comm_hook(module.process_group, _average_on_device)
         return
     for parameter in module.parameters():

@@ -1,4 +1,4 @@
-"""Makes a process group's communicator, by handing a unique id round through torch's store.
+"""Hands a unique id round through torch's store.
 
 The store outlives restarts and `destroy_process_group`, with its old keys, and group names repeat.
 So a rank believes only what appears under its key after it has overwritten that itself:
@@ -6,52 +6,34 @@ So a rank believes only what appears under its key after it has overwritten that
     rank r: "here <its network>"    rank 0: the id    rank r: a receipt for that very id
 """
 
-import dataclasses
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
-from torch.distributed.constants import default_pg_timeout
 
 from ccl import machine, settings
 from ccl.bootstrap.address import LOOPBACK, Address, local_ip, resolve
 from ccl.bootstrap.checkin import first_warning_s
 from ccl.bootstrap.ids import get_unique_id
 from ccl.bootstrap.unique_id import UniqueId, name_of
-from ccl.comm.communicator import Communicator
-from ccl.comm.create import comm_init_rank
-from ccl.comm.membership.init_job import check_config
 from ccl.config import Config
-from ccl.errors import ArgumentError, WaitTimeoutError, name_ranks
+from ccl.errors import WaitTimeoutError, name_ranks
 from ccl.log import logger
 from ccl.threads import POLL_INTERVAL_S
 
+ADVICE = "every member must make the same groups, in the same order"
+_NAMING = (
+    "With use_local_synchronization, torch names a group by how many each rank has made before, so "
+    "members that have made different numbers of groups cannot meet."
+)
 _HERE = "here "
 _FIRST_PAUSE_S = 0.0005
 
 
-def join(options: Any, config: object) -> Communicator:
-    """The communicator for torch's `_DistributedBackendOptions`, and the user's `pg_options`."""
-    config = _config_for(options, config)
-    rank, size = options.group_rank, options.group_size
-    rendezvous = _Rendezvous(options.store, rank, size, check_config(config).config)
-    return comm_init_rank(
-        size, rendezvous.take_id() if rank else rendezvous.give_id(), rank, config
-    )
-
-
-def _config_for(options: Any, given: object) -> Config:
-    if not isinstance(given, Config | None):
-        raise ArgumentError(f"pg_options={given!r}, expected a ccl.Config or None")
-    config = given or Config()
-    if given is None or options.timeout != default_pg_timeout:
-        timeout_s = options.timeout.total_seconds()
-        config = dataclasses.replace(config, timeout=timeout_s, init_timeout=timeout_s)
-    # Errors give ranks within the group, so a subgroup's name says who its members are.
-    members = options.global_ranks_in_group
-    name = f"torch group of global {name_ranks(members)}" if members else "torch world"
-    return dataclasses.replace(config, name=config.name or name)
+def exchange_id(store: Store, rank: int, size: int, config: Config) -> UniqueId:
+    """The same fresh id on every rank."""
+    rendezvous = _Rendezvous(store, rank, size, config)
+    return rendezvous.take_id() if rank else rendezvous.give_id()
 
 
 class _Rendezvous:
@@ -103,11 +85,10 @@ class _Rendezvous:
                 missing = self._missing(ranks)
                 text = (
                     f"rank {self._rank} has waited {waited_s:.3g} s for {name_ranks(missing)} to "
-                    f"join {self._config.name!r}; every member must make the same groups, in the "
-                    "same order"
+                    f"join {self._config.name!r}; {ADVICE}"
                 )
                 if waited_s >= timeout_s:
-                    raise WaitTimeoutError(text, missing)
+                    raise WaitTimeoutError(f"{text}. {_NAMING}", missing)
                 logger.warning("%s", text)
                 warn_after_s = 3 * waited_s
             time.sleep(pause_s)

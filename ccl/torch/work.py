@@ -10,18 +10,49 @@ import torch
 import torch.distributed as dist
 
 import ccl
-from ccl.torch.futures import Futures, TensorFuture, completed
+from ccl.comm.calls.work import when_over
+from ccl.torch.compiling import never_compiled
+from ccl.torch.errors import raise_for_torch
+from ccl.torch.forms import tensors_in
+from ccl.torch.futures import Futures, GradMode, TensorFuture, completed
 from ccl.torch.requests import Finish
 
 _NO_TIMEOUT = timedelta(0)
 
 
+class _Search(threading.local):
+    found: "list[Done] | None" = None
+    """A list while `work_behind` runs."""
+
+
+_search = _Search()
+
+
+def work_behind(work: dist.Work) -> "Done | None":
+    """Ours, if this is the wrapper that torch's C++ puts round it.
+
+    That wrapper passes on only `wait` and `get_future`. Of those the second does not block, and
+    does nothing to another backend's work.
+    """
+    found: list[Done] = []
+    _search.found = found
+    try:
+        work.get_future()
+    except RuntimeError:  # Not every work has a future.
+        pass
+    finally:
+        _search.found = None
+    return found[0] if found else None
+
+
+@never_compiled
 class Done(dist.Work):
     """A call that has finished. Even a blocking call needs one: None would crash DDP."""
 
-    def __init__(self, outputs: list[torch.Tensor], source: int | None = None) -> None:
-        super().__init__()
-        self._outputs, self._source = outputs, source
+    __slots__ = ("outputs",)
+    outputs: object
+    """Tensors, perhaps in lists. Its maker sets them: an `__init__` would double its cost."""
+    _source: int | None = None
 
     def wait(self, timeout: timedelta | None = _NO_TIMEOUT) -> bool:
         return True
@@ -37,10 +68,13 @@ class Done(dist.Work):
 
     def result(self) -> list[torch.Tensor]:
         self.wait()
-        return self._outputs
+        return list(tensors_in(self.outputs))
 
     def get_future(self) -> TensorFuture:
-        return completed(self._outputs)
+        if _search.found is None:
+            return self._make_future()
+        _search.found.append(self)
+        return torch.futures.Future()
 
     def _source_rank(self) -> int:
         self.wait()
@@ -50,40 +84,49 @@ class Done(dist.Work):
 
     source_rank = _source_rank
 
+    def _make_future(self) -> TensorFuture:
+        return completed(self.result())
 
+
+@never_compiled
 class Pending(Done):
     """Calls that progress by themselves. Whoever first finds them over takes the last steps."""
 
     def __init__(
         self,
-        outputs: list[torch.Tensor],
-        parts: Sequence[tuple[Sequence[ccl.Work], Finish | None]],
+        works: Sequence[ccl.Work],
+        finish: Finish | None,
+        end_event: Callable[[], None] | None,
         futures: Futures,
         backlog: "Backlog | None" = None,
         *,
         is_receive: bool = False,
     ) -> None:
         """A collective has a `backlog`, and a send or a receive has none."""
-        super().__init__(outputs)
-        self._works = [work for works, _ in parts for work in works]
-        self._unfinished = [(works, finish) for works, finish in parts if finish]
+        super().__init__()
+        self._works, self._finish, self._end_event = works, finish, end_event
         self._futures, self._backlog, self._is_receive = futures, backlog, is_receive
+        self._mode = GradMode(torch.is_inference_mode_enabled(), torch.is_grad_enabled())
         self._future: TensorFuture | None = None
         self._finishing = threading.Lock()
-        if backlog and self._unfinished:
+        if backlog and (finish or end_event):
             backlog.works[self] = None
 
     def wait(self, timeout: timedelta | None = _NO_TIMEOUT) -> bool:
         """Past `timeout` without one more of the calls ending, raise; they go on."""
-        for work in self._works:
-            result = work.wait(timeout.total_seconds() if timeout else None)
-            if self._is_receive:
-                if result is None:
-                    raise ccl.UsageError("the group was destroyed before this receive met a send")
-                self._source = result
-        if self._backlog:
+        try:
+            for work in self._works:
+                result = work.wait(timeout.total_seconds() if timeout else None)
+        except ccl.Error as error:
+            raise_for_torch(error)
+        if self._is_receive:
+            if result is None:
+                raise ccl.UsageError("the group was destroyed before this receive met a send")
+            self._source = result
+        if self._backlog and self._backlog.works:
             self._backlog.deliver()
-        self._take_last_steps()
+        if self._finish or self._end_event:
+            self._take_last_steps()
         return True
 
     def is_completed(self) -> bool:
@@ -100,25 +143,30 @@ class Pending(Done):
             return error
         return None
 
-    def get_future(self) -> TensorFuture:
+    def _make_future(self) -> TensorFuture:
         if self._future is None:
             is_collective = self._backlog is not None
-            self._future = self._futures.make(self.result, self._when_over, is_collective)
+            self._future = self._futures.make(
+                self.result, self._when_over, self._mode, is_collective
+            )
         return self._future
 
     def _take_last_steps(self) -> None:
         with self._finishing:
-            while self._unfinished:
-                works, finish = self._unfinished[0]
-                finish(*(work.wait() for work in works))
-                del self._unfinished[0]
+            if self._finish:
+                with self._mode.restored():
+                    self._finish(*(work.wait() for work in self._works))
+                self._finish = None
+            if end_event := self._end_event:
+                self._end_event = None
+                end_event()
 
     def _is_over(self) -> bool:
         return all(work.done() for work in self._works)
 
     def _when_over(self, callback: Callable[[], Any]) -> None:
         if self._works:
-            self._works[-1]._when_over(callback)  # Collectives end in order.
+            when_over(self._works[-1], callback)  # Collectives end in order.
         else:
             callback()
 
@@ -142,12 +190,13 @@ class Backlog:
             self.works.pop(work, None)
 
 
+@never_compiled
 class Batch(Done):
     """The calls that were made inside torch's coalescing manager."""
 
     def __init__(self, members: Sequence[Done]) -> None:
-        super().__init__([tensor for member in members for tensor in member._outputs])
-        self._members = members
+        super().__init__()
+        self._members, self.outputs = members, [member.outputs for member in members]
 
     def wait(self, timeout: timedelta | None = _NO_TIMEOUT) -> bool:
         return all(member.wait(timeout) for member in self._members)
@@ -158,6 +207,6 @@ class Batch(Done):
     def exception(self) -> Exception | None:
         return next(filter(None, (member.exception() for member in self._members)), None)
 
-    def get_future(self) -> TensorFuture:
+    def _make_future(self) -> TensorFuture:
         futures = [member.get_future() for member in self._members]
         return torch.futures.collect_all(futures).then(lambda _: self.result())

@@ -38,6 +38,19 @@ def test_spellings_of_one_job(flags):
     assert spec.command == [sys.executable, "-u", "train.py", "-n", "8", "--my_flag"]
 
 
+def test_what_to_replace(monkeypatch, caplog):
+    assert read("train.py").replaced == []
+    monkeypatch.setenv("CCL_REPLACE", "\ufeffGloo, gloo\r\n")
+    assert read("train.py").replaced == ["gloo"]
+    assert read("--replace= train.py").replaced == []
+    with pytest.raises(ArgumentError, match=r"--replace='gloo,nccl'.*'nccl'; it knows gloo"):
+        read("--replace gloo,nccl train.py")
+    assert not caplog.text
+    monkeypatch.setenv("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
+    read("train.py")
+    assert "keeps torch from loading ccl" in caplog.text
+
+
 def test_variables_give_defaults(monkeypatch):
     monkeypatch.setenv("PET_NPROC_PER_NODE", "\ufeffAuto\r\n")
     monkeypatch.setenv("PET_MAX_RESTARTS", "3")

@@ -1,12 +1,13 @@
 import sys
 import textwrap
 
-from support.launching import run
+from support.launching import run, write_script
 
 WORKS = """
 import torch, torch.distributed as dist
 dist.init_process_group("ccl", store=dist.HashStore(), rank=0, world_size=1)
-assert type(dist.group.WORLD).__module__ == "ccl.torch.group"
+import ccl.torch
+assert ccl.torch.communicator().size == 1
 """
 
 
@@ -17,15 +18,39 @@ def python(*scripts, **env):
     return result
 
 
-def test_import_torch_registers_and_loads_next_to_nothing():
+def test_import_torch_registers_and_changes_nothing_else():
     script = """
-        import sys, torch
-        ours = {name for name in sys.modules if name.partition(".")[0] in ("ccl", "zmq")}
-        assert ours == {"ccl", "ccl.version", "ccl.torch", "ccl.torch.registration"}, ours
-        assert torch.distributed.Backend.default_device_backend_map["cpu"] == "gloo"
-        assert not hasattr(torch, "npu")
+        import sys, torch, torch.distributed as dist
+        assert not {"ccl", "zmq"} & set(sys.modules)
+        assert dist.is_backend_available("ccl") and not hasattr(torch, "npu")
+        for backend in None, "gloo", "cpu:gloo":
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+            assert dist.group.WORLD.name() == "gloo", backend
+            dist.destroy_process_group()
     """
     python(script, WORKS)
+
+
+def test_a_program_may_have_a_module_of_our_name(tmp_path):
+    (tmp_path / "ccl.py").write_text("raise SystemExit('the program did not ask for this')")
+    script = write_script(tmp_path, "import torch; print('imported')" + WORKS)
+    result = run(sys.executable, script)
+    assert result.out == "imported\n"
+    assert f"{tmp_path}/ccl.py hides the ccl package" in result.err
+
+
+def test_an_old_torch_is_refused_and_a_new_one_tried():
+    script = """
+        import importlib, pytest, torch, torch.distributed as dist
+        from ccl.torch import releases
+        torch.__version__ = "2.7.1+cpu"
+        importlib.reload(releases)
+        with pytest.raises(RuntimeError, match="2.8 or newer, and this is 2.7.1.*pip install"):
+            dist.init_process_group("ccl", store=dist.HashStore(), rank=0, world_size=1)
+        for torch.__version__ in "2.8.0a0+git1", "2.100.0", "3.0.0":
+            importlib.reload(releases).check_release()
+    """
+    python(script)
 
 
 def test_our_import_may_come_first():
@@ -38,7 +63,7 @@ def test_without_autoload_and_beside_trouble():
         import importlib, sys
         from unittest import mock
         import torch.distributed as dist
-        assert "ccl" not in sys.modules and "ccl" not in dist.Backend.backend_list
+        assert "_ccl_autoload" not in sys.modules and "ccl" not in dist.Backend.backend_list
 
         with mock.patch.object(dist.Backend, "register_backend", side_effect=TypeError("changed")):
             import ccl.torch

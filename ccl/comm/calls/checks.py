@@ -2,6 +2,8 @@
 
 import enum
 import math
+import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -92,6 +94,36 @@ def sharing_of(x: Array, out: Array, first_elem: int | None = None) -> Sharing:
         return Sharing.ALIGNED if is_same else Sharing.SHUFFLED
     remedy = "be the same array" if first_elem is None else "x must be this rank's own part of out"
     raise ArgumentError(f"x and out share only some elements; they must be apart, or {remedy}")
+
+
+def check_apart(outputs: Sequence[Array]) -> None:
+    """Refuse outputs that share memory with each other. Their strides are not negative."""
+    cluster: list[tuple[int, int]] = []  # The starts and indices of some whose bounds overlap.
+    bounds = sorted((*byte_bounds(array), i) for i, array in enumerate(outputs) if array.size)
+    end = 0
+    for start, its_end, index in [*bounds, (sys.maxsize, 0, 0)]:
+        if start >= end:
+            if len(cluster) > 1:
+                _check_interleaved(outputs, cluster, end)
+            cluster = []
+        cluster.append((start, index))
+        end = max(end, its_end)
+
+
+def _check_interleaved(outputs: Sequence[Array], cluster: list[tuple[int, int]], end: int) -> None:
+    """Marks the bytes of each in turn, since comparing all pairs would take quadratic time."""
+    first = cluster[0][0]
+    marks = np.zeros(end - first, bool)
+    for start, index in cluster:
+        array = outputs[index]
+        shape, strides = (*array.shape, array.itemsize), (*array.strides, 1)
+        own: Array = np.ndarray(shape, bool, marks, start - first, strides)
+        if own.any():
+            raise ArgumentError(
+                f"output {index} shares memory with another, so one result would overwrite the "
+                "other; pass separate tensors, where `[tensor] * n` repeats one"
+            )
+        own[...] = True
 
 
 def is_auto(counts: str) -> bool:

@@ -55,7 +55,7 @@ class Work(native.Work):
             with contextlib.suppress(RuntimeError):  # The loop has closed.
                 loop.call_soon_threadsafe(over.set)
 
-        self._when_over(wake)
+        when_over(self, wake)
         try:
             yield from over.wait().__await__()
         finally:  # The task may have been cancelled, and the call go on for long.
@@ -68,10 +68,6 @@ class Work(native.Work):
     def __repr__(self) -> str:
         what = describe(self._runs[-1]) if self._runs else "nothing"
         return f"<ccl.Work: {what}; {'pending' if self._pending_runs() else 'over'}>"
-
-    def _when_over(self, callback: Callable[[], object]) -> None:
-        """Call back once, perhaps on another thread, when `wait` would not block."""
-        self._call.engine.handler.notifier.watch(self._runs, callback)
 
     def _discard(self, keep_places: bool) -> None:
         self._is_discarded = True
@@ -102,6 +98,11 @@ class Work(native.Work):
             f"{describe(run)}. The call goes on, and may be waited for again",
             ranks,
         )
+
+
+def when_over(work: Work, callback: Callable[[], object]) -> None:
+    """Call back once, perhaps on another thread, when `wait` would not block."""
+    work._call.engine.handler.notifier.watch(work._runs, callback)
 
 
 def wait_any(works: Iterable[Work], timeout: float | None = None) -> int:

@@ -41,7 +41,7 @@ def never_comes(evidence: Evidence, stall: Stall) -> Error | None:
             f"rank {rank} ({membership.members[rank]}) never made {evidence.life.label}, for which "
             f"rank {evidence.rank} waited in {describe(stall.run)}"
         )
-        if cause:
+        if cause and not parent.life.has_independent_subgroups:
             return type(cause)(f"{text}. Its parent has failed: {cause}", [rank])
         if report := left.get(membership.addresses[rank]):
             return RankLostError(

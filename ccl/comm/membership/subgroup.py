@@ -18,7 +18,7 @@ from ccl.errors import ArgumentError, show
 def prepare(
     parent: Core, ranks: Any, config: Config | None, timeout: object, making: Making
 ) -> list[Core]:
-    parent.check_usable("subgroup")
+    parent.check_usable("subgroup", may_have_failed=parent.life.has_independent_subgroups)
     membership = parent.membership
     try:
         members = _checked_members(membership, making.listed(ranks))

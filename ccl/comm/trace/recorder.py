@@ -19,7 +19,7 @@ from typing import Any, TypeVar, cast
 
 from ccl import settings
 from ccl.comm.calls.group import Group, open_group
-from ccl.comm.calls.work import Work
+from ccl.comm.calls.work import Work, when_over
 from ccl.comm.core import Core
 from ccl.comm.diagnosis.call import Call
 from ccl.comm.trace.file import Record, TraceFile, describe_arguments, describe_config
@@ -185,7 +185,7 @@ class _Tracer:
             lambda: all(run.state != native.RUN_PENDING for run in runs),
             lambda: self._outcome_of_runs(runs),
         )
-        work._when_over(call.end_if_over)
+        when_over(work, call.end_if_over)
 
     def _trace_on_stream(self, record: Record, device: int, make: Callable[[], Any]) -> Any:
         """Two empty jobs, around the call's own, write its records: in a graph, at each replay."""

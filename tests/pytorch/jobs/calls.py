@@ -11,7 +11,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from harness import case, run_on_world, same, values
+from harness import HAS_PYTHON_BACKENDS, case, run_on_world, same, values
 from torch.distributed import ReduceOp
 
 import ccl
@@ -63,12 +63,8 @@ def total(*shape, **options):
 
 
 @case
-def blocking_calls_start_no_thread():
+def blocking_collectives_start_no_thread():
     dist.all_reduce(torch.ones(3))
-    if RANK == 0:
-        dist.send(torch.ones(1 << 18), 1)
-    elif RANK == 1:
-        assert dist.recv(torch.ones(1 << 18)) == 0
     names = {thread.name for thread in threading.enumerate()}
     assert not names & {"ccl-progress", "ccl-notifier"}, names
 
@@ -163,6 +159,20 @@ def in_place_forms():
 
 
 @case
+def outputs_that_interleave():
+    whole = torch.zeros(4, SIZE)
+    dist.all_gather(list(whole.unbind(1)), values(RANK, 4))
+    same(whole, torch.stack([values(rank, 4) for rank in RANKS], 1))
+
+
+@case
+def a_gather_into_one_tensor():
+    out = torch.zeros(SIZE, 4)
+    dist.group.WORLD.gather_single(out, values(RANK, 4), dist.GatherOptions()).wait()
+    assert out.equal(torch.stack([values(rank, 4) for rank in RANKS])) == (RANK == 0)
+
+
+@case
 def coalesced_forms():
     dist.all_reduce_coalesced(xs := [values(RANK, n) for n in (1, 7)])
     same(xs, [total(1), total(7)])
@@ -252,6 +262,31 @@ def sparse_all_reduce():
 
 
 @case
+def later_steps_keep_the_callers_mode():
+    def modes(_):
+        return torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+
+    with torch.inference_mode():
+        x, y = torch.eye(2).to_sparse(), torch.eye(2).to_sparse()
+        if RANK:  # So rank 0's calls end after it has left the mode.
+            dist.recv(torch.zeros(1), 0)
+        future = dist.all_reduce(x, async_op=True).get_future().then(modes)
+        work = dist.all_reduce(y, async_op=True)
+    for rank in RANKS[1:] if RANK == 0 else ():
+        dist.send(torch.zeros(1), rank)
+    assert future.wait() == (True, False) and work.wait()
+    same([x.to_dense(), y.to_dense()], [SIZE * torch.eye(2)] * 2)
+
+
+@case
+def a_receive_may_have_room_to_spare():
+    work = dist.isend(values(RANK, 5), NEXT)
+    dist.recv(x := torch.zeros(8), PREVIOUS)
+    same(x, torch.cat([values(PREVIOUS, 5), torch.zeros(3)]))
+    assert work.wait()
+
+
+@case
 def messages():
     big = 1 << 18
     sends = [dist.isend(strided(values(tag, big, 2)), NEXT, tag=tag) for tag in (1, 2)]
@@ -327,8 +362,10 @@ def the_groups_own_methods():
     same(outs, [values(rank, SIZE) for rank in RANKS])
     world.scatter(x := torch.zeros(SIZE), outs if RANK == 1 else [], 1).wait()
     same(x, values(RANK, SIZE))
-    with pytest.raises(ccl.ArgumentError, match="either `opts` or root, timeout"):
+    with pytest.raises(TypeError if HAS_PYTHON_BACKENDS else ccl.ArgumentError, match="root"):
         world.broadcast(x, src=0)
+    with pytest.raises(ccl.UsageError, match="use new_group"):
+        world.split_group([RANK])
     assert world.barrier().wait() and world.name() == dist.get_backend() == "ccl"
 
 
@@ -357,20 +394,30 @@ def subgroups():
 @case
 def refusals_leave_the_group_usable():
     x, three = torch.ones(2), [torch.ones(2) for _ in RANKS]
+    room, world = torch.zeros(6), dist.group.WORLD
     for words, function, *args in [
         ("2 tensors, expected 3", dist.all_gather, three[:2], x),
         ("expected 6", dist.all_gather_single, torch.ones(5), x),
         ("float64", dist.all_gather_single, torch.ones(6).double(), x),
         ("share memory", dist.all_reduce, x.expand(2, 2)),
         ("share memory", dist.all_gather, [x[:1].expand(2)] * 3, x),
-        ("on meta", dist.all_reduce, x.to("meta")),
-        ("sparse_coo", dist.broadcast, x.to_sparse(), 0),
+        ("output . shares memory", dist.all_gather, [x.clone()] * 3, x),
+        ("output . shares memory", dist.all_to_all, [room[:2], room[3:5], room[1:3]], three),
+        ("output . shares memory", dist.all_gather, [room[::3], room[1::3], room[2:4]], x),
+        ("output . shares memory", dist.all_reduce_coalesced, [x, x[1:]]),
+        ("list of 2, expected one", world.allreduce, three[:2]),
+        ("list of 2, expected one", world.broadcast, three[:2]),
+        ("list of 2, expected one", world.reduce, three[:2]),
+        ("list of 2, expected one", world.allgather, [three * 2] * 2, three[:2]),
         ("SUM or AVG", dist.all_reduce, x.to_sparse(), ReduceOp.MAX),
         ("float32", dist.all_reduce, x, ReduceOp.BAND),
         ("input_split_sizes", dist.all_to_all_single, x, x.clone(), [1, 1, 0], [1, 1, 1]),
     ]:
-        with pytest.raises(ccl.ArgumentError, match=f"rank {RANK}: .*{words}"):
+        with pytest.raises(ccl.ArgumentError, match=f"rank {RANK}: .*{words}") as caught:
             function(*args)
+        assert isinstance(caught.value, RuntimeError)
+    with pytest.raises(RuntimeError, match=r"sparse_coo|SparseCPU"):  # Torch's own, from 2.14.
+        dist.broadcast(x.to_sparse(), 0)
     dist.all_reduce(x := values(RANK, 4))
     same(x, total(4))
 

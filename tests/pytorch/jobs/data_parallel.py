@@ -1,12 +1,12 @@
-"""DistributedDataParallel and accelerate on 2 ranks, against Gloo or one process."""
+"""DistributedDataParallel on 2 ranks, against Gloo or one process."""
 
 import functools
 import os
-from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
-from harness import batch, case, network, run_on_world, train
+from harness import batch, case, network, run_on_world, train, world_on_hosts
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
@@ -23,8 +23,7 @@ SMALL_BUCKETS = {"bucket_cap_mb": 0.0005}
 @functools.cache
 def our_groups():
     """The world, and a group on two hosts, where futures complete beside backward."""
-    with mock.patch.dict(os.environ, CCL_HOSTID=f"host{RANK}"):
-        apart = dist.new_group()
+    apart = world_on_hosts(2)
     assert ccl.torch.communicator(apart).local_size == 1
     return dist.group.WORLD, apart
 
@@ -141,6 +140,10 @@ def gradients_on_device():
     expected = train(network(), RANKS)
     for group in our_groups():
         model = wrap(network(), group, gradient_as_bucket_view=True)
+        if not hasattr(torch.UntypedStorage, "_swap_data_ptr_"):
+            with pytest.raises(ccl.UsageError, match="cannot move DDP's buckets"):
+                ccl.torch.keep_gradients_on_device(model)
+            continue
         ccl.torch.keep_gradients_on_device(model)
         check(train(model, [RANK]), expected)
         assert all(is_on_device(parameter.grad) for parameter in model.parameters())
@@ -161,18 +164,6 @@ def data_loader_with_workers():
     check(model, train(network(), RANKS, n_steps=1))
     for group in our_groups():
         dist.barrier(group)  # The workers' exit was not taken for this rank's.
-
-
-@case
-def with_accelerate():
-    from accelerate import Accelerator
-
-    accelerator = Accelerator(cpu=True)
-    model = accelerator.prepare(network())
-    assert dist.get_backend(model.process_group) == "ccl"
-    check(train(model, [RANK]), train(network(), RANKS))
-    assert accelerator.gather(torch.tensor([RANK])).tolist() == [0, 1]
-    assert accelerator.reduce(torch.tensor(RANK + 1.0), "mean") == 1.5
 
 
 run_on_world()

@@ -4,7 +4,9 @@ import atexit
 import contextlib
 import inspect
 import os
+import pickle
 import signal
+import sysconfig
 import tempfile
 import threading
 import time
@@ -15,18 +17,18 @@ import pytest
 import torch
 import torch._dynamo  # Else DDP imports it in every rank.
 import torch.distributed as dist
-from harness import batch, case, network, run_cases, same, values
+from harness import batch, case, network, run_cases, same, values, world_on_hosts
 from torch.nn.parallel import DistributedDataParallel
 
 import ccl
-import ccl.torch.group
+import ccl.torch.joining
 from ccl.bootstrap.unique_id import Fields
 from ccl.engine._engine import blocked_threads
 
 DEADLINE_S = 100
 
 
-def forked(function, *args, size=2, killed=(), init=True):
+def forked(function, *args, size=2, killed=(), backend="ccl"):
     """Run `function(rank, *args)` on each rank. They leave as a script does, hooks and all."""
     path, pids = tempfile.mktemp(), []
     for rank in range(size):
@@ -35,8 +37,8 @@ def forked(function, *args, size=2, killed=(), init=True):
             continue
         signal.alarm(DEADLINE_S)
         try:
-            if init:
-                dist.init_process_group("ccl", f"file://{path}", rank=rank, world_size=size)
+            if backend:
+                dist.init_process_group(backend, f"file://{path}", rank=rank, world_size=size)
             function(rank, *args)
             threading._shutdown()
             atexit._run_exitfuncs()
@@ -56,11 +58,6 @@ def text_of(caught):
     return "".join(traceback.format_exception_only(caught.value))
 
 
-def group_on(n_hosts, rank):
-    os.environ["CCL_HOSTID"] = f"host{rank % n_hosts}"
-    return dist.new_group()
-
-
 @case
 def mismatch_cites_the_users_lines():
     def job(rank):
@@ -77,7 +74,7 @@ def mismatch_cites_the_users_lines():
 @case
 def mismatch_inside_backward():
     def job(rank, n_hosts):
-        group = group_on(n_hosts, rank)
+        group = world_on_hosts(n_hosts)
         model = DistributedDataParallel(network(), process_group=group)
         loss = model(batch(0, rank)).sum()
         with pytest.raises(ccl.MismatchError) as caught:
@@ -92,7 +89,7 @@ def mismatch_inside_backward():
 @case
 def death_inside_backward():
     def job(rank, n_hosts):
-        group = group_on(n_hosts, rank)
+        group = world_on_hosts(n_hosts)
         model = DistributedDataParallel(network(), process_group=group)
         loss = model(batch(0, rank)).sum()
         if rank == 0:
@@ -111,7 +108,7 @@ def death_inside_backward():
 @case
 def ctrl_c_inside_backward():
     def job(rank, n_hosts):
-        group = group_on(n_hosts, rank)
+        group = world_on_hosts(n_hosts)
         model = DistributedDataParallel(network(), process_group=group)
         loss, comm = model(batch(0, rank)).sum(), ccl.torch.communicator(group)
         dist.barrier()  # Or the interrupt might find rank 1 still setting up its model.
@@ -155,9 +152,9 @@ def a_failed_future_raises():
 @case
 def a_lone_refusal_is_a_mismatch():
     def job(rank):
-        with pytest.raises(ccl.MismatchError, match="on meta"):
+        with pytest.raises(ccl.MismatchError, match="list of 2"):
             with contextlib.suppress(ccl.ArgumentError):
-                dist.all_reduce(torch.ones(4, device="meta" if rank else "cpu"))
+                dist.group.WORLD.allreduce([torch.ones(4)] * (1 + rank)).wait()
             dist.all_reduce(torch.ones(4))
 
     forked(job)
@@ -170,8 +167,9 @@ def timeouts():
         assert ccl.torch.communicator(brief).config.timeout == 40
         dist.barrier()  # Or the timeout might find rank 1 still making the group.
         if rank == 0:
+            (options := dist.BarrierOptions()).timeout = timedelta(seconds=0.2)
             with pytest.raises(ccl.WaitTimeoutError) as caught:
-                dist.barrier(patient, timeout=timedelta(seconds=0.2))
+                patient.barrier(options).wait()
             assert caught.value.ranks == (1,)
         dist.barrier()
 
@@ -185,8 +183,8 @@ def set_timeout_holds_for_later_calls():
         calls = dist.barrier, lambda group: dist.recv(torch.ones(1), 1, group)
         dist.barrier()  # Or a timeout might find rank 1 still making the groups.
         for group, call in zip(groups, calls, strict=True) if rank == 0 else ():
-            with pytest.raises(ccl.ArgumentError, match="expected a timedelta"):
-                group.set_timeout(5)
+            with pytest.raises(ccl.ArgumentError, match="expected a timedelta above 0"):
+                group.set_timeout(timedelta(0))
             group.set_timeout(timedelta(seconds=0.2))
             with pytest.raises(ccl.WaitTimeoutError, match="for rank 1"):
                 call(group)
@@ -212,15 +210,99 @@ def a_receive_that_destroy_cancelled_is_no_success():
 @case
 def a_missing_member_is_named():
     def job(rank):
-        if rank < 2:
-            missing = "rank 2" if rank == 0 else "(rank|ranks 0,) 2"
-            with pytest.raises(ccl.WaitTimeoutError, match=f"for {missing} to join"):
-                if rank == 0:  # Rank 1 is there before this rank's time starts to run.
-                    dist.distributed_c10d._get_default_store().wait(["1//cpu//ccl/1"])
-                dist.new_group(timeout=timedelta(seconds=0.3))
+        if rank == 0:
+            with pytest.raises(ccl.WaitTimeoutError, match="in new_group; every member") as caught:
+                dist.new_group([0, 1], timeout=timedelta(seconds=0.3))
+            assert caught.value.ranks == (1,)
         dist.barrier()
 
     forked(job, size=3)
+
+
+@case
+def a_missing_member_is_named_in_a_world_of_gloo():
+    def job(rank):
+        if rank < 2:
+            missing = "rank 2" if rank == 0 else "(rank|ranks 0,) 2"
+            with pytest.raises(ccl.WaitTimeoutError, match=f"for {missing} to join") as caught:
+                if rank == 0:  # Rank 1 is there before this rank's time starts to run.
+                    dist.distributed_c10d._get_default_store().wait(["1//cpu//ccl/1"])
+                dist.new_group(timeout=timedelta(seconds=0.3), backend="ccl")
+            assert isinstance(caught.value, dist.DistError)
+        dist.barrier()
+
+    forked(job, size=3, backend="gloo")
+
+
+@case
+def a_member_that_dies_before_new_group_is_named():
+    def job(rank):
+        dist.barrier()
+        if rank == 2:
+            for other in range(2):
+                dist.recv(torch.ones(1), other)
+            os.kill(os.getpid(), signal.SIGKILL)
+        with contextlib.suppress(ccl.RankLostError):
+            dist.send(torch.ones(1), 2)
+        with pytest.raises(ccl.RankLostError) as caught:  # The timeout is beyond the deadline.
+            dist.new_group()
+        assert caught.value.ranks == (2,)
+        survivors = dist.new_group([0, 1])
+        dist.all_reduce(x := values(rank, 4), group=survivors)
+        same(x, values(0, 4) + values(1, 4))
+
+    forked(job, size=3, killed=[2])
+
+
+@case
+def groups_that_only_their_members_make():
+    def job(rank):
+        dist.new_group([0, 2], use_local_synchronization=True)
+        dist.barrier(dist.new_group([0, 1, 2], use_local_synchronization=True))
+
+    forked(job, size=3)
+
+
+@case
+def errors_are_torchs_and_ours():
+    def job(rank):
+        dist.barrier()
+        if rank:
+            return
+        for call in dist.barrier, lambda: dist.recv(torch.ones(1), 1), dist.new_group:
+            with pytest.raises(dist.DistError) as caught:
+                call()
+            for error in caught.value, pickle.loads(pickle.dumps(caught.value)):
+                assert isinstance(error, ccl.RankLostError) and error.ranks == (1,)
+                assert isinstance(error, RuntimeError)
+
+    forked(job)
+
+
+@case
+def the_users_line_is_cited_past_installed_packages():
+    def job(rank):
+        package = os.path.join(sysconfig.get_path("purelib"), "metrics.py")
+        source = "def total(x):\n    dist.all_reduce(x)"
+        exec(compile(source, package, "exec"), names := {"dist": dist})
+        with pytest.raises(ccl.MismatchError) as caught:
+            line = next_line()
+            names["total"](torch.ones(4 + rank))
+        assert line in str(caught.value) and "metrics.py" not in str(caught.value)
+        # A program that is itself installed has no better line.
+        group, errors = dist.new_group(), []
+        source = (
+            "def run(x):\n try: dist.all_reduce(x, group=group)\n except Exception as e: log(e)"
+        )
+        exec(
+            compile(source, package, "exec"),
+            names := {**names, "group": group, "log": errors.append},
+        )
+        (thread := threading.Thread(target=names["run"], args=[torch.ones(4 + rank)])).start()
+        thread.join()
+        assert "metrics.py:2" in str(errors[0])
+
+    forked(job)
 
 
 @case
@@ -254,7 +336,7 @@ def init_again_on_a_store_with_old_keys():
         path = tempfile.mktemp()
         for rank in range(2):
             dist.FileStore(path, -1).set(f"default_pg/0//cpu//ccl/{rank}", stale)
-        forked(job, path, init=False)
+        forked(job, path, backend=None)
 
 
 @case

@@ -1,13 +1,20 @@
 """What the jobs share. A job runs its cases in order on every rank, or those that argv names."""
 
+import os
 import sys
 import time
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
 CASES = []
+HAS_PYTHON_BACKENDS = torch.__version__ >= "2.14"
+
+# Their names before torch 2.13.
+vars(dist).setdefault("all_gather_single", dist.all_gather_into_tensor)
+vars(dist).setdefault("reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 def case(function):
@@ -26,10 +33,22 @@ def run_cases(speaks=True):
         print(f"all {len(chosen)} cases passed")
 
 
-def run_on_world():
-    dist.init_process_group("ccl")
+def run_on_world(backend="ccl"):
+    dist.init_process_group(backend)
     run_cases(speaks=dist.get_rank() == 0)
     dist.destroy_process_group()
+
+
+def world_on_hosts(n_hosts):
+    """A second world, made as RLHF frameworks make theirs. A subgroup would keep the hosts."""
+    c10d, rank, size = dist.distributed_c10d, dist.get_rank(), dist.get_world_size()
+    with mock.patch.dict(os.environ, CCL_HOSTID=f"host{rank % n_hosts}"):
+        store, timeout = c10d._get_default_store(), dist.default_pg_timeout
+        group, _ = c10d._new_process_group_helper(
+            size, rank, [], "ccl", store, "second", timeout=timeout
+        )
+    c10d._world.pg_group_ranks[group] = {each: each for each in range(size)}
+    return group
 
 
 def values(rank, *shape, dtype=torch.float32, high=1000):

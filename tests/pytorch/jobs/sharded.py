@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 import torch.distributed.checkpoint as dcp
-from harness import batch, case, network, run_on_world, same, train, values
+from harness import HAS_PYTHON_BACKENDS, batch, case, network, run_on_world, same, train, values
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
@@ -78,8 +78,9 @@ def redistribution():
     for placement in (Shard(0), Replicate()):
         result = product.redistribute(placements=[placement]).full_tensor()
         assert_close(result, values(0, 7, 6).T @ values(0, 7, 6))
-    with pytest.raises(ccl.ArgumentError, match="to_local"):
-        dist.group.WORLD.allreduce([rows])
+    if not HAS_PYTHON_BACKENDS:
+        with pytest.raises(ccl.ArgumentError, match="to_local"):
+            dist.group.WORLD.allreduce([rows])
 
 
 @case

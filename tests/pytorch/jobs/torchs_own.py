@@ -1,6 +1,6 @@
-"""Torch's own `distributed_test` cases on our backend. It takes unittest's arguments.
+"""Torch's own `distributed_test` cases for Gloo, unedited. It takes unittest's arguments.
 
-Its subgroup cases need 8 ranks. They are forked, as spawning would import torch in each, each time.
+`WORLD_SIZE` ranks are forked, as spawning would import torch in each, each time.
 """
 
 import multiprocessing
@@ -8,23 +8,25 @@ import os
 import tempfile
 import unittest
 
-os.environ |= {"BACKEND": "ccl", "WORLD_SIZE": "8", "TEMP_DIR": tempfile.mkdtemp()}
+os.environ |= {"BACKEND": "gloo", "TEMP_DIR": tempfile.mkdtemp()}
 
-from torch.testing._internal.common_distributed import DistTestCases
+import torch.distributed as dist
 
-import ccl.torch.group  # noqa: F401 (Once, rather than in every rank.)
+# Its decorators read the variables above when it is imported.
+from torch.testing._internal.distributed import distributed_test
 
-for feature in ("ddp", "subgroup", "plugin"):
-    DistTestCases.backend_feature[feature].add("ccl")
-
-# Its decorators read the variables and features above when it is imported.
-from torch.testing._internal.distributed import distributed_test  # noqa: E402
+import ccl.torch.joining
 
 
 class Cases(distributed_test.TestDistBackend, distributed_test.DistributedTest._DistTestBase):
     def setUp(self):
         super().setUp()
         self._start_processes(multiprocessing.get_context("fork").Process)
+
+    def run_test(self, *args):
+        is_ours = ccl.torch.lookup.calls_of(dist.group.WORLD) is not None
+        assert is_ours == bool(os.environ.get("CCL_REPLACE"))
+        super().run_test(*args)
 
     def _check_return_codes(self, fn, elapsed_time):
         # Torch passes a case that started no process, and looks at rank 0's status alone.

@@ -1,0 +1,232 @@
+"""A backend's methods, in torch's names and calling conventions, over one communicator.
+
+`backend.py` and `group.py` give them the base class that a release of torch allows.
+"""
+
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, NoReturn, TypeAlias
+
+from torch import Tensor
+from torch._C import _len_torch_dispatch_stack
+from torch._C._autograd import _profiler_enabled
+
+from _ccl_autoload import BACKEND_NAME
+from ccl.comm.calls.operations import ANY, Peer
+from ccl.comm.communicator import Communicator, refuse_collective
+from ccl.errors import ArgumentError, Error, UsageError, WaitTimeoutError
+from ccl.log import logger
+from ccl.torch import profiling, requests, sites  # noqa: F401 (`sites` acts on import.)
+from ccl.torch.compiling import never_compiled
+from ccl.torch.errors import raise_for_torch
+from ccl.torch.forms import OPTION_TYPES, Options, long_form
+from ccl.torch.futures import Futures
+from ccl.torch.work import Backlog, Batch, Done, Pending
+
+Tensors: TypeAlias = list[Tensor]
+
+_NO_LIMIT = timedelta(0)
+_FOR_EVER_S = 1e9  # A timedelta cannot be infinite.
+
+
+def _collective(
+    build: Callable[..., requests.Request], *depths: int, then: str = ""
+) -> Callable[..., Done]:
+    """The method that makes the calls that `build` gives. The rest is for `long_form`.
+
+    It is one function, since each frame would add a tenth to what we cost a small call.
+    """
+    name = build.__name__
+
+    def method(self: "Calls", *args: Any, **named: Any) -> Done:
+        end_event, results = None, []
+        try:
+            if named or not args or type(args[-1]) not in OPTION_TYPES:
+                args = long_form(name, depths, then, args, named)
+            if self._futures.unsettled:
+                self._futures.keep_order()
+            self._n_collectives += 1
+            try:
+                if self._n_collectives == 1 or _len_torch_dispatch_stack():
+                    self._check_surroundings()
+                calls, finish = build(self.comm, *args)
+            except ArgumentError as error:
+                refuse_collective(self.comm, name, self._explained(error, args))
+            if _profiler_enabled():
+                end_event = self._begin_event(name, args)
+            opts = args[-1]
+            limit, is_async = opts.timeout, opts.asyncOp
+            timeout = limit.total_seconds() if limit > _NO_LIMIT else self._timeout_s
+            for call in calls:
+                results.append(
+                    call(timeout=timeout, async_op=is_async) if is_async or timeout else call()
+                )
+        except Error as error:
+            raise_for_torch(error)
+        if self._backlog.works:
+            self._backlog.deliver()
+        if is_async:
+            work: Done = Pending(results, finish, end_event, self._futures, self._backlog)
+        else:
+            if finish:
+                finish(*results)
+            if end_event:
+                end_event()
+            work = Done()
+        work.outputs = args[0]
+        if self._batch is not None:
+            self._batch.append(work)
+        return work
+
+    return method
+
+
+@never_compiled
+class Calls:
+    """Torch calls these from Python and from C++, and passes ranks within the group."""
+
+    def __init__(self, comm: Communicator, group_name: str) -> None:
+        self.comm = comm
+        self._group_name = group_name
+        self._timeout_s: float | None = None  # In place of the config's.
+        self._n_collectives = 0
+        self._backlog = Backlog()
+        self._batch: list[Done] | None = None
+        # On one host a collective is itself work for the cores, so backward gains nothing by
+        # running beside it, and the threads in between would only add delay.
+        self._futures = Futures(overlaps_backward=comm.local_size < comm.size)
+
+    def getBackendName(self) -> str:
+        """Even in Gloo's place: DDP would take an object of that name for Gloo's C++ class."""
+        return BACKEND_NAME
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._n_collectives
+
+    @property
+    def timeout(self) -> timedelta:
+        return timedelta(seconds=min(self._timeout_s or self.comm.config.timeout, _FOR_EVER_S))
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        """For later calls."""
+        if not isinstance(timeout, timedelta) or timeout <= timedelta(0):
+            text = f"set_timeout: timeout={timeout!r}, expected a timedelta above 0"
+            raise_for_torch(ArgumentError(text))
+        self._timeout_s = timeout.total_seconds()
+
+    # ---- Collectives ----
+
+    allreduce = _collective(requests.all_reduce, 1, then="op")
+    allreduce_coalesced = _collective(requests.all_reduce_coalesced, 1, then="op")
+    broadcast = _collective(requests.broadcast, 1, then="root")
+    reduce = _collective(requests.reduce, 1, then="root op")
+    barrier = _collective(requests.barrier)
+    allgather = _collective(requests.all_gather, 2, 1)
+    allgather_coalesced = _collective(requests.all_gather_coalesced, 2, 1)
+    all_gather_single = _collective(requests.all_gather_single, 0, 0)
+    all_gather_single_coalesced = _collective(requests.all_gather_single_coalesced, 1, 1)
+    reduce_scatter = _collective(requests.reduce_scatter, 1, 2, then="op")
+    reduce_scatter_single = _collective(requests.reduce_scatter_single, 0, 0, then="op")
+    reduce_scatter_single_coalesced = _collective(
+        requests.reduce_scatter_single_coalesced, 1, 1, then="op"
+    )
+    gather = _collective(requests.gather, 2, 1, then="root")
+    gather_single = _collective(requests.gather_single, 0, 0, then="root")
+    scatter = _collective(requests.scatter, 1, 2, then="root")
+    alltoall = _collective(requests.all_to_all, 1, 1)
+    all_to_all_single = _collective(requests.all_to_all_single, 0, 0, 0, 0)
+
+    # The older names, which libraries still call.
+    _allgather_base = all_gather_single
+    _reduce_scatter_base = reduce_scatter_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    alltoall_base = all_to_all_single
+
+    def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
+        """Any barrier of ours names all who are late. Programs look for Gloo's words, though."""
+        timeout = getattr(timeout, "timeout", timeout)  # C++ passes options.
+        if timeout is None or timeout < timedelta(0):
+            timeout = self.timeout
+        try:
+            limit = timeout or timedelta.resolution  # Elsewhere 0 stands for the group's.
+            self.barrier(Options(timeout=limit, asyncOp=False))
+        except WaitTimeoutError as error:
+            late = f"Rank{'s' * (len(error.ranks) > 1)} {', '.join(map(str, error.ranks))}"
+            limit_ms = timeout / timedelta(milliseconds=1)
+            error.args = (f"{late} failed to pass monitoredBarrier in {limit_ms:.0f} ms: {error}",)
+            raise
+
+    # ---- Sends and receives. `dist.send` is `isend().wait()`, so none of these may block. ----
+
+    def send(self, tensors: Tensors, dstRank: int, tag: int) -> Done:
+        return self._message("send", tensors, dstRank, tag)
+
+    def recv(self, tensors: Tensors, srcRank: int, tag: int) -> Done:
+        return self._message("recv", tensors, srcRank, tag)
+
+    def recv_anysource(self, tensors: Tensors, tag: int) -> Done:
+        return self._message("recvAnySource", tensors, ANY, tag)
+
+    # ---- Torch's coalescing manager, when it is given a device ----
+
+    def start_coalescing(self) -> None:
+        self._batch = []
+
+    def end_coalescing(self) -> Done:
+        members, self._batch = self._batch or [], None
+        return Batch(members)
+
+    # ---- Other groups ----
+
+    def split_group(self, *args: object, **named: object) -> NoReturn:
+        raise UsageError("ccl neither splits nor merges torch's groups; use new_group")
+
+    merge_remote_group = split_group
+
+    # ---- The end ----
+
+    def abort(self) -> None:
+        self.comm.abort("its process group was aborted")
+
+    def shutdown(self) -> None:
+        self._futures.settle()
+        try:
+            self.comm.close()
+        except Error as error:  # Raising would leave torch's tables half cleared, and bar re-init.
+            kind = type(error).__name__
+            logger.warning("a process group that was destroyed had failed with %s: %s", kind, error)
+        self._backlog.deliver()
+        self._futures.close()
+
+    def _message(self, name: str, tensors: Tensors, peer: int | Peer, tag: int) -> Done:
+        comm, is_receive, timeout = self.comm, name != "send", self._timeout_s
+        try:
+            try:
+                array = requests.view(requests.only(tensors))
+            except ArgumentError as error:
+                reason = self._explained(error, (tensors,))
+                raise ArgumentError(f"rank {comm.rank}: {name}: {reason}") from None
+            end_event = self._begin_event(name, (tensors,)) if _profiler_enabled() else None
+            if is_receive:  # Gloo takes a buffer that is longer than the message.
+                work = comm.recv(array, peer, tag=tag, partial=True, timeout=timeout, async_op=True)
+            else:
+                work = comm.send(array, peer, tag=tag, timeout=timeout, async_op=True)
+        except Error as error:
+            raise_for_torch(error)
+        pending = Pending([work], None, end_event, self._futures, is_receive=is_receive)
+        pending.outputs = tensors
+        if self._batch is not None:
+            self._batch.append(pending)
+        return pending
+
+    def _begin_event(self, name: str, args: tuple[Any, ...]) -> Callable[[], None]:
+        return profiling.begin_event(self._group_name, name, args, self._futures.pool)
+
+    # ---- For the releases that cannot do everything ----
+
+    def _check_surroundings(self) -> None:
+        """Before the first collective, and any under a dispatch mode. It may refuse the call."""
+
+    def _explained(self, refusal: ArgumentError, args: tuple[Any, ...]) -> str:
+        return str(refusal)
