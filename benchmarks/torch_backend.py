@@ -1,6 +1,6 @@
 """The PyTorch backend beside Gloo, through torch.distributed. Needs torch and transformers.
 
-    python benchmarks/torch_backend.py [--ranks 2] [--rewrite] [--only cells ddp generate]
+    python benchmarks/torch_backend.py [--ranks 2] [--rewrite] [--only cells overhead ...]
 
 One job makes a group of each backend, and they take turns. A figure is the slowest rank's
 mean in a batch, then the median of a round's batches, then the median of the rounds. The lead is
@@ -22,13 +22,15 @@ import torch
 import torch.distributed as dist
 
 import ccl.torch
+from ccl.torch.releases import HAS_PYTHON_BACKENDS
 
 SIZES = {"8 B": 8, "1 KiB": 1 << 10, "64 KiB": 64 << 10}
 SIZES |= {"1 MiB": 1 << 20, "16 MiB": 16 << 20, "128 MiB": 128 << 20}
 DDP_WIDTHS, DDP_BATCH_ROWS = (256, 2048), 32
-LEAST_MEAN_LEAD, LEAST_LEAD = 10, 1.5
+LEAST_MEAN_LEAD, LEAST_LEAD, MOST_OVERHEAD_S = 20, 3, 3e-6
 N_BATCHES, BATCH_S, N_TOKENS = 5, 0.02, 8
-PARTS = ["cells", "ddp", "generate"]
+PARTS = ["cells", "overhead", "new_group", "ddp", "generate"]
+ALL_GATHER_SINGLE = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
 
 def parse_arguments():
@@ -90,7 +92,7 @@ def checked_cell(collective, nbytes, group):
     if collective == "all_gather":
         n_elems = max(1, n_elems // size)
         x, result = pattern(rank, n_elems), torch.empty(n_elems * size)
-        call = functools.partial(dist.all_gather_single, result, x, group)
+        call = functools.partial(ALL_GATHER_SINGLE, result, x, group)
         expected = torch.cat([pattern(each, n_elems) for each in range(size)])
     elif collective == "all_reduce":
         x = result = pattern(rank, n_elems)
@@ -132,6 +134,41 @@ def cells(groups):
     say(f"geometric mean of the leads: {mean:.1f} (target {LEAST_MEAN_LEAD})")
     say(f"lowest lead: {min(leads):.1f} (target {LEAST_LEAD})\n")
     return mean >= LEAST_MEAN_LEAD and min(leads) >= LEAST_LEAD
+
+
+class FinishedWork(dist.Work):
+    def wait(self, timeout=None):
+        return True
+
+
+class IdleBackend(torch._C._distributed_c10d.Backend if HAS_PYTHON_BACKENDS else dist.ProcessGroup):
+    """Of the same kind as ours, and with the least that DDP could use."""
+
+    def allreduce(self, tensors, opts):
+        return FinishedWork()
+
+
+def overhead(groups):
+    dist.Backend.register_backend(
+        "idle", lambda store, rank, size, timeout: IdleBackend(rank, size), devices=["cpu"]
+    )
+    x, both = torch.zeros(2), [dist.new_group(backend="idle"), groups[1]]
+    idle_s, ccl_s = compare([functools.partial(dist.all_reduce, x, group=group) for group in both])
+    say(
+        f"all_reduce of 8 B: {1e6 * ccl_s:.2f} us, which is {1e6 * (ccl_s - idle_s):.2f} us more "
+        f"than with a backend that does nothing (target {1e6 * MOST_OVERHEAD_S:g})"
+    )
+    return ccl_s - idle_s <= MOST_OVERHEAD_S
+
+
+def new_group(groups):
+    def cycle(backend):
+        dist.all_reduce(torch.ones(2), group=(group := dist.new_group(backend=backend)))
+        dist.destroy_process_group(group)
+
+    gloo_s, ccl_s = compare([functools.partial(cycle, name) for name in ("gloo", "ccl")])
+    say(f"new_group, one call and destroy: Gloo {1e3 * gloo_s:.2f} ms, ccl {1e3 * ccl_s:.2f} ms")
+    return ccl_s <= gloo_s
 
 
 def say_rates(label, times, per_call=1):
@@ -180,12 +217,12 @@ def generate(groups):
 def measure():
     dist.init_process_group("ccl")
     groups = [dist.new_group(backend="gloo"), dist.new_group()]
-    targets_met = cells(groups) if "cells" in ARGS.only else True
+    verdicts = [part(groups) for part in (cells, overhead, new_group) if part.__name__ in ARGS.only]
     for whole_job in (ddp, generate):
         if whole_job.__name__ in ARGS.only:
             whole_job(groups)
     dist.destroy_process_group()
-    return 0 if targets_met else 1
+    return 0 if all(verdicts) else 1
 
 
 if __name__ == "__main__":
