@@ -1,5 +1,6 @@
 """The communicator as its users see it. The calls are only declared here: the engine makes them."""
 
+import itertools
 import os
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -480,6 +481,14 @@ def refuse_collective(comm: Communicator, name: str, reason: str) -> NoReturn:
 def allow_subgroups_after_failure(comm: Communicator) -> None:
     """For a layer whose groups owe nothing to their parent. Then only its members can fail one."""
     comm._core.life.has_independent_subgroups = True
+
+
+def number_subgroup(comm: Communicator, ranks: Iterable[int], number: int) -> None:
+    """For a layer that counts its groups itself, even those that fail on one rank only.
+
+    The next subgroup of these ranks meets only one with this number. Numbers must rise.
+    """
+    comm._core.subgroup_counters[tuple(sorted(ranks))] = itertools.count(number << 32)
 
 
 def make_communicator(core: Core) -> Communicator:

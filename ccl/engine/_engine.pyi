@@ -185,6 +185,9 @@ class Run:
     def cancel(self) -> bool:
         """Withdraw a receive, unless it has been matched. The driver's next pass ends it."""
 
+    def start_timeout(self, timeout_s: float, /) -> None:
+        """Give a run that has no timeout one that counts from now."""
+
     def present(self) -> Any:
         """The result of a call on arrays, before it has run; NotImplemented if only that tells."""
 

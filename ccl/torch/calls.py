@@ -3,12 +3,13 @@
 `backend.py` and `group.py` give them the base class that a release of torch allows.
 """
 
+import math
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, NoReturn, TypeAlias
 
 from torch import Tensor
-from torch._C import _len_torch_dispatch_stack
+from torch._C import _increment_version, _len_torch_dispatch_stack
 from torch._C._autograd import _profiler_enabled
 
 from _ccl_autoload import BACKEND_NAME
@@ -19,7 +20,7 @@ from ccl.log import logger
 from ccl.torch import profiling, requests, sites  # noqa: F401 (`sites` acts on import.)
 from ccl.torch.compiling import never_compiled
 from ccl.torch.errors import raise_for_torch
-from ccl.torch.forms import OPTION_TYPES, Options, long_form
+from ccl.torch.forms import LIST, LISTS, OPTION_TYPES, PLAIN, Options, long_form, tensors_in
 from ccl.torch.futures import Futures
 from ccl.torch.work import Backlog, Batch, Done, Pending
 
@@ -30,9 +31,12 @@ _FOR_EVER_S = 1e9  # A timedelta cannot be infinite.
 
 
 def _collective(
-    build: Callable[..., requests.Request], *depths: int, then: str = ""
+    build: Callable[..., requests.Request], *depths: int, then: str = "", counts_write: bool = False
 ) -> Callable[..., Done]:
-    """The method that makes the calls that `build` gives. The rest is for `long_form`.
+    """The method that makes the calls that `build` gives.
+
+    `depths` and `then` are for `long_form`. With `counts_write`, autograd learns that the outputs
+    have changed, as it does from Gloo.
 
     It is one function, since each frame would add a tenth to what we cost a small call.
     """
@@ -74,6 +78,8 @@ def _collective(
                 end_event()
             work = Done()
         work.outputs = args[0]
+        if counts_write:
+            _increment_version(tuple(tensors_in(args[0])))
         if self._batch is not None:
             self._batch.append(work)
         return work
@@ -103,6 +109,9 @@ class Calls:
     def _get_sequence_number_for_group(self) -> int:
         return self._n_collectives
 
+    def _set_sequence_number_for_group(self) -> None:
+        """Every rank counts from 0 already."""
+
     @property
     def timeout(self) -> timedelta:
         return timedelta(seconds=min(self._timeout_s or self.comm.config.timeout, _FOR_EVER_S))
@@ -116,25 +125,33 @@ class Calls:
 
     # ---- Collectives ----
 
-    allreduce = _collective(requests.all_reduce, 1, then="op")
-    allreduce_coalesced = _collective(requests.all_reduce_coalesced, 1, then="op")
-    broadcast = _collective(requests.broadcast, 1, then="root")
-    reduce = _collective(requests.reduce, 1, then="root op")
-    barrier = _collective(requests.barrier)
-    allgather = _collective(requests.all_gather, 2, 1)
-    allgather_coalesced = _collective(requests.all_gather_coalesced, 2, 1)
-    all_gather_single = _collective(requests.all_gather_single, 0, 0)
-    all_gather_single_coalesced = _collective(requests.all_gather_single_coalesced, 1, 1)
-    reduce_scatter = _collective(requests.reduce_scatter, 1, 2, then="op")
-    reduce_scatter_single = _collective(requests.reduce_scatter_single, 0, 0, then="op")
-    reduce_scatter_single_coalesced = _collective(
-        requests.reduce_scatter_single_coalesced, 1, 1, then="op"
+    allreduce = _collective(requests.all_reduce, LIST, then="op")
+    allreduce_coalesced = _collective(
+        requests.all_reduce_coalesced, LIST, then="op", counts_write=True
     )
-    gather = _collective(requests.gather, 2, 1, then="root")
-    gather_single = _collective(requests.gather_single, 0, 0, then="root")
-    scatter = _collective(requests.scatter, 1, 2, then="root")
-    alltoall = _collective(requests.all_to_all, 1, 1)
-    all_to_all_single = _collective(requests.all_to_all_single, 0, 0, 0, 0)
+    broadcast = _collective(requests.broadcast, LIST, then="root")
+    reduce = _collective(requests.reduce, LIST, then="root op")
+    barrier = _collective(requests.barrier)
+    allgather = _collective(requests.all_gather, LISTS, LIST, counts_write=True)
+    allgather_coalesced = _collective(requests.all_gather_coalesced, LISTS, LIST, counts_write=True)
+    all_gather_single = _collective(requests.all_gather_single, PLAIN, PLAIN, counts_write=True)
+    all_gather_single_coalesced = _collective(
+        requests.all_gather_single_coalesced, LIST, LIST, counts_write=True
+    )
+    reduce_scatter = _collective(requests.reduce_scatter, LIST, LISTS, then="op", counts_write=True)
+    reduce_scatter_single = _collective(
+        requests.reduce_scatter_single, PLAIN, PLAIN, then="op", counts_write=True
+    )
+    reduce_scatter_single_coalesced = _collective(
+        requests.reduce_scatter_single_coalesced, LIST, LIST, then="op", counts_write=True
+    )
+    gather = _collective(requests.gather, LISTS, LIST, then="root", counts_write=True)
+    gather_single = _collective(
+        requests.gather_single, PLAIN, PLAIN, then="root", counts_write=True
+    )
+    scatter = _collective(requests.scatter, LIST, LISTS, then="root")
+    alltoall = _collective(requests.all_to_all, LIST, LIST, counts_write=True)
+    all_to_all_single = _collective(requests.all_to_all_single, PLAIN, PLAIN, PLAIN, PLAIN)
 
     # The older names, which libraries still call.
     _allgather_base = all_gather_single
@@ -200,7 +217,7 @@ class Calls:
         self._futures.close()
 
     def _message(self, name: str, tensors: Tensors, peer: int | Peer, tag: int) -> Done:
-        comm, is_receive, timeout = self.comm, name != "send", self._timeout_s
+        comm, receive_timeout_s = self.comm, None
         try:
             try:
                 array = requests.view(requests.only(tensors))
@@ -208,13 +225,18 @@ class Calls:
                 reason = self._explained(error, (tensors,))
                 raise ArgumentError(f"rank {comm.rank}: {name}: {reason}") from None
             end_event = self._begin_event(name, (tensors,)) if _profiler_enabled() else None
-            if is_receive:  # Gloo takes a buffer that is longer than the message.
-                work = comm.recv(array, peer, tag=tag, partial=True, timeout=timeout, async_op=True)
-            else:
-                work = comm.send(array, peer, tag=tag, timeout=timeout, async_op=True)
+            if name == "send":
+                work = comm.send(array, peer, tag=tag, timeout=self._timeout_s, async_op=True)
+            else:  # Gloo takes a buffer that is longer than the message.
+                receive_timeout_s = self._timeout_s or comm.config.timeout
+                work = comm.recv(
+                    array, peer, tag=tag, partial=True, timeout=math.inf, async_op=True
+                )
         except Error as error:
             raise_for_torch(error)
-        pending = Pending([work], None, end_event, self._futures, is_receive=is_receive)
+        pending = Pending(
+            [work], None, end_event, self._futures, receive_timeout_s=receive_timeout_s
+        )
         pending.outputs = tensors
         if self._batch is not None:
             self._batch.append(pending)

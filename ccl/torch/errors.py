@@ -45,6 +45,6 @@ def raise_for_torch(error: errors.Error) -> NoReturn:
     """Raise the error again, with its ranks, notes and traceback, as a class of this module."""
     if not (kind := _BY_BASE.get(type(error))):
         raise error
-    twin = kind(str(error))
+    twin = kind(str(error).replace("call shrink()", "make a group of the others with new_group"))
     vars(twin).update(vars(error))
     raise twin.with_traceback(error.__traceback__) from error.__cause__

@@ -24,6 +24,9 @@ class Options(NamedTuple):
     asyncOp: bool = True
 
 
+PLAIN, LIST, LISTS = range(3)
+"""In how many lists the tensors of a parameter lie, as torch passes it."""
+
 OPTION_TYPES = {kind for name, kind in vars(c10d).items() if name.endswith("Options")} | {Options}
 
 
@@ -32,15 +35,17 @@ def long_form(
 ) -> tuple[Any, ...]:
     """The arguments as torch itself would pass them, with the options last.
 
-    `depths` says in how many lists the tensors of each other parameter lie. `then` names what
-    follows them in the short form, before `timeout`.
+    `depths` has PLAIN, LIST or LISTS for each other parameter. `then` names what follows them in
+    the short form, before `timeout`.
     """
-    names, rest = [*then.split(), "timeout"], args[len(depths) :]
-    opts = named.pop("opts", None)
+    names, opts = [*then.split(), "timeout"], named.pop("opts", None)
+    keywords = sorted(filter(_is_data_keyword, named), key=_place_of_keyword)
+    args += tuple(map(named.pop, keywords))
+    rest = args[len(depths) :]
     if len(args) < len(depths) or len(rest) > len(names) or set(named) - set(names):
         raise ArgumentError(
-            f"{name} takes {len(depths)} arguments by position, and then either `opts` or "
-            f"{', '.join(names)}"
+            f"{name} takes {len(depths)} argument{'s' * (len(depths) != 1)}, and then either "
+            f"`opts` or {', '.join(names)}"
         )
     opts = opts or _options(**dict(zip(names, rest, strict=False)), **named)
     return *map(_nested, args, depths), opts
@@ -55,6 +60,15 @@ def tensors_in(value: object) -> Iterator[Tensor]:
             yield from tensors_in(item)
 
 
+def _is_data_keyword(keyword: str) -> bool:
+    """Torch's names for them vary with the call and the form: `output`, `output_tensors`, ..."""
+    return keyword.startswith(("tensor", "output", "input"))
+
+
+def _place_of_keyword(keyword: str) -> tuple[bool, bool]:
+    return keyword.endswith("split_sizes"), keyword.startswith("input")
+
+
 def _options(op: Any = ReduceOp.SUM, root: int = 0, timeout: timedelta | None = None) -> Options:
     return Options(op if type(op) is ReduceOp else ReduceOp(op), root, timeout or timedelta(0))
 
@@ -62,4 +76,4 @@ def _options(op: Any = ReduceOp.SUM, root: int = 0, timeout: timedelta | None = 
 def _nested(value: Any, depth: int) -> Any:
     if depth and isinstance(value, Tensor):
         value = [value]
-    return [value] if depth == 2 and value and isinstance(value[0], Tensor) else value
+    return [value] if depth == LISTS and value and isinstance(value[0], Tensor) else value

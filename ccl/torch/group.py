@@ -1,6 +1,6 @@
 """Before torch 2.14, Python cannot subclass `c10d.Backend`, and has to be the whole group."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -56,7 +56,9 @@ class ProcessGroup(Calls, dist.ProcessGroup):
 
     splitGroup = Calls.split_group  # C++ would crash.
 
-    def _get_backend(self, device: torch.device) -> NoReturn:
+    def _get_backend(self, device: torch.device) -> Any:
+        if device.type == "cpu":
+            return self
         raise UsageError(f"this group has no backend object for {device}, because {OLDER_LIMIT}")
 
     def _check_surroundings(self) -> None:

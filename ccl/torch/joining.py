@@ -8,19 +8,25 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 from torch.distributed.constants import default_pg_timeout
 
-from ccl.comm.communicator import Communicator, allow_subgroups_after_failure
+from ccl.comm.communicator import Communicator, allow_subgroups_after_failure, number_subgroup
 from ccl.comm.create import comm_init_rank
 from ccl.comm.membership.init_job import check_config
+from ccl.comm.state import State
 from ccl.config import Config
 from ccl.errors import ArgumentError, Error, name_ranks
+from ccl.torch.compiling import skip_frames
 from ccl.torch.lookup import calls_of
 from ccl.torch.rendezvous import ADVICE, exchange_id
 
 
+@skip_frames
 def join(options: Any, given: object) -> Communicator:
     """Like Gloo, this returns once all the members have come."""
     config, members = _config_for(options, given), options.global_ranks_in_group
-    if members and (world := calls_of(dist.group.WORLD)):
+    world = calls_of(dist.group.WORLD)
+    if members and world and world.comm.state is not State.CLOSED:
+        if options.group_id.isdecimal():  # Any other name is a hash, on which ranks may differ.
+            number_subgroup(world.comm, members, int(options.group_id))
         return _join_subgroup(world.comm, members, config)
     rank, size = options.group_rank, options.group_size
     unique_id = exchange_id(options.store, rank, size, check_config(config).config)

@@ -22,9 +22,16 @@ def begin_event(
     record = _record_function_with_args_enter(title, *inputs)
     over: torch.futures.Future[None] = torch.futures.Future()
     torch.ops.profiler._call_end_callbacks_on_jit_fut._RecordFunction(record, over)
-    # Events must nest unless they are asynchronous, which to the profiler means that they end on
-    # another thread than they began.
-    return lambda: pool.submit(over.set_result, None).result()
+
+    def end_event() -> None:
+        # Events must nest unless they are asynchronous, which to the profiler means that they end
+        # on another thread than they began.
+        try:
+            pool.submit(over.set_result, None).result()
+        except RuntimeError:  # The group was destroyed, or the interpreter is exiting.
+            over.set_result(None)
+
+    return end_event
 
 
 def _name_asked_for(group_name: str) -> str:

@@ -26,7 +26,7 @@ def check_release() -> None:
         )
 
 
-def check_mixing(names_by_device: dict[str, str]) -> None:
+def check_can_mix_backends(names_by_device: dict[str, str]) -> None:
     if not HAS_PYTHON_BACKENDS:
         names = ",".join(f"{device}:{name}" for device, name in names_by_device.items())
         raise UsageError(

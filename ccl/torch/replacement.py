@@ -49,7 +49,7 @@ def _with_ccl(names_by_device: dict[str, Any]) -> str:
 
     if set(names_by_device.values()) == {"gloo"}:
         return BACKEND_NAME
-    releases.check_mixing(names_by_device)
+    releases.check_can_mix_backends(names_by_device)
     return ",".join(
         f"{device}:{BACKEND_NAME if name == 'gloo' else name}"
         for device, name in names_by_device.items()

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import ccl
-from ccl.comm.calls.work import when_over
+from ccl.comm.calls.work import start_timeout, when_over
 from ccl.torch.compiling import never_compiled
 from ccl.torch.errors import raise_for_torch
 from ccl.torch.forms import tensors_in
@@ -34,6 +34,8 @@ def work_behind(work: dist.Work) -> "Done | None":
     That wrapper passes on only `wait` and `get_future`. Of those the second does not block, and
     does nothing to another backend's work.
     """
+    if type(work) is not dist.Work:  # Another backend's, in Python.
+        return None
     found: list[Done] = []
     _search.found = found
     try:
@@ -100,12 +102,12 @@ class Pending(Done):
         futures: Futures,
         backlog: "Backlog | None" = None,
         *,
-        is_receive: bool = False,
+        receive_timeout_s: float | None = None,
     ) -> None:
-        """A collective has a `backlog`, and a send or a receive has none."""
+        """Only a collective has a `backlog`. A receive is timed from the first wait."""
         super().__init__()
         self._works, self._finish, self._end_event = works, finish, end_event
-        self._futures, self._backlog, self._is_receive = futures, backlog, is_receive
+        self._futures, self._backlog, self._receive_timeout_s = futures, backlog, receive_timeout_s
         self._mode = GradMode(torch.is_inference_mode_enabled(), torch.is_grad_enabled())
         self._future: TensorFuture | None = None
         self._finishing = threading.Lock()
@@ -114,12 +116,14 @@ class Pending(Done):
 
     def wait(self, timeout: timedelta | None = _NO_TIMEOUT) -> bool:
         """Past `timeout` without one more of the calls ending, raise; they go on."""
+        if self._receive_timeout_s:
+            start_timeout(self._works[0], self._receive_timeout_s)
         try:
             for work in self._works:
                 result = work.wait(timeout.total_seconds() if timeout else None)
         except ccl.Error as error:
             raise_for_torch(error)
-        if self._is_receive:
+        if self._receive_timeout_s:
             if result is None:
                 raise ccl.UsageError("the group was destroyed before this receive met a send")
             self._source = result
@@ -145,6 +149,8 @@ class Pending(Done):
 
     def _make_future(self) -> TensorFuture:
         if self._future is None:
+            if self._receive_timeout_s:
+                start_timeout(self._works[0], self._receive_timeout_s)
             is_collective = self._backlog is not None
             self._future = self._futures.make(
                 self.result, self._when_over, self._mode, is_collective

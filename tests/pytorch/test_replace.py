@@ -65,20 +65,22 @@ def test_an_unknown_name_in_the_variable_is_an_error():
 
 
 @pytest.mark.parametrize(
-    ("packages", "programs"),
+    ("packages", "program"),
     [
         ("accelerate", "accelerate"),
-        pytest.param("transformers accelerate", "trainer tensor_parallel", marks=pytest.mark.slow),
-        pytest.param("lightning torchmetrics", "fabric torchmetrics", marks=pytest.mark.slow),
+        pytest.param("transformers accelerate", "trainer", marks=pytest.mark.slow),
+        pytest.param("transformers accelerate", "tensor_parallel", marks=pytest.mark.slow),
+        pytest.param("lightning", "fabric", marks=pytest.mark.slow),
+        pytest.param("torchmetrics", "torchmetrics", marks=pytest.mark.slow),
         pytest.param("lightning", "lightning", marks=pytest.mark.slow),
         pytest.param("deepspeed", "deepspeed", marks=pytest.mark.slow),
     ],
 )
-def test_frameworks_give_gloos_results(tmp_path, packages, programs):
+def test_frameworks_give_gloos_results(tmp_path, packages, program):
     def results(replaced):
         (folder := tmp_path / f"replacing-{replaced}").mkdir()
         command = *CCL_RUN, "-n", 2, f"--replace={replaced}", JOBS / "frameworks.py"
-        with started(*command, *programs.split(), cwd=folder, env={"CCL_TRACE": "trace"}) as job:
+        with started(*command, program, cwd=folder, env={"CCL_TRACE": "trace"}) as job:
             result = finish(job, 280)
         assert result.status == 0, result.out + result.err
         return [json.loads(path.read_text()) for path in sorted(folder.glob("results*.json"))]

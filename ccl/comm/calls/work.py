@@ -105,6 +105,12 @@ def when_over(work: Work, callback: Callable[[], object]) -> None:
     work._call.engine.handler.notifier.watch(work._runs, callback)
 
 
+def start_timeout(work: Work, timeout_s: float) -> None:
+    """For a call that was made with no timeout: it has this one from now."""
+    for run in work._runs:
+        run.start_timeout(timeout_s)
+
+
 def wait_any(works: Iterable[Work], timeout: float | None = None) -> int:
     """Block until one of the works is done, and give its index. Its `wait` gives the result."""
     listed = tuple(works) if hasattr(works, "__iter__") else ()

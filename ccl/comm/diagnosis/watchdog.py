@@ -55,7 +55,7 @@ class Watchdog:
             evidence.life.abort.set(error)
             return
         for stall in stalls:
-            self._warn_if_due(stall, now - stall.since)
+            self._warn_if_due(stall, now - stall.since, timed_stalls[stall])
         self._ask_around(stalls, now)
 
     @contextlib.contextmanager
@@ -123,8 +123,10 @@ class Watchdog:
         run = stall.run
         return run.state == native.RUN_PENDING and not (run.is_receive and self._overlooks_receives)
 
-    def _warn_if_due(self, stall: Stall, age_s: float) -> None:
+    def _warn_if_due(self, stall: Stall, age_s: float, shortest_timeout_s: float) -> None:
         evidence, timeout_s = self._evidence, stall.run.timeout_s
+        if timeout_s == math.inf:  # A run behind it may have one.
+            timeout_s = shortest_timeout_s
         if timeout_s == math.inf:
             return
         is_due = age_s >= min(_WARN_AFTER_S, timeout_s / 2) * 2**stall.n_warnings

@@ -352,6 +352,7 @@ void reap(EngineObject *);
 PyObject *list_pending_runs(EngineObject *, PyObject *ignored);
 PyObject *list_recent_runs(EngineObject *, PyObject *ignored);
 PyObject *list_queues(EngineObject *);
+PyObject *start_timeout(RunObject *, PyObject *seconds);
 PyObject *find_overdue(EngineObject *, PyObject *args);
 
 /* wait.c. 1 once they are over, 0 at the timeout. With `submits`, they go to the engine first. */

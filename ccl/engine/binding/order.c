@@ -166,6 +166,19 @@ PyObject *list_queues(EngineObject *owner) {
     return rows;
 }
 
+PyObject *start_timeout(RunObject *run, PyObject *seconds) {
+    if (run->timeout_s != INFINITY)
+        Py_RETURN_NONE;
+    if (!read_timeout(seconds, &run->timeout_s))
+        return NULL;
+    if (run->is_enrolled && run->seen_ns) {
+        Pending *queue = queue_of(run);
+        run->seen_ns = now_ns();
+        queue->shortest_timeout_s = fmin(queue->shortest_timeout_s, run->timeout_s);
+    }
+    Py_RETURN_NONE;
+}
+
 PyObject *find_overdue(EngineObject *Py_UNUSED(owner), PyObject *args) {
     RunObject *first;
     double stalled_s;

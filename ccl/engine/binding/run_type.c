@@ -196,6 +196,7 @@ PyTypeObject RunType = {
     .tp_methods = (PyMethodDef[]){{"hold", AS_METHOD(run_hold), METH_O, NULL},
                                   {"cancel", AS_METHOD(run_cancel), METH_NOARGS, NULL},
                                   {"discard", AS_METHOD(run_discard), METH_NOARGS, NULL},
+                                  {"start_timeout", AS_METHOD(start_timeout), METH_O, NULL},
                                   {"present", AS_METHOD(run_present), METH_NOARGS, NULL},
                                   {0}},
     .tp_getset = (PyGetSetDef[]){GETSET(description),

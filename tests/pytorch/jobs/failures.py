@@ -194,6 +194,61 @@ def set_timeout_holds_for_later_calls():
 
 
 @case
+def a_receive_is_timed_from_its_first_wait():
+    def job(rank):
+        brief, clock = dist.new_group(), dist.new_group()
+        dist.barrier()
+        if rank == 0:
+            for group in brief, clock:
+                group.set_timeout(timedelta(seconds=0.3))
+            work = dist.irecv(x := torch.zeros(4), 1, brief)
+            for wait in lambda: dist.barrier(clock), dist.irecv(x, 1, brief, tag=1).wait:
+                assert not work.is_completed()
+                began = time.monotonic()
+                with pytest.raises(ccl.WaitTimeoutError, match="for rank 1"):
+                    wait()
+                assert time.monotonic() - began >= 0.3
+        dist.barrier()
+
+    forked(job)
+
+
+@case
+def new_group_after_one_ranks_refusal():
+    def job(rank):
+        with pytest.raises(ccl.ArgumentError if rank else ccl.WaitTimeoutError):
+            dist.new_group(timeout=timedelta(seconds=0.3), pg_options="fast" if rank else None)
+        dist.all_reduce(x := values(rank, 4), group=dist.new_group())
+        same(x, values(0, 4) + values(1, 4))
+
+    forked(job)
+
+
+@case
+def new_group_after_the_world_has_shut_down():
+    def job(rank):
+        dist.group.WORLD.shutdown()
+        dist.all_reduce(x := values(rank, 4), group=dist.new_group())
+        same(x, values(0, 4) + values(1, 4))
+
+    forked(job)
+
+
+@case
+def a_profiled_send_is_waited_for_after_destroy():
+    def job(rank):
+        with torch.profiler.profile():
+            work = (dist.irecv if rank else dist.isend)(x := values(rank, 4), 1 - rank)
+            dist.barrier()
+            assert rank == 0 or work.wait()
+            dist.destroy_process_group()
+            assert work.wait()
+        same(x, values(0, 4))
+
+    forked(job)
+
+
+@case
 def a_receive_that_destroy_cancelled_is_no_success():
     def job(rank):
         group = dist.new_group()
@@ -242,8 +297,9 @@ def a_member_that_dies_before_new_group_is_named():
             for other in range(2):
                 dist.recv(torch.ones(1), other)
             os.kill(os.getpid(), signal.SIGKILL)
-        with contextlib.suppress(ccl.RankLostError):
+        with pytest.raises(ccl.RankLostError, match="with new_group"):
             dist.send(torch.ones(1), 2)
+            dist.barrier()
         with pytest.raises(ccl.RankLostError) as caught:  # The timeout is beyond the deadline.
             dist.new_group()
         assert caught.value.ranks == (2,)
@@ -332,7 +388,7 @@ def init_again_on_a_store_with_old_keys():
 
     # What a job leaves if it is killed while it meets: a dead id, or a dead rank's greeting.
     dead_id = Fields("127.0.0.1", 1, bytes(16), bytes(16)).to_id()
-    for stale in (str(dead_id), f"here {ccl.machine.namespace_id('net')}"):
+    for stale in (str(dead_id), "here ccl-torch-0"):
         path = tempfile.mktemp()
         for rank in range(2):
             dist.FileStore(path, -1).set(f"default_pg/0//cpu//ccl/{rank}", stale)

@@ -18,6 +18,7 @@ FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 INTEGERS = [torch.int8, torch.uint8, torch.int32, torch.int64]
 OPS = [ReduceOp.SUM, ReduceOp.PRODUCT, ReduceOp.MIN, ReduceOp.MAX]
 BITWISE = [ReduceOp.BAND, ReduceOp.BOR, ReduceOp.BXOR]
+IS_RECENT = torch.__version__ >= "2.13"
 warnings.simplefilter("ignore", FutureWarning)
 
 
@@ -29,6 +30,7 @@ class Call:
         self.group, self.rank, self.size = group, group.rank(), group.size()
         self.dtype = self.random.choice(FLOATS + INTEGERS)
         self.op = self.random.choice(OPS + BITWISE * (self.dtype in INTEGERS))
+        self.scattered_op = self.op if IS_RECENT else ReduceOp.SUM  # An older Gloo ignores it.
         self.root = dist.get_global_rank(group, self.random.randrange(self.size))
         self.shape = self.random.choice([(1,), (7,), (3, 5), (2, 3, 4), (3, 1, 2), (40_000,)])
         self.ending = self.random.choice(["blocking", "wait", "poll"])
@@ -40,7 +42,9 @@ class Call:
         """Small numbers, so that even a product of narrow floats is exact in any order."""
         self.seed += 1
         x = values(self.seed, *(shape or self.shape), dtype=self.dtype, high=6)
-        return x.new_zeros(*x.shape, 2)[..., 0].copy_(x) if self.has_gaps else x
+        x = x.new_zeros(*x.shape, 2)[..., 0].copy_(x) if self.has_gaps else x
+        x.first_version = x._version
+        return x
 
     def tensors(self):
         return [self.tensor() for _ in range(self.size)]
@@ -74,6 +78,11 @@ class Call:
         work = self.group.allreduce(x := self.tensor(), self.op)
         return work.wait() and [x, *work.result(), *work.get_future().wait()]
 
+    def keywords(self):
+        outs, x = self.tensors(), self.tensor()
+        self.group.allreduce(tensor=x, op=self.op).wait()
+        return self.group.allgather(input_tensor=x, output_tensors=outs).wait() and outs
+
     def reduce(self):
         self.make(dist.reduce, x := self.tensor(), self.root, self.op)
         return [x] if self.root == RANK else []  # Gloo leaves partial sums elsewhere.
@@ -101,17 +110,23 @@ class Call:
         return [out, *xs]
 
     def reduce_scatter(self):
-        self.make(dist.reduce_scatter, out := self.tensor(), self.tensors(), self.op)
+        self.make(dist.reduce_scatter, out := self.tensor(), self.tensors(), self.scattered_op)
         return [out]
 
     def reduce_scatter_single(self):
-        op = self.op if torch.__version__ >= "2.13" else ReduceOp.SUM  # An old Gloo ignores it.
-        self.make(dist.reduce_scatter_single, out := self.tensor(), x := self.whole(), op)
+        out, x = self.tensor(), self.whole()
+        self.make(dist.reduce_scatter_single, out, x, self.scattered_op)
         return [out, x]
 
     def all_to_all_even(self):
         self.make(dist.all_to_all_single, out := self.whole(), x := self.whole())
         return [out, x]
+
+    def all_to_all_lists(self):
+        if not IS_RECENT:
+            return []
+        self.make(dist.all_to_all, outs := self.tensors(), self.tensors())
+        return outs
 
     def all_to_all_uneven(self):
         rows = [[self.random.randrange(1, 4) for _ in range(self.size)] for _ in range(self.size)]
@@ -137,6 +152,10 @@ class Call:
         return got
 
 
+def changed_for_autograd(tensors):
+    return [x._version > getattr(x, "first_version", math.inf) for x in tensors]
+
+
 def options(kind, op):
     (made := kind()).reduceOp = op
     return made
@@ -159,6 +178,8 @@ def random_calls():
             gloos, ours = (getattr(Call(seed, group), kind)() for group in groups)
             try:
                 same(ours, gloos)
+                if IS_RECENT and kind != "objects":
+                    assert changed_for_autograd(ours) == changed_for_autograd(gloos)
             except AssertionError as error:
                 error.add_note(f"in {kind} with seed {seed}")
                 raise
