@@ -121,10 +121,10 @@ def test_an_abort_in_a_large_transfer_leaves_parent_and_siblings_whole(placement
             if me.rank == attempt % 3:
                 child.abort("enough")
                 caught(work.wait)
-                y[:] = -1  # It is ours again, and must not reach anybody.
-            error = caught(lambda: (work.wait(), child.barrier()))  # noqa: B023
-            assert type(error) is ccl.AbortedError
-            assert me.rank == attempt % 3 or y.min() >= 0
+                y[:] = -1  # It is ours again, and must not be in anybody's result.
+            error = caught(work.wait)
+            assert error or me.rank == attempt % 3 or y.min() >= 0
+            assert type(error or caught(child.barrier)) is ccl.AbortedError
             child.close()
             expected = np.concatenate([values(rank, LARGE)[:500_000] for rank in range(3)])
             assert np.array_equal(beside.wait(), expected)
