@@ -114,6 +114,16 @@ def local_ip(root: Address, resolved: Address) -> str:
     """Where the other ranks can reach this one: the local end of the route to the root."""
     if settings.read("CCL_SOCKET_IFNAME") or _is_own_name(root, resolved):
         return interface_ip()
+    return _source_ip(root, resolved)
+
+
+def route_source(root: Address, resolved: Address) -> str:
+    """This host's address on the way to the root. On the root's own host it is always loopback."""
+    source = _source_ip(root, resolved)
+    return LOOPBACK if resolved.is_loopback or source == resolved.host else source
+
+
+def _source_ip(root: Address, resolved: Address) -> str:
     if root.is_unix:
         return LOOPBACK
     try:

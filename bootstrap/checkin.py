@@ -8,7 +8,7 @@ from typing import Any
 
 from ccl.abort import AbortFlag
 from ccl.bootstrap import protocol, sockets
-from ccl.bootstrap.address import ANYWHERE, Address, local_ip, namespace_of, resolve
+from ccl.bootstrap.address import ANYWHERE, Address, local_ip, namespace_of, resolve, route_source
 from ccl.bootstrap.connection import Connection, State
 from ccl.bootstrap.hosting import try_to_host
 from ccl.bootstrap.protocol import Kind
@@ -49,6 +49,7 @@ def check_in(
     timeout_s: float,
     abort: AbortFlag,
     warn: Warn | None = None,
+    caveat: str = "",
 ) -> list[dict[str, Any]]:
     """Block until all ranks have checked in, and return their entries in rank order.
 
@@ -56,12 +57,13 @@ def check_in(
     `agreed` must be equal on all ranks. `timeout_s` counts from the latest arrival. Whatever ends
     this rank's wait ends the others' too; an abort that comes too late for that is left to the
     caller. A rank whose process runs the root returns last. `warn` replaces the log's warnings.
+    `caveat` is a sentence on why this process may not be the rank that it takes itself for.
     """
     if not 0 <= rank < nranks <= MAX_RANKS:
         raise ArgumentError(
             f"rank={rank}, nranks={nranks}: expected 0 <= rank < nranks <= {MAX_RANKS}"
         )
-    return _Visit(uid, rank, nranks, timeout_s, abort, warn).run(make_entry, agreed)
+    return _Visit(uid, rank, nranks, timeout_s, abort, warn, caveat).run(make_entry, agreed)
 
 
 def withdraw(uid: UniqueId, rank: int, nranks: int, error: BaseException) -> None:
@@ -70,6 +72,12 @@ def withdraw(uid: UniqueId, rank: int, nranks: int, error: BaseException) -> Non
     The others get AbortedError, or RankLostError if that is what a launcher passes for a death.
     """
     _Visit(uid, rank, nranks, math.inf, AbortFlag()).withdraw(error, WITHDRAW_S)
+
+
+def source_toward(uid: UniqueId, abort: AbortFlag) -> str:
+    """What `hosts.locate` needs to know of this process."""
+    root = Address(fields_of(uid).host, fields_of(uid).port)
+    return route_source(root, resolve(root, abort))
 
 
 def first_warning_s(timeout_s: float) -> float:
@@ -86,8 +94,9 @@ class _Visit:
         timeout_s: float,
         abort: AbortFlag,
         warn: Warn | None = None,
+        caveat: str = "",
     ) -> None:
-        self._warn = warn
+        self._warn, self._caveat = warn, caveat
         self._name, self._fields = name_of(uid), fields_of(uid)
         self._root = Address(self._fields.host, self._fields.port)
         self._rank, self._nranks = rank, nranks
@@ -103,7 +112,7 @@ class _Visit:
     ) -> list[dict[str, Any]]:
         resolved = self._locate()
         try:
-            request = self._request(make_entry(local_ip(self._root, resolved)), agreed)
+            request = self._request(make_entry(self._local_ip(resolved)), agreed)
         except BaseException as error:
             self.withdraw(error, _GOODBYE_S)
             raise
@@ -142,19 +151,19 @@ class _Visit:
     def _locate(self) -> Address:
         if self._resolved is None:
             sockets.require_descriptors()
-            if self._fields.namespace not in (ANYWHERE, namespace_of(self._root)):
-                raise TransportError(
-                    f"rank {self._rank}: this unique id is for a root on the loopback address "
-                    f"({self._root}) of another machine or network namespace. Make it with "
-                    'ccl.get_unique_id("auto"), or set CCL_SOCKET_IFNAME where it is made'
-                )
             self._resolved = resolve(self._root, self._abort)
         return self._resolved
+
+    def _local_ip(self, resolved: Address) -> str:
+        try:
+            return local_ip(self._root, resolved)
+        except TransportError as error:
+            raise self._blame_elsewhere() or error from None
 
     def _request(self, entry: dict[str, Any], agreed: Mapping[str, object]) -> list[object]:
         packed = protocol.pack(entry)
         request = [Kind.CHECK_IN, self._name, self._fields.reusable, self._rank, self._nranks]
-        request += [protocol.this_process(), dict(agreed), packed]
+        request += [protocol.this_process(self._caveat), dict(agreed), packed]
         # ZeroMQ would drop the connection over an oversize message, which looks like a death.
         for what, nbytes, limit in [
             ("table entry", len(packed), protocol.MAX_ENTRY_BYTES),
@@ -206,7 +215,7 @@ class _Visit:
     def _await_welcome(self, connection: Connection, port_taken: bool) -> None:
         # However short the timeout, a root that is there gets its time before it takes the blame.
         answer_by = time.monotonic() + ANSWER_S
-        limit_s = 0 if port_taken else min(REACH_S, self._timeout_s)
+        limit_s = 0 if port_taken or self._blame_elsewhere() else min(REACH_S, self._timeout_s)
         give_up_at = max(answer_by, time.monotonic() + limit_s)
         host_rank = 0 if self._fields.hosting is Hosting.RANK_0 and self._rank else None
         while connection.is_pending:
@@ -239,6 +248,7 @@ class _Visit:
             if self._warn:
                 self._warn(idle_s, missing)
                 return
+            awaited += self._caveat and f"\n{self._caveat}"
             logger.warning("rank %d: init has waited %.3g s for %s", self._rank, idle_s, awaited)
 
     def _say_goodbye(self, connection: Connection, error: BaseException, limit_s: float) -> object:
@@ -267,7 +277,18 @@ class _Visit:
                 f"rank 0: cannot start the root at {self._root}: another program, or a job with "
                 "another token, has that port. Set CCL_COMM_ID=host:port to a free one on all ranks"
             )
-        return TransportError(f"rank {self._rank}: {connection.explain(self._root)}")
+        reason = connection.explain(self._root)
+        return self._blame_elsewhere() or TransportError(f"rank {self._rank}: {reason}")
+
+    def _blame_elsewhere(self) -> TransportError | None:
+        """By the kernel's word, which can only explain a failure: under gVisor it is wrong."""
+        if self._fields.namespace in (ANYWHERE, namespace_of(self._root)):
+            return None
+        return TransportError(
+            f"rank {self._rank}: this unique id is for a root on the loopback address "
+            f"({self._root}) of another machine or network namespace. Make it with "
+            'ccl.get_unique_id("auto"), or set CCL_SOCKET_IFNAME where it is made'
+        )
 
     def _root_lost(self) -> Error:
         if self._host_rank is None:

@@ -12,19 +12,32 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from ccl import inheritance
 from ccl.bootstrap.address import LOOPBACK, WILDCARDS, Address, parse_address
 from ccl.bootstrap.hosting import own_root
 from ccl.bootstrap.ids import computed_id, id_from_comm_id, one_host_id
 from ccl.bootstrap.unique_id import UniqueId, derive_id
 from ccl.errors import ArgumentError
 from ccl.machine import process_stat
-from ccl.settings import MAX_RANKS, parse_int, read
+from ccl.settings import MAX_RANKS, parse_bool, parse_int, read
 
 JOB_PORTS = range(21000, 26000)
 """A job on several nodes has its root on one of these, which the kernel does not hand out."""
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm's batch, extern and interactive steps: no tasks of srun.
+_PMI_NAMES, _SLURM_NAMES = ("PMI_RANK", "PMI_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
+_SHELLS = (b"sh", b"bash", b"dash", b"zsh", b"ksh", b"csh", b"tcsh", b"fish")
 
 _calls = itertools.count()
+
+
+class Doubt(NamedTuple):
+    """Why a process may not be the rank that its variables say."""
+
+    text: str = ""
+    is_inherited: bool = False
+
+
+NO_DOUBT = Doubt()
 
 
 class Placement(NamedTuple):
@@ -33,11 +46,13 @@ class Placement(NamedTuple):
     rank: int
     nranks: int
     unique_id: UniqueId
+    doubt: Doubt = NO_DOUBT
 
 
 class _Family(NamedTuple):
     rank_name: str
-    size_name: str
+    size_name: str | None
+    """None for a launcher that does not tell."""
     job_id: Callable[[int], UniqueId]
 
 
@@ -46,23 +61,15 @@ def discover(draw: Callable[[Iterator[int]], int] = next) -> Placement | None:
 
     `draw` takes that n from a counter.
     """
-    family = _find_family()
-    if family is None:
+    if parse_bool(read("CCL_ALONE") or "0", "CCL_ALONE") or not (family := _find_family()):
         return None
-    rank_text, size_text = _require(family.rank_name, family.size_name)
-    rank, nranks = parse_int(rank_text, family.rank_name), parse_int(size_text, family.size_name)
-    if not 1 <= nranks <= MAX_RANKS:
-        raise ArgumentError(f"{family.size_name}={nranks}: expected 1 to {MAX_RANKS}")
-    if not 0 <= rank < nranks:
-        raise ArgumentError(
-            f"{family.rank_name}={rank}: expected 0 to {nranks - 1}, as {family.size_name}={nranks}"
-        )
+    rank, nranks = _read_place(family)
     if nranks == 1:
         return Placement(0, 1, own_root(Address(LOOPBACK)).new_id())
     # `ccl run` has a root already, and a fixed port would keep its jobs from running side by side.
     comm_id = None if read("CCL_JOB_ID") else read("CCL_COMM_ID")
     job_id = id_from_comm_id(comm_id) if comm_id else family.job_id(nranks)
-    return Placement(rank, nranks, id_of_call(job_id, draw(_calls)))
+    return Placement(rank, nranks, id_of_call(job_id, draw(_calls)), _doubt_about(family, rank))
 
 
 def id_of_call(job_id: UniqueId, number: int) -> UniqueId:
@@ -79,24 +86,74 @@ def first_host(node_list: str) -> str:
 
 def _find_family() -> _Family | None:
     """Launchers nest, so one whole family of variables is taken: the innermost that is likely."""
+    torchrun = _Family("RANK", "WORLD_SIZE", _torchrun_id)
     if read("CCL_JOB_ID"):
         _require("CCL_JOB_ID", "RANK", "WORLD_SIZE")
-        return _Family("RANK", "WORLD_SIZE", _ccl_run_id)
-    families = [
-        _Family("RANK", "WORLD_SIZE", _torchrun_id),
-        _Family("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", _open_mpi_id),
-        _Family("PMI_RANK", "PMI_SIZE", _pmi_id),
-    ]
-    for family in families:
-        if read(family.rank_name) or read(family.size_name):
+        return torchrun._replace(job_id=_ccl_run_id)
+    if read("RANK"):
+        return torchrun
+    for family in _mpi_families():
+        if read(family.rank_name) or (family.size_name and read(family.size_name)):
             return family
-    if _in_slurm_step():
-        return _Family("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", _slurm_id)
+    if _in_slurm_step() and not _is_in_interactive_shell():
+        return _Family(*_SLURM_NAMES, _slurm_id)
+    if read("WORLD_SIZE"):  # Last, since batch scripts export it for the launcher that follows.
+        return torchrun
     # Some frameworks set these for a lone process too, but then to values that say so.
     for name, when_alone in [("LOCAL_RANK", ("0", "-1")), ("LOCAL_WORLD_SIZE", ("1",))]:
         if read(name) not in (None, *when_alone):
             _require(name, "RANK", "WORLD_SIZE")
     return None
+
+
+def _mpi_families() -> Iterator[_Family]:
+    """Slurm imitates PMI and PMIx for its tasks, and its own variables then say more."""
+    yield _Family("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", _open_mpi_id)
+    pmis, slurms = map(read, _PMI_NAMES), map(read, _SLURM_NAMES)
+    if read("MPI_LOCALNRANKS") or list(pmis) != list(slurms):
+        yield _Family(*_PMI_NAMES, _pmi_id)
+    yield _Family("PMI_ID", None, _pmi_id)  # mpiexec -pmi-port
+    if not (read("PMIX_NAMESPACE") or "").startswith("slurm."):
+        yield _Family("PMIX_RANK", None, _any_master_id)  # prterun
+    yield _Family("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", _any_master_id)  # MVAPICH
+    yield _Family("MPI_RANKID", "MPI_NRANKS", _any_master_id)  # Platform MPI
+    yield _Family("PALS_RANKID", None, _any_master_id)  # Cray's mpiexec
+    yield _Family("ALPS_APP_PE", None, _any_master_id)  # Cray's aprun
+
+
+def _read_place(family: _Family) -> tuple[int, int]:
+    rank_name, size_name = family.rank_name, family.size_name or "WORLD_SIZE"
+    if not family.size_name and not read(size_name):
+        raise ArgumentError(
+            f"{rank_name}={read(rank_name)} shows that a launcher started this process, but it "
+            "does not say how many ranks there are. Export WORLD_SIZE as well, or start with "
+            "`ccl run` or a plain mpiexec; for a world of one, set CCL_ALONE=1"
+        )
+    rank_text, size_text = _require(rank_name, size_name)
+    rank, nranks = parse_int(rank_text, rank_name), parse_int(size_text, size_name)
+    if not 1 <= nranks <= MAX_RANKS:
+        raise ArgumentError(f"{size_name}={nranks}: expected 1 to {MAX_RANKS}")
+    if not 0 <= rank < nranks:
+        raise ArgumentError(
+            f"{rank_name}={rank}: expected 0 to {nranks - 1}, as {size_name}={nranks}"
+        )
+    if (exported := read("WORLD_SIZE")) and parse_int(exported, "WORLD_SIZE") != nranks:
+        raise ArgumentError(
+            f"WORLD_SIZE={exported} is set without RANK, and the launcher's {size_name} is "
+            f"{nranks}; make them agree, or unset WORLD_SIZE"
+        )
+    return rank, nranks
+
+
+def _doubt_about(family: _Family, rank: int) -> Doubt:
+    if holder_pid := inheritance.claim_rank():
+        return Doubt(inheritance.describe(rank, os.getpid(), holder_pid), is_inherited=True)
+    if family.job_id is _slurm_id and rank == 0 and read("SLURM_PTY_PORT"):
+        return Doubt(
+            "This may be an interactive shell (srun --pty), whose other tasks run nothing. To run "
+            "alone there, set CCL_ALONE=1; to start ranks, use srun or `ccl run`"
+        )
+    return NO_DOUBT
 
 
 def _require(*names: str) -> list[str]:
@@ -151,6 +208,10 @@ def _master_id(*, one_host: bool = False) -> UniqueId:
     return computed_id(Address(master.host, JOB_PORTS[port % len(JOB_PORTS)]), job_key)
 
 
+def _any_master_id(nranks: int) -> UniqueId:
+    return _master_id()
+
+
 def _open_mpi_id(nranks: int) -> UniqueId:
     if not _all_local("OMPI_COMM_WORLD_LOCAL_SIZE", nranks):
         return _master_id()
@@ -158,9 +219,9 @@ def _open_mpi_id(nranks: int) -> UniqueId:
 
 
 def _pmi_id(nranks: int) -> UniqueId:
-    if _all_local("MPI_LOCALNRANKS", nranks):
-        return one_host_id(f"started by {_ancestor_without(b'PMI_RANK')}")  # MPICH has no job key.
-    if not read("MPI_LOCALNRANKS") and _in_slurm_step():  # srun --mpi=pmi2
+    if _all_local("MPI_LOCALNRANKS", nranks):  # MPICH has no job key.
+        return one_host_id(f"started by {_ancestor_without(b'MPI_LOCALNRANKS')}")
+    if not read("MPI_LOCALNRANKS") and _in_slurm_step():
         return _slurm_id(nranks)
     return _master_id()
 
@@ -184,6 +245,23 @@ def _in_slurm_step() -> bool:
     if step is None:
         return read("SLURM_STEP_NUM_TASKS") is not None
     return 0 <= parse_int(step, "SLURM_STEP_ID") < _FIRST_SPECIAL_STEP
+
+
+def _is_in_interactive_shell() -> bool:
+    """Whether the task of `srun --pty` is a shell with no script, which reads from its terminal.
+
+    An srun from that shell passes SLURM_PTY_PORT on, but has tasks of its own.
+    """
+    if not (read("SLURM_PTY_PORT") and (pid := read("SLURM_TASK_PID"))):
+        return False
+    try:
+        program, *words = Path(f"/proc/{pid}/cmdline").read_bytes().removesuffix(b"\0").split(b"\0")
+        stdin = os.readlink(f"/proc/{pid}/fd/0")
+    except OSError:
+        return False
+    is_shell = os.path.basename(program).lstrip(b"-") in _SHELLS
+    has_only_options = all(word.startswith(b"-") for word in words)
+    return is_shell and has_only_options and stdin.startswith("/dev/pts/")
 
 
 def _slurm_id(nranks: int) -> UniqueId:

@@ -1,9 +1,9 @@
 """The roots that this process runs for its own ranks: one for each address, kept until it ends."""
 
-import atexit
 import os
 import threading
 
+from ccl import exiting
 from ccl.bootstrap.address import Address, AddressInUse
 from ccl.bootstrap.root import Root
 
@@ -28,7 +28,6 @@ def try_to_host(address: Address, key: bytes) -> bool:
     return True
 
 
-@atexit.register
 def _wait_for_late_comers() -> None:
     for root in list(_roots.values()):
         root.wait_for_late_comers()
@@ -40,4 +39,5 @@ def _forget_in_child() -> None:
     _roots.clear()
 
 
+exiting.at_exit(_wait_for_late_comers)
 os.register_at_fork(after_in_child=_forget_in_child)

@@ -19,12 +19,11 @@ from typing import Any
 
 import msgpack
 
-from ccl import machine
-
 VERSION = 1
 MAX_ENTRY_BYTES = 4 << 10
 MAX_REQUEST_BYTES = 16 << 10
 MAX_REASON_CHARS = 2000
+_LINEAGE = os.urandom(8).hex()  # Forks share it, and differ in pid. Clones of a machine do not.
 
 
 class Kind(enum.IntEnum):
@@ -52,6 +51,9 @@ def unpack(data: bytes) -> Any:
         return None
 
 
-def this_process() -> list[str]:
-    """This process, as people would look for it and as no other can be mistaken for it."""
-    return [f"pid {os.getpid()} on {socket.gethostname()}", machine.namespace_id("pid")]
+def this_process(caveat: str = "") -> list[str]:
+    """This process, as people would look for it and as no other can be mistaken for it.
+
+    A `caveat` says why it may not be the rank that it takes itself for.
+    """
+    return [f"pid {os.getpid()} on {socket.gethostname()}", _LINEAGE, *filter(None, [caveat])]

@@ -21,6 +21,7 @@ from ccl.errors import (
     WaitTimeoutError,
     name_ranks,
     pack_error,
+    with_caveat,
 )
 from ccl.settings import MAX_RANKS
 
@@ -68,6 +69,11 @@ class _Gathering:
     def missing(self) -> list[int]:
         return [rank for rank in range(self.nranks) if rank not in self.members]
 
+    def caveat(self, *others: _Member) -> str:
+        """The first of any that the members have about themselves."""
+        members = *self.members.values(), *others
+        return next((str(member.process[2]) for member in members if member.process[2:]), "")
+
 
 @dataclass
 class _Verdict:
@@ -102,6 +108,7 @@ class Registry:
         self._unacknowledged: set[bytes] = set()
         self._verdicts: OrderedDict[bytes, _Verdict] = OrderedDict()
         self._spent: OrderedDict[bytes, None] = OrderedDict()
+        self._earlier_caveat = b"", ""  # A true rank may yet come for the id that a tool has used.
         self.needed_until = 0.0
         """Until when ranks may still come to hear of a failure. Any thread may read it."""
 
@@ -114,7 +121,7 @@ class Registry:
                 bool(reusable),
                 int(rank),
                 int(nranks),
-                [str(), str()] as process,
+                [str(), str()] | [str(), str(), str()] as process,
                 dict(agreed),
                 bytes(entry),
             ] if 0 <= rank < nranks <= MAX_RANKS and len(entry) <= MAX_ENTRY_BYTES:
@@ -193,9 +200,11 @@ class Registry:
             self._finish(gathering, pack([Kind.TABLE, entries]))
             if not reusable:
                 self._spend(name)
+            elif caveat := gathering.caveat():
+                self._earlier_caveat = name, f"Another process has already joined here. {caveat}"
         elif gathering.host_rank is not None:
             self._send(member.peer, pack([Kind.HOST, gathering.host_rank]))
-        elif member.process == self._process:
+        elif member.process[:2] == self._process:
             gathering.host_rank = member.rank
             for other in gathering.members.values():
                 self._send(other.peer, pack([Kind.HOST, member.rank]))
@@ -246,6 +255,10 @@ class Registry:
     def _fail(
         self, gathering: _Gathering, error: Error, now: float, cause: _Member | None = None
     ) -> None:
+        name, earlier = self._earlier_caveat
+        caveat = gathering.caveat(*[cause] if cause else [])
+        if caveat := caveat or (earlier if name == gathering.name else ""):
+            error = with_caveat(error, caveat)
         message = pack([Kind.VERDICT, pack_error(error)])
         outsider = cause if cause and cause.peer not in self._waiting else None
         told_count = self._finish(gathering, message, outsider)
@@ -264,7 +277,7 @@ class Registry:
         for member in receivers:
             self._waiting.pop(member.peer, None)
             self._unacknowledged.add(member.peer)
-            (delivery.own if member.process == self._process else delivery.queue).append(
+            (delivery.own if member.process[:2] == self._process else delivery.queue).append(
                 member.peer
             )
         self._deliveries.append(delivery)

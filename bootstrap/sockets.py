@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import zmq
 from zmq.utils import z85
 
+from ccl import machine
 from ccl.bootstrap.address import WILDCARDS, Address
 from ccl.bootstrap.unique_id import derive_key
 from ccl.errors import TransportError
@@ -81,6 +82,7 @@ def curve_secret(root_key: bytes) -> bytes:
 
 def require_descriptors() -> None:
     """Raise TransportError unless there are descriptors to spare."""
+    machine.fill_standard_descriptors()
     with contextlib.ExitStack() as held:
         try:
             for _ in range(SPARE_DESCRIPTORS):

@@ -5,6 +5,7 @@ Names resolve on first use, so that `ccl --help` imports almost nothing.
 
 import importlib
 
+from ccl.inheritance import claim_rank as _claim_rank
 from ccl.version import VERSION as __version__
 
 TYPE_CHECKING = False  # Importing `typing` for this would double the time of `import ccl`.
@@ -106,3 +107,6 @@ if not TYPE_CHECKING:  # A type checker that saw this would accept any misspelt 
 
 def __dir__() -> list[str]:
     return [*__all__, *_SUBPACKAGES]
+
+
+_claim_rank()

@@ -1,15 +1,40 @@
 """Every error that ccl raises. The class says whose fault it is and what is left afterwards."""
 
+import re
 import reprlib
 from collections.abc import Iterable
+
+_MOST_LINE_CHARS = 2000
+# Controls, line separators, changes of direction, and bytes that were no text.
+_UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufeff]")
+
+
+def plain(text: object) -> str:
+    """With control characters spelled out, so that a name cannot move the cursor or add a line."""
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], str(text))
+
+
+def plain_line(text: object, most_chars: int = _MOST_LINE_CHARS) -> str:
+    """The same, without the middle if it is long: an error ends with its remedy."""
+    if len(line := plain(text)) <= most_chars:
+        return line
+    n_kept = most_chars // 3
+    return f"{line[:n_kept]} [{len(line) - 2 * n_kept} characters left out] {line[-n_kept:]}"
+
+
+def plain_lines(text: str) -> str:
+    """For a text whose line ends are all our own."""
+    return "\n".join(map(plain_line, text.split("\n")))
 
 
 class Error(Exception):
     """The base of all ccl errors. `ranks` holds the ranks at fault, where any are known."""
 
     def __init__(self, message: str = "", ranks: Iterable[int] = ()) -> None:
-        super().__init__(message)
+        super().__init__(self._tidy(message) if isinstance(message, str) else message)
         self.ranks = tuple(ranks)
+
+    _tidy = staticmethod(plain_lines)
 
     def __reduce__(self) -> tuple[object, ...]:
         # OSError's own version of this would drop `ranks` and any notes.
@@ -18,6 +43,8 @@ class Error(Exception):
 
 class ArgumentError(Error, ValueError):
     """A bad value in this call. Nothing was sent."""
+
+    _tidy = staticmethod(plain_line)  # Any line end comes from that value.
 
 
 class UsageError(Error, RuntimeError):
@@ -66,11 +93,21 @@ def unpack_error(packed: object) -> Error:
     return TransportError("a peer reported a failure in a form that this version cannot read")
 
 
+def with_caveat(error: Error, caveat: str) -> Error:
+    """The error, with a last line on what may lie behind it, unless it has that already."""
+    if caveat not in str(error):
+        error.args = (f"{error}\n{caveat}.",)
+    return error
+
+
 class _Shortener(reprlib.Repr):
     def __init__(self) -> None:
         super().__init__()
         self.maxlist = self.maxtuple = 16
         self.maxstring = self.maxother = 80
+
+    def repr_instance(self, x: object, level: int) -> str:
+        return " ".join(super().repr_instance(x, level).split())
 
     def repr_int(self, x: int, level: int) -> str:
         """Python refuses to print the longest ints."""

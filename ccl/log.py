@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from ccl import settings
-from ccl.errors import ArgumentError
+from ccl.errors import ArgumentError, plain_lines
 
 _T = TypeVar("_T")
 
@@ -49,6 +49,15 @@ def _freeing_locks(method: Callable[[Any], _T]) -> Callable[[Any], _T]:
 vars(logger).update(
     isEnabledFor=_freeing_locks(logger.isEnabledFor), handle=_freeing_locks(logger.handle)
 )
+
+
+def _tidy(record: logging.LogRecord) -> bool:
+    if (tidied := plain_lines(message := record.getMessage())) != message:
+        record.msg, record.args = tidied, ()
+    return True
+
+
+logger.addFilter(_tidy)
 
 _lock = threading.Lock()
 _applied: tuple[str | None, str | None] = (None, None)

@@ -1,11 +1,13 @@
 """Facts about the machine that this process runs on."""
 
+import contextlib
 import os
 import socket
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from ccl import settings
+from ccl.errors import UsageError
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 
@@ -16,16 +18,12 @@ def kernel_id() -> str:
 
 
 def namespace_id(kind: str) -> str:
-    """Equal for processes of one kernel in the same 'net' or 'pid' namespace."""
+    """What the kernel calls a namespace, such as 'net'. It is only a hint: machines cloned from one
+    snapshot give the same, and gVisor may give each process another."""
     try:
         return f"{kernel_id()}/{os.stat(f'/proc/self/ns/{kind}').st_ino}"
     except OSError:
         return kernel_id()
-
-
-def host_id() -> str:
-    """Equal for ranks that count as one host: by default, those that can share memory."""
-    return settings.read("CCL_HOSTID") or namespace_id("net")
 
 
 def quota_cores() -> float | None:
@@ -51,6 +49,26 @@ def usable_cores() -> int:
     """How many cores this process can keep busy, by its affinity and its quota."""
     allowed = len(os.sched_getaffinity(0))
     return max(1, min(allowed, int(quota_cores() or allowed)))
+
+
+def bind_to(cpus: set[int]) -> None:
+    """Confine this thread, unless the system forbids that: it is only for speed."""
+    with contextlib.suppress(OSError):
+        os.sched_setaffinity(0, cpus)
+
+
+def fill_standard_descriptors() -> None:
+    """After `>&-`, one of our sockets would become descriptor 1, and get what is printed."""
+    with contextlib.suppress(OSError):  # With none to spare, none of the three is free either.
+        while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+            os.set_inheritable(fd, True)
+        os.close(fd)
+
+
+def require_gil() -> None:
+    """A free-threaded Python turns it on when it loads our C, unless it is told not to."""
+    if sys.version_info >= (3, 13) and not sys._is_gil_enabled():
+        raise UsageError("ccl needs the GIL, which is off; leave out PYTHON_GIL=0 and -X gil=0")
 
 
 class ProcessStat(NamedTuple):

@@ -22,6 +22,7 @@ VARIABLES = frozenset(
         "CCL_TRANSPORT",
         "CCL_TUNER",
         # For the whole process.
+        "CCL_ALONE",
         "CCL_COMM_ID",
         "CCL_DEBUG",
         "CCL_DEBUG_FILE",
@@ -38,6 +39,8 @@ VARIABLES = frozenset(
         "CCL_NPU_SOC",
         # From `ccl run` to its ranks.
         "CCL_JOB_ID",
+        # From a rank to its descendants.
+        "CCL_RANK_HOLDER",
     }
 )
 
@@ -124,3 +127,11 @@ def _meant(suffix: str) -> str | None:
     ours = sorted(name[4:] for name in VARIABLES)
     close = difflib.get_close_matches(suffix, ours, n=1, cutoff=0.8)
     return _OURS_BY_NCCL_NAME.get(suffix) or next(iter(close), None)
+
+
+def is_path(path: str | os.PathLike[str]) -> bool:
+    """Whether the system could take it as one: a NUL or half a surrogate pair will not do."""
+    try:
+        return b"\0" not in os.fsencode(path)
+    except UnicodeEncodeError:
+        return False

@@ -7,6 +7,8 @@ import socket
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from ccl import machine
+
 _CPUS = Path("/sys/devices/system/cpu")
 
 
@@ -48,11 +50,11 @@ def divide(cores: Sequence[Sequence[int]], nranks: int) -> list[set[int]]:
 def confined_to(cpus: set[int] | None) -> Iterator[None]:
     """Bind this thread for a while, so that a child is bound from its first instruction."""
     before = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, cpus or before)
+    machine.bind_to(cpus or before)
     try:
         yield
     finally:
-        os.sched_setaffinity(0, before)
+        machine.bind_to(before)
 
 
 def _by_physical_core(cpus: Sequence[int]) -> list[list[int]]:

@@ -4,7 +4,6 @@ import contextlib
 import errno
 import functools
 import math
-import os
 import resource
 import signal
 import socket
@@ -19,7 +18,7 @@ from ccl.launch.loop import Loop
 from ccl.launch.nodes import Nodes, join_nodes
 from ccl.launch.output import Output
 from ccl.launch.processes import Process, ProcessSet, cannot_start, describe_exit
-from ccl.launch.spec import STDERR, JobSpec
+from ccl.launch.spec import JobSpec
 from ccl.launch.variables import rank_environments
 from ccl.launch.verdict import Failure, Tail, explain, first_cause
 
@@ -31,7 +30,6 @@ _DESCRIPTORS_PER_RANK = 12
 def run_job(spec: JobSpec) -> int:
     """Run this node's part of a job, in the main thread, and give the exit status."""
     _allow_descriptors(1024 + _DESCRIPTORS_PER_RANK * spec.local_size)
-    _fill_standard_descriptors()
     signals.adopt_orphans()
     job = _Job(spec)
     with signals.handling(spec.signals, job.interrupt), signals.terminal_restored():
@@ -190,13 +188,6 @@ class _Attempt:
             return len(caught) > signals_so_far
 
         self._processes.stop(number, self._spec.grace_s, hurry)
-
-
-def _fill_standard_descriptors() -> None:
-    """After `>&-`, one of our sockets would become descriptor 1, and get the ranks' output."""
-    while (fd := os.open(os.devnull, os.O_RDWR)) <= STDERR:
-        os.set_inheritable(fd, True)
-    os.close(fd)
 
 
 def _allow_descriptors(count: int) -> None:

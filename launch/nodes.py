@@ -18,7 +18,7 @@ from typing import Any
 
 from ccl.abort import AbortFlag
 from ccl.bootstrap.address import LOOPBACK
-from ccl.bootstrap.control import Contact, Mailbox
+from ccl.bootstrap.control import Contact, Mailbox, hosts
 from ccl.bootstrap.root import Root
 from ccl.bootstrap.unique_id import UniqueId, derive_id
 from ccl.errors import TransportError, name_ranks
@@ -175,10 +175,13 @@ def join_nodes(spec: JobSpec, say: Callable[[str], None], abort: AbortFlag) -> I
             "--keep-going": spec.keep_going,
             "the version of ccl": VERSION,
         }
-        table = rendezvous.gather(node_rank, entry | {"contact": mailbox.contact.pack()}, agreed)
+        entry |= {"contact": mailbox.contact.pack(), "source": rendezvous.source()}
+        table = rendezvous.gather(node_rank, entry, agreed)
         placement = _place(table[0]["offer"], [node["size"] for node in table], node_rank)
         nodes = Nodes(placement, [node["host"] for node in table], mailbox)
-        mailbox.start([Contact.unpack(node["contact"]) for node in table], nodes)
+        contacts = [Contact.unpack(node["contact"]) for node in table]
+        located, _ = hosts.locate(contacts, [node["source"] for node in table], node_rank)
+        mailbox.start(located, nodes)
         for peer in nodes.peers:
             mailbox.watch(peer)
         yield nodes

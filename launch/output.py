@@ -3,12 +3,13 @@
 import contextlib
 import functools
 import re
+import socket
 import string
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from ccl.errors import ArgumentError
+from ccl.errors import ArgumentError, plain, plain_lines
 from ccl.launch.console import Lines, open_screens
 from ccl.launch.processes import Outlet
 from ccl.launch.spec import STDERR, STDOUT, JobSpec
@@ -29,7 +30,7 @@ class Output:
         self.folder: Path | None = None
         if any(self._spec.logged) or self._spec.log_dir:
             self.folder = _make_folder(self._spec.log_dir, spec.run_id)
-            self.say(f"logs are in {self.folder}")
+            self.say(f"logs are in {plain(self.folder)}")
 
     def reader_left(self) -> bool:
         """Whether we write to a pipe that nobody reads any more, as after `| head`.
@@ -45,7 +46,7 @@ class Output:
         return False
 
     def say(self, text: str) -> None:
-        self._screens[STDERR].say(f"ccl run: {text}")
+        self._screens[STDERR].say(f"ccl run: {plain_lines(text)}")
 
     def rank_folder(self, attempt: int, local_rank: int) -> Path | None:
         """Where a rank's files go, by torchrun's layout."""
@@ -60,7 +61,7 @@ class Output:
     ) -> list[Outlet]:
         """A rank's stdout and stderr."""
         label = string.Template(self._spec.label).safe_substitute(
-            rank=rank, local_rank=local_rank, role_name=self._role
+            rank=rank, local_rank=local_rank, role_name=self._role, hostname=socket.gethostname()
         )
         outlets = []
         for stream, screen in self._screens.items():
@@ -97,7 +98,9 @@ class _LogFile:
             self._file.write(data)
             self._file.flush()
         except OSError as error:
-            self._complain(f"cannot write {self._file.name} ({error.strerror}); the job goes on")
+            self._complain(
+                f"cannot write {plain(self._file.name)} ({error.strerror}); the job goes on"
+            )
             data = b""
         if not data:
             with contextlib.suppress(OSError):

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import errno
 import fcntl
 import os
 import signal
@@ -13,6 +14,7 @@ from typing import Self
 from ccl import _os, machine
 from ccl.errors import TransportError
 from ccl.launch.loop import Loop
+from ccl.threads import start_thread
 
 _READ_BYTES = 1 << 16
 _DRAIN_READS = 64  # More than a pipe holds. Bounded, since a grandchild may write for ever.
@@ -146,16 +148,16 @@ class ProcessSet:
         process = Process(child, outlets)
         self.processes.append(process)
         self._tether(child.pid)
-        pidfd = _os.pidfd_open(child.pid)
-        self._cleanup.callback(os.close, pidfd)
-        self._cleanup.callback(self._loop.forget, pidfd)
+        exit_fd = _open_exit_descriptor(child.pid)
+        self._cleanup.callback(os.close, exit_fd)
+        self._cleanup.callback(self._loop.forget, exit_fd)
 
         def exited() -> None:
-            self._loop.forget(pidfd)
+            self._loop.forget(exit_fd)
             process.reap()
             on_exit(process)
 
-        self._loop.watch(pidfd, exited)
+        self._loop.watch(exit_fd, exited)
         return process
 
     def running(self) -> bool:
@@ -221,6 +223,22 @@ class ProcessSet:
         return [pid for pid in dict.fromkeys(found) if table[pid].is_alive]
 
 
+def _open_exit_descriptor(pid: int) -> int:
+    """It becomes readable when the child has exited, which is left for the caller to reap."""
+    with contextlib.suppress(OSError):  # Linux before 5.3 and some sandboxes lack it.
+        return _os.pidfd_open(pid)
+    readable, writable = os.pipe()
+
+    def watch() -> None:
+        with contextlib.suppress(ChildProcessError):
+            os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+        with open(writable, "wb", 0) as pipe, contextlib.suppress(BrokenPipeError):
+            pipe.write(b"\0")  # Closing is not enough, as a fork of ours may hold this end too.
+
+    start_thread("exit", watch)
+    return readable
+
+
 def _leave_job_control() -> None:
     """In the child: let it read the terminal, as a debugger does, from outside the foreground."""
     with contextlib.suppress(OSError):
@@ -229,14 +247,15 @@ def _leave_job_control() -> None:
 
 def cannot_start(rank: int, error: OSError) -> TransportError:
     """The error for a rank that the system would not start."""
-    return TransportError(
-        f"cannot start rank {rank}: {error}; start fewer ranks, or raise `ulimit -n` and `-u`",
-        [rank],
-    )
+    is_limit = error.errno in (errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM)
+    remedy = "; start fewer ranks, or raise `ulimit -n` and `-u`" if is_limit else ""
+    return TransportError(f"cannot start rank {rank}: {error}{remedy}", [rank])
 
 
 def describe_exit(status: int) -> str:
     """'exited with status 3' or 'was killed by SIGSEGV (Segmentation fault)'."""
+    if status == 0 and signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:
+        return "ended, with a status that is lost because this process ignores SIGCHLD"
     if status >= 0:
         return f"exited with status {status}"
     if status == -signal.SIGKILL:

@@ -9,9 +9,10 @@ import pickle
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TextIO
+from typing import Any, BinaryIO, TextIO
 
 from ccl import _os, settings
 from ccl.bootstrap.root import Root
@@ -253,7 +254,13 @@ def _as_text(value: object) -> str:
 
 @contextlib.contextmanager
 def _memory_file(*parts: bytes) -> Iterator[int]:
-    with open(_os.memory_file("ccl-spawn", sum(map(len, parts))), "r+b") as file:
+    """Where the system has no such files, a nameless temporary one."""
+    with contextlib.ExitStack() as cleanup:
+        try:
+            fd = _os.memory_file("ccl-spawn", sum(map(len, parts)))
+            file: BinaryIO = cleanup.enter_context(open(fd, "r+b"))
+        except OSError:
+            file = cleanup.enter_context(tempfile.TemporaryFile())
         file.writelines(parts)
         file.flush()
         yield file.fileno()

@@ -31,7 +31,7 @@ class OutputSpec:
     shown: Sequence[int]
     """Per local rank, the streams that go to the console."""
     label: str
-    """A template with ${rank}, ${local_rank} and ${role_name}."""
+    """A template with ${rank}, ${local_rank}, ${role_name} and ${hostname}."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

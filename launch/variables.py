@@ -32,6 +32,7 @@ def rank_environments(
     threads = max(1, machine.usable_cores() // placement.local_size)
     threads = min([threads, *map(len, cores or ())])
     shared = {"OMP_NUM_THREADS": str(threads), **os.environ}  # OpenBLAS and MKL follow it too.
+    shared.pop("CCL_ALONE", None)  # That was for us: a tool may be a launcher.
     shared |= {
         "CCL_JOB_ID": str(placement.job_id),
         "WORLD_SIZE": str(placement.size),

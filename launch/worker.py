@@ -41,6 +41,7 @@ def _is_echo(error: BaseException | None) -> bool:
 
 def main(rank: int, call_fd: int, report_fd: int) -> None:
     """Run the caller's function, and send one report: unless it exits, which speaks for itself."""
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # The caller's thread may have blocked some.
     faulthandler.enable()
     faulthandler.register(SHOW_STACKS)
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]

@@ -20,6 +20,21 @@ jobs:
       # As root, so that the tests can make network namespaces.
       - run: sudo env "PATH=$PATH" .ci/run
 
+  # Torch and the linters lag behind Python, so these have only the README's test command.
+  newest-pythons:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    strategy:
+      matrix:
+        python: ["3.14", "3.15"]
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+          allow-prereleases: true
+      - run: pip install -e ".[test]" && pytest -n auto
+
   wheels:
     strategy:
       matrix:

@@ -22,14 +22,12 @@ class Contact:
     pid: int
     uid: int
     network: str
+    """What its kernel calls its network namespace."""
     ip: str
     port: int
     key: bytes = field(repr=False)
-
-    @property
-    def is_local(self) -> bool:
-        """Whether its Unix socket can be reached from this process."""
-        return self.network == own_network()
+    is_local: bool = field(default=True, compare=False)
+    """Whether its Unix socket can be reached from this process, which `hosts.locate` decides."""
 
     @property
     def socket_name(self) -> str:
@@ -50,7 +48,7 @@ class Contact:
             case [bytes(process), int(pid), int(uid), str(network), str(ip), int(port), bytes(key)]:
                 sizes_fit = len(process) == PROCESS_ID_BYTES and len(key) == KEY_BYTES
                 if sizes_fit and 0 < port < 65536 and is_host_ip(ip):
-                    return cls(process, pid, uid, network, ip, port, key)
+                    return cls(process, pid, uid, network, ip, port, key, network == own_network())
         raise TransportError("a rank's address came in a form that this version cannot read")
 
 

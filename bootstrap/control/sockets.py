@@ -9,7 +9,7 @@ import struct
 import termios
 from collections.abc import Iterator
 
-from ccl.bootstrap.control.contact import Contact
+from ccl.bootstrap.control.contact import Contact, own_network
 from ccl.bootstrap.control.descriptors import close_tracked, open_tracked
 from ccl.bootstrap.control.handshake import Handshake
 
@@ -131,6 +131,8 @@ def explain(error: OSError) -> str:
 
 
 def explain_refusal(contact: Contact) -> str:
+    if contact.is_local and contact.network != own_network():
+        return f"{ENDED_OR_CLOSED}, or it is on another host that also has the address {contact.ip}"
     if contact.is_local:
         return ENDED_OR_CLOSED
     return f"{ENDED_OR_CLOSED}, or a firewall refuses {contact.address}"

@@ -13,6 +13,7 @@ from ccl.algorithms.collectives import collective_named
 from ccl.algorithms.cost import Figures, LinkFigures
 from ccl.algorithms.topology import Topology
 from ccl.errors import ArgumentError
+from ccl.settings import is_path
 
 FORMAT = "ccl-tuning"
 VERSION = 1
@@ -97,6 +98,8 @@ def write_tuning(path: str | os.PathLike[str], tuning: Tuning) -> None:
 def read_tuning(path: str | os.PathLike[str]) -> Tuning:
     """Read and check a file."""
     what = f"tuning file {os.fspath(path)}"
+    if not is_path(path):
+        raise ArgumentError(f"cannot read the {what}, as no file can have that name")
     try:
         with open(os.path.expanduser(path), "rb") as file:
             data = file.read(_MAX_FILE_BYTES + 1)

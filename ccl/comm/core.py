@@ -15,6 +15,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from ccl import exiting
 from ccl.bootstrap.control import Mailbox
 from ccl.comm.calls.group import check_not_awaiting_group
 from ccl.comm.calls.notifier import Notifier
@@ -33,13 +34,14 @@ from ccl.comm.plane.planner import Planner
 from ccl.comm.plane.plugin_links import PluginLinks
 from ccl.comm.table import Membership
 from ccl.engine import _engine as native
-from ccl.errors import AbortedError, Error, UsageError, name_ranks
+from ccl.errors import AbortedError, Error, UsageError, name_ranks, plain_line
 from ccl.log import logger
 from ccl.threads import POLL_INTERVAL_S, RLock
 from ccl.transports.interface import Transport
 
 _FAREWELL_S = 1.0
 _DRAIN_S = 30.0
+_MOST_REASON_CHARS = 1500
 
 _live: "dict[Core, None]" = {}
 os.register_at_fork(after_in_child=_live.clear)
@@ -217,6 +219,7 @@ class Core:
         """Wait for init to end, and raise if the call cannot be made."""
         self.check_caller(call)
         if self.life.is_closed:
+            exiting.end_daemon_quietly()
             raise UsageError(f"{call}: {self.life.label} is closed; make a new one")
         self.wait_settled()
         if not may_have_failed:
@@ -231,7 +234,8 @@ class Core:
             ranks, what = [parent.membership.rank], f"a child of {parent.life.label}"
         who = name_ranks(ranks) if ranks else "a rank"
         text = f"{who} aborted {what} {current_activity(self.engine, life)}"
-        life.abandon(AbortedError(f"{text}: {reason or 'no reason was given'}", ranks))
+        reason = plain_line(reason, _MOST_REASON_CHARS) or "no reason was given"
+        life.abandon(AbortedError(f"{text}: {reason}", ranks))
 
     def interrupt_call(self, error: BaseException) -> None:
         """Abort, for an exception that has cut a wait short."""

@@ -4,7 +4,7 @@ import os
 import reprlib
 from collections.abc import Iterable
 
-from ccl.bootstrap.environment import discover
+from ccl.bootstrap.environment import NO_DOUBT, Doubt, discover
 from ccl.bootstrap.ids import get_unique_id
 from ccl.bootstrap.unique_id import UniqueId, secret_of
 from ccl.comm.communicator import Communicator, make_communicator
@@ -15,6 +15,7 @@ from ccl.comm.membership.start import Making
 from ccl.comm.table import Identity
 from ccl.config import Config, checked_int
 from ccl.errors import ArgumentError
+from ccl.log import logger
 from ccl.npu import external
 from ccl.settings import MAX_RANKS
 
@@ -73,7 +74,10 @@ def _prepare_from_id(
 def _prepare_from_launcher(config: Config | None, making: Making) -> list[Core]:
     settings = making.settings(config)
     if (placement := discover(making.once)) and placement.nranks > 1:
-        return [_prepare_rank(placement.nranks, placement.unique_id, placement.rank, settings)]
+        rank, nranks, unique_id, doubt = placement
+        if doubt.is_inherited and not making.interrupt:
+            logger.warning("%s", doubt.text)
+        return [_prepare_rank(nranks, unique_id, rank, settings, doubt=doubt)]
     identity = Identity(os.urandom(32), 0, 1)
     return [init_job.new_core(settings, init_job.discover_alone, identity=identity)]
 
@@ -96,11 +100,16 @@ def _prepare_all(devices: int | Iterable[int], config: Config | None, making: Ma
 
 
 def _prepare_rank(
-    nranks: int, unique_id: UniqueId, rank: int, settings: Settings, device: int | None = None
+    nranks: int,
+    unique_id: UniqueId,
+    rank: int,
+    settings: Settings,
+    device: int | None = None,
+    doubt: Doubt = NO_DOUBT,
 ) -> Core:
     return init_job.new_core(
         settings,
-        init_job.discover_at_root(unique_id, settings),
+        init_job.discover_at_root(unique_id, settings, doubt=doubt),
         identity=Identity(secret_of(unique_id), rank, nranks),
         device=device,
     )

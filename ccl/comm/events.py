@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+from ccl import exiting
 from ccl.comm.calls import device, hooks, places
 from ccl.comm.calls.notifier import Notifier
 from ccl.comm.calls.operations import Arguments
@@ -74,6 +75,7 @@ class Events:
         life = self._core.life
         if run.state != native.RUN_CANCELLED:
             life.raise_if_failed(f"Rank {self.rank} was in {describe(run)}.")
+        exiting.end_daemon_quietly()
         raise UsageError(f"{life.label} was closed while rank {self.rank} was in {describe(run)}")
 
     def awaited_ranks(self) -> list[int]:

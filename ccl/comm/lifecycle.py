@@ -6,11 +6,12 @@ import threading
 import traceback
 from typing import NamedTuple
 
+from ccl import exiting
 from ccl.abort import AbortFlag
 from ccl.comm.state import State
 from ccl.comm.table import Identity
 from ccl.config import Config
-from ccl.errors import Error, show
+from ccl.errors import Error, show, with_caveat
 from ccl.threads import Flag
 
 _MAX_REMARK_CHARS = 200
@@ -39,6 +40,8 @@ class Fate:
 class Lifecycle:
     subgroup: tuple[int, ...] | None = None
     """The list that it was made from."""
+    caveat = ""
+    """Why some rank may be the wrong process. Every failure mentions it."""
     has_independent_subgroups = False
     """They can be made even while it fails, or afterwards."""
 
@@ -71,6 +74,8 @@ class Lifecycle:
             self.abort.check()
         except Error as error:
             self.fate.is_known = True
+            exiting.end_daemon_quietly()
+            with_caveat(error, self.caveat)
             if note:
                 error.add_note(note)
             raise

@@ -1,11 +1,11 @@
 """Closes the communicators that are dropped, or still open at exit."""
 
-import atexit
 import functools
 import os
 import sys
 import threading
 
+from ccl import exiting
 from ccl.comm.core import Core, live_cores
 from ccl.comm.lifecycle import remark_on
 from ccl.engine import _engine as native
@@ -41,18 +41,22 @@ def _close_when_settled(core: Core) -> None:
 
 @functools.cache
 def close_all_at_exit(pid: int) -> None:
-    atexit.register(_close_at_exit)
-    if util := sys.modules.get("multiprocessing.util"):  # Its children skip atexit.
-        util.Finalize(None, _close_all_in_child, exitpriority=0)
+    exiting.at_exit(_close_at_exit)
+    if util := sys.modules.get("multiprocessing.util"):
+        util.Finalize(None, _close_for_multiprocessing, exitpriority=0)
 
 
 def _close_at_exit() -> None:
     _close_all(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
 
 
-def _close_all_in_child() -> None:
-    if sys.modules["multiprocessing.process"].parent_process():
+def _close_for_multiprocessing() -> None:
+    """Its children skip atexit. And a parent is about to join children that may wait for it."""
+    process = sys.modules["multiprocessing.process"]
+    if process.parent_process():
         _close_all(None if isinstance(error := sys.exception(), SystemExit) else error)
+    elif any(not child.daemon for child in process.active_children()):
+        _close_at_exit()
 
 
 def _close_all(uncaught: BaseException | None) -> None:

@@ -12,9 +12,9 @@ import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ccl import machine
+from ccl import machine, settings
 from ccl.algorithms.topology import Topology
-from ccl.bootstrap.control import Contact, pack_message
+from ccl.bootstrap.control import Contact, hosts, pack_message
 
 
 class Member(NamedTuple):
@@ -24,6 +24,7 @@ class Member(NamedTuple):
     connections_id: bytes
     """Stands for its process's data connections."""
     host_id: str
+    """`CCL_HOSTID`. Failing that it is empty, until `read_table` has found the host."""
     hostname: str
     kernel_id: str
     cores: bytes
@@ -34,7 +35,7 @@ class Member(NamedTuple):
     def of_this_process(cls, contact: Contact, connections_id: bytes) -> "Member":
         mask = sum(1 << core for core in os.sched_getaffinity(os.getpid()))
         cores = mask.to_bytes(-(-mask.bit_length() // 8), "little")
-        host_id, kernel_id = machine.host_id(), machine.kernel_id()
+        host_id, kernel_id = settings.read("CCL_HOSTID") or "", machine.kernel_id()
         return cls(
             contact,
             connections_id,
@@ -55,6 +56,17 @@ class Member(NamedTuple):
 
     def __str__(self) -> str:
         return f"pid {self.contact.pid} on {self.hostname}"
+
+
+def read_table(entries: Sequence[dict[str, Any]], rank: int) -> list[Member]:
+    """The rows that came from the root, each with its host."""
+    members = [Member.unpack(entry) for entry in entries]
+    sources = [entry["source"] for entry in entries]
+    contacts, numbers = hosts.locate([member.contact for member in members], sources, rank)
+    return [
+        member._replace(contact=contact, host_id=member.host_id or f"\0{number}")
+        for member, contact, number in zip(members, contacts, numbers, strict=True)
+    ]
 
 
 @dataclasses.dataclass(eq=False)

@@ -7,6 +7,7 @@ import sys
 from ccl.engine._engine import INSTALLED_FOLDERS as INSTALLED_FOLDERS
 from ccl.engine._engine import LIBRARY_FOLDERS as LIBRARY_FOLDERS
 from ccl.engine._engine import users_frame as users_frame
+from ccl.errors import plain
 
 LIBRARY_FOLDERS.append(os.path.dirname(os.path.dirname(__file__)) + os.sep)
 LIBRARY_FOLDERS.append(contextlib.__file__)  # It stands between a `with` of ours and the user.
@@ -19,4 +20,4 @@ def call_site() -> tuple[str, int] | None:
 
 
 def show_call_site() -> str:
-    return "{}:{}".format(*call_site() or ("<library>", 0))
+    return plain("{}:{}".format(*call_site() or ("<library>", 0)))

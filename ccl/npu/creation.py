@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.typing import DTypeLike
 
+from ccl import dlpack
 from ccl.errors import ArgumentError
 from ccl.npu import operators
 from ccl.npu.arguments import FLOAT32, ShapeLike, is_number, parse_dtype
@@ -84,7 +84,7 @@ def from_dlpack(source: Any, device: DeviceLike = None, name: str | None = None)
         view.name = name
         return view
     try:
-        array = np.from_dlpack(source)
+        array = dlpack.from_dlpack(source)
     except (AttributeError, BufferError, RuntimeError, TypeError) as error:
         raise ArgumentError(
             f"from_dlpack of a {type(source).__name__}: {error}; ccl.npu.tensor makes a copy"

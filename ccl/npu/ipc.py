@@ -123,9 +123,12 @@ def ipc_collect() -> None:
 
 
 def _borrow(handle: IpcHandle) -> tuple[int, Mapping]:
-    if handle.namespace != machine.namespace_id("pid"):
-        raise OSError("it comes from another machine or container")
-    ledger = _open(handle.pid, handle.ledger)
+    try:
+        ledger = _open(handle.pid, handle.ledger)
+    except OSError:
+        if handle.namespace == machine.namespace_id("pid"):
+            raise
+        raise OSError("it comes from another machine or container") from None
     try:
         _lock_slot(ledger, handle.slot, fcntl.F_RDLCK)
         if os.pread(ledger, 1, handle.slot) == _COLLECTED:

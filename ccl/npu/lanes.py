@@ -7,7 +7,6 @@ and the checker all work by comparing clocks.
 
 from __future__ import annotations
 
-import atexit
 import collections
 import math
 import threading
@@ -15,7 +14,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
-from ccl import threads
+from ccl import exiting, threads
 from ccl.errors import UsageError, WaitTimeoutError
 from ccl.log import logger
 from ccl.npu.runtime import runtime
@@ -205,8 +204,10 @@ def query(clock: Clock) -> bool:
     return True
 
 
-@atexit.register
 def _report_unseen_failures() -> None:
     for lane in [] if runtime.forked else list(_failed_lanes):
         for _, error in lane._failures[:1]:
             logger.warning("%s failed, and was never synchronised: %r", lane, error)
+
+
+exiting.at_exit(_report_unseen_failures)

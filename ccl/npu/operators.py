@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from ccl import dlpack
 from ccl.errors import ArgumentError
 from ccl.npu import jobs, plans
 from ccl.npu.arguments import FLOAT32, is_extension_float, is_number
@@ -161,6 +163,9 @@ def initialize(target: Tensor, values: Array) -> None:
 def host_values(values: Any, dtype: np.dtype[Any] | None, *, copy: bool | None = None) -> Array:
     """Numbers from the host as an array."""
     try:
+        if not isinstance(values, np.ndarray) and hasattr(values, "__dlpack__"):
+            with contextlib.suppress(BufferError, RuntimeError):  # It may yet convert itself.
+                values = dlpack.from_dlpack(values)
         with np.errstate(over="ignore"):
             if np.asarray(values).dtype.kind in "OSU":
                 raise TypeError("expected numbers")

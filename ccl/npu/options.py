@@ -101,7 +101,7 @@ def parse_option(name: str, value: object) -> Any:
 def _by_plain_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
     document: dict[str, object] = {}
     for key, value in pairs:
-        if document.setdefault(key.strip().lower(), value) != value:
+        if value not in [document.setdefault(key.strip().lower(), value)]:  # NaN != NaN.
             raise ValueError(f"the key {key!r} is given twice, with different values")
     return document
 
@@ -113,7 +113,7 @@ def _whole(value: object) -> int | None:
 
 
 def _path(value: object, what: str) -> str | None:
-    if not isinstance(value, str | os.PathLike | None):
+    if not isinstance(value, str | os.PathLike | None) or not settings.is_path(value or ""):
         raise ArgumentError(f"{what}={value!r}: expected the path of a folder, or null")
     return os.path.abspath(os.path.expanduser(value)) if value else None
 

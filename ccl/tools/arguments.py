@@ -8,8 +8,7 @@ from typing import NoReturn
 
 from ccl import settings
 from ccl.config import checked_int
-from ccl.errors import ArgumentError
-from ccl.tools.text import plain
+from ccl.errors import ArgumentError, plain
 
 MAX_LOCAL_RANKS = 4096
 """The most ranks that a command starts on this host."""

@@ -13,9 +13,9 @@ from typing import Literal, NamedTuple
 
 import ccl
 from ccl import machine, plugins, settings
-from ccl.errors import Error
+from ccl.errors import Error, plain
 from ccl.tools.arguments import Parser
-from ccl.tools.text import counted, duration, plain, wrapped
+from ccl.tools.text import counted, duration, wrapped
 
 _JSON_VERSION = 1
 _SECRET_VARIABLES = ("CCL_TOKEN", "CCL_JOB_ID")

@@ -6,10 +6,12 @@ that was asked for is imported.
 
 import importlib
 import os
+import signal
 import sys
 from collections.abc import Sequence
 
-from ccl.errors import ArgumentError, Error
+from ccl import machine
+from ccl.errors import ArgumentError, Error, show
 from ccl.version import VERSION
 
 SUBCOMMANDS = {
@@ -28,6 +30,7 @@ SUBCOMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line. The status is 2 for bad input and 1 for any other error of ours."""
+    _undo_inherited_state()
     name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if name in ("-h", "--help"):
         print("usage: ccl COMMAND [ARGUMENT ...]\n")
@@ -39,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"ccl {VERSION}")
         return 0
     if name not in SUBCOMMANDS:
-        print(f"ccl: no command {name!r}; there are {', '.join(SUBCOMMANDS)}", file=sys.stderr)
+        print(f"ccl: no command {show(name)}; there are {', '.join(SUBCOMMANDS)}", file=sys.stderr)
         return 2
     try:
         status: int = importlib.import_module(f"ccl.tools.{name}").main(arguments)
@@ -53,3 +56,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return status
+
+
+def _undo_inherited_state() -> None:
+    """What a parent may have left, and our ranks would inherit in turn."""
+    machine.fill_standard_descriptors()
+    for name, mode in ("stdin", "r"), ("stdout", "w"), ("stderr", "w"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115 (For good.)
+    if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:  # The kernel would discard statuses.
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())

@@ -16,7 +16,9 @@ def check_own_ranks(nranks: int, fewest: int = 1) -> None:
     """Refuse to start too many ranks, or to start them once for each of a launcher's."""
     checked_int(nranks, "--ranks", fewest, MAX_LOCAL_RANKS)
     if (placement := discover()) and placement.nranks > 1:
-        raise ArgumentError("a launcher has started the ranks already; leave out --ranks")
+        raise ArgumentError(
+            "a launcher has started the ranks already; leave out --ranks, or set CCL_ALONE=1"
+        )
 
 
 def on_launched_ranks(

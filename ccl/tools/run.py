@@ -47,6 +47,7 @@ _FLAGS: dict[str, tuple[str | None, str | None, str | None, str]] = {
     "log-dir": (None, "FOLDER", None, "where to keep the ranks' output"),
     "redirects": ("-r", "STREAMS", None, "to files only: 1 stdout, 2 stderr, 3 both; or 0:1,1:3"),
     "tee": ("-t", "STREAMS", None, "to files and the console"),
+    "log-line-prefix-template": (None, "TEMPLATE", None, "the label of each line ('[${rank}] ')"),
     "local-ranks-filter": (None, "LIST", None, "the local ranks to show on the console"),
     "role": (None, "NAME", "default", "ROLE_NAME for the ranks"),
 }
@@ -61,6 +62,7 @@ _REFUSED = {
     "duplicate-stdout-filters": (True, "use --log-dir, and grep the files"),
     "duplicate-stderr-filters": (True, "use --log-dir, and grep the files"),
     "event-log-handler": (True, f"leave it out, or {_USE_TORCHRUN}"),
+    "print-completion": (True, "`ccl run --help` lists the flags"),
     "virtual-local-rank": (False, "choose the device by LOCAL_RANK or comm.local_rank"),
 }
 # The values of refused flags that describe what we do.
@@ -286,9 +288,8 @@ def _output(args: argparse.Namespace, local_size: int, script: list[str]) -> Out
             (STDOUT | STDERR) & (teed[r] | ~redirected[r]) if r in watched else 0
             for r in range(local_size)
         ],
-        label=os.environ.get(
-            "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE", "" if is_ours else "[${rank}] "
-        ),
+        label=args.log_line_prefix_template
+        or os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE", "" if is_ours else "[${rank}] "),
     )
 
 

@@ -9,9 +9,9 @@ from typing import Any, TypeAlias
 
 from ccl import machine, settings
 from ccl.bootstrap.control import query_local_processes
-from ccl.errors import name_ranks
+from ccl.errors import name_ranks, plain
 from ccl.tools.arguments import Parser
-from ccl.tools.text import counted, duration, plain, table, wrapped
+from ccl.tools.text import counted, duration, table, wrapped
 
 Entry: TypeAlias = dict[str, Any]
 

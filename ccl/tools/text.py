@@ -1,4 +1,4 @@
-"""Text for a terminal: other people's strings made harmless, and tables that fit."""
+"""Text for a terminal: durations, counts, and tables that fit."""
 
 import shutil
 import sys
@@ -6,11 +6,6 @@ import textwrap
 from collections.abc import Sequence
 
 _NARROWEST_CUT_COLUMN = 16
-
-
-def plain(text: object) -> str:
-    """With control characters spelled out, so that a name cannot move the cursor or add a line."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
 def duration(seconds: float) -> str:

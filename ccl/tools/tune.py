@@ -10,7 +10,7 @@ from ccl import settings
 from ccl.algorithms.collectives import COLLECTIVES, collective_named
 from ccl.algorithms.tuning_file import Cluster, Tuning, write_tuning
 from ccl.config import checked_int
-from ccl.errors import ArgumentError
+from ccl.errors import ArgumentError, plain
 from ccl.tools import text
 from ccl.tools.arguments import Parser, check_writable, unset_overrides
 from ccl.tools.ranks import check_own_ranks, on_launched_ranks
@@ -133,5 +133,5 @@ def _report(
     yield f"With these figures the model is out by a factor of {factor:.2f} on average."
     if factor > _SUSPECT_FACTOR:
         yield "That is a lot. If other programs were running, measure again without them."
-    path = text.plain(output)
+    path = plain(output)
     yield f"Wrote {path}. Use it with Config(tuner={path!r}), or CCL_TUNER."

@@ -5,7 +5,6 @@ them, as PowerSGD's do. So each completion gets a thread to itself, and the coll
 must be kept in one order with the caller's on every rank.
 """
 
-import atexit
 import contextlib
 import os
 import sys
@@ -16,6 +15,7 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
+from ccl import exiting
 from ccl.threads import THREAD_PREFIX
 
 TensorFuture: TypeAlias = torch.futures.Future[list[torch.Tensor]]
@@ -57,7 +57,7 @@ class Futures:
         self._callbacks_communicate = False
         self.pool = ThreadPoolExecutor(sys.maxsize, THREAD_PREFIX + "future")  # Reuses idle ones.
         self._pid = os.getpid()
-        atexit.register(self._settle_at_exit)  # It runs before the earlier hook that closes comms.
+        exiting.at_exit(self._settle_at_exit)  # It runs before the earlier hook that closes comms.
 
     def make(
         self,
@@ -120,7 +120,7 @@ class Futures:
 
     def close(self) -> None:
         """After the communicator has closed, so that every future is due."""
-        atexit.unregister(self._settle_at_exit)
+        exiting.forget(self._settle_at_exit)
         if self._pid == os.getpid():
             self.pool.shutdown(wait=not _thread.is_completing)
 

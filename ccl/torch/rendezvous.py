@@ -3,15 +3,17 @@
 The store outlives restarts and `destroy_process_group`, with its old keys, and group names repeat.
 So a rank believes only what appears under its key after it has overwritten that itself:
 
-    rank r: "here <its network>"    rank 0: the id    rank r: a receipt for that very id
+    rank r: "here <a socket of its own>"    rank 0: the id    rank r: a receipt for that very id
 """
 
+import os
+import socket
 import time
 from collections.abc import Callable, Sequence
 
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
-from ccl import machine, settings
+from ccl import settings
 from ccl.bootstrap.address import LOOPBACK, Address, local_ip, resolve
 from ccl.bootstrap.checkin import first_warning_s
 from ccl.bootstrap.ids import get_unique_id
@@ -32,22 +34,25 @@ _FIRST_PAUSE_S = 0.0005
 
 def exchange_id(store: Store, rank: int, size: int, config: Config) -> UniqueId:
     """The same fresh id on every rank."""
-    rendezvous = _Rendezvous(store, rank, size, config)
-    return rendezvous.take_id() if rank else rendezvous.give_id()
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as marker:
+        name = f"ccl-torch-{os.urandom(16).hex()}"
+        marker.bind(f"\0{name}")
+        rendezvous = _Rendezvous(store, rank, size, config, name)
+        return rendezvous.take_id() if rank else rendezvous.give_id()
 
 
 class _Rendezvous:
-    def __init__(self, store: Store, rank: int, size: int, config: Config) -> None:
+    def __init__(self, store: Store, rank: int, size: int, config: Config, marker: str) -> None:
         self._store, self._rank, self._size, self._config = store, rank, size, config
-        self._write(rank, _HERE + machine.namespace_id("net"))
+        self._write(rank, _HERE + marker)
 
     def give_id(self) -> UniqueId:
         """Rank 0's part. It ends when every other rank has the id."""
-        networks = set()
+        are_local = set()
 
         def has_come(rank: int) -> bool:
             if is_here := (value := self._read(rank)).startswith(_HERE):
-                networks.add(value)
+                are_local.add(_is_on_this_host(value.removeprefix(_HERE)))
             return is_here
 
         def has_id(rank: int) -> bool:
@@ -56,7 +61,7 @@ class _Rendezvous:
             return value == _receipt(uid)
 
         self._wait(range(self._size), has_come)
-        uid = get_unique_id(LOOPBACK if len(networks) == 1 else _outward_address(self._store))
+        uid = get_unique_id(LOOPBACK if all(are_local) else _outward_address(self._store))
         self._wait(range(1, self._size), has_id)
         self._write(0, _receipt(uid))
         return uid
@@ -99,6 +104,11 @@ class _Rendezvous:
         if self._rank == 0:
             return awaited
         return [r for r in range(self._size) if not self._read(r).startswith(_HERE)] or awaited
+
+
+def _is_on_this_host(marker: str) -> bool:
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
+        return probe.connect_ex(f"\0{marker}") == 0
 
 
 def _key(rank: int) -> str:

@@ -1,6 +1,7 @@
 import contextlib
 import itertools
 import os
+import pathlib
 
 import pytest
 
@@ -8,7 +9,8 @@ from ccl import ArgumentError, get_unique_id
 from ccl.bootstrap import environment
 from ccl.bootstrap.environment import JOB_PORTS, discover, first_host
 from ccl.bootstrap.unique_id import fields_of
-from support.rendezvous import ProcessRank, meet
+from support.launching import started
+from support.rendezvous import ProcessRank, meet, wait_until
 
 TORCHRUN = "RANK=1 WORLD_SIZE=4 MASTER_ADDR=node0 MASTER_PORT=29500"
 OPEN_MPI = "OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_SIZE=4"
@@ -26,6 +28,7 @@ def no_launcher(monkeypatch):
 def first_call(*settings):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(environment, "_calls", itertools.count())
+        patch.setenv("CCL_RANK_HOLDER", "")  # So that it is put back.
         for setting in " ".join(settings).split():
             patch.setenv(*setting.split("="))
         return discover()
@@ -44,6 +47,7 @@ def root_of(*settings):
         "MASTER_ADDR=node0 MASTER_PORT=1",
         "SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_JOB_ID=7",
         f"{SRUN} SLURM_STEP_ID=4294967290",
+        f"{TORCHRUN} CCL_ALONE=Yes",
     ],
 )
 def test_no_launcher(settings):
@@ -61,7 +65,13 @@ def test_the_innermost_family_wins():
     ("settings", "words"),
     [
         ("RANK=0", "WORLD_SIZE missing beside RANK"),
-        (f"WORLD_SIZE=2 {SRUN}", "RANK missing"),
+        ("WORLD_SIZE=2", "RANK missing"),
+        (f"WORLD_SIZE=2 {SRUN}", "WORLD_SIZE=2 is set without RANK.* make them agree"),
+        ("PMIX_RANK=1", "PMIX_RANK=1 shows that a launcher.* Export WORLD_SIZE"),
+        ("PMI_ID=1", "PMI_ID=1 shows that a launcher"),
+        ("PALS_RANKID=0", "PALS_RANKID=0 shows that a launcher"),
+        ("ALPS_APP_PE=0", "ALPS_APP_PE=0 shows that a launcher"),
+        ("CCL_ALONE=perhaps", "CCL_ALONE='perhaps'"),
         ("LOCAL_RANK=1", "RANK and WORLD_SIZE missing beside LOCAL_RANK"),
         ("LOCAL_RANK=0 LOCAL_WORLD_SIZE=2", "missing beside LOCAL_WORLD_SIZE"),
         ("PMI_SIZE=2", "PMI_RANK missing"),
@@ -81,6 +91,41 @@ def test_the_innermost_family_wins():
 def test_half_set_or_bad_variables(settings, words):
     with pytest.raises(ArgumentError, match=words):
         first_call(settings)
+
+
+@pytest.mark.parametrize(
+    ("launcher", "rank"),
+    [
+        (SRUN, 0),
+        (OPEN_MPI, 2),
+        (MPICH, 3),
+        ("PMIX_RANK=1", 1),
+        ("PMI_ID=2", 2),
+        ("MV2_COMM_WORLD_RANK=3 MV2_COMM_WORLD_SIZE=4", 3),
+        ("MPI_RANKID=1 MPI_NRANKS=4", 1),
+        (f"{SRUN} SLURM_PROCID=2 PMIX_RANK=2 PMIX_NAMESPACE=slurm.pmix.7.0", 2),
+    ],
+)
+def test_a_batch_script_that_exports_all_but_rank(launcher, rank):
+    assert first_call(TORCHRUN, "RANK=", launcher)[:2] == (rank, 4)
+
+
+def test_a_terminal_under_slurm():
+    terminal, its_end = os.openpty()
+    with contextlib.ExitStack() as held:
+        for descriptor in terminal, its_end:
+            held.callback(os.close, descriptor)
+
+        def placement_under(*task):
+            process = held.enter_context(started(*task, stdin=its_end))
+            held.callback(process.kill)
+            wait_until(pathlib.Path(f"/proc/{process.pid}/cmdline").read_bytes)
+            return first_call(SRUN, f"SLURM_PTY_PORT=1 SLURM_TASK_PID={process.pid}")
+
+        assert placement_under("sh", "-s") is None
+        for task in ("sh", "-c", "read line"), ("cat",):
+            placement = placement_under(*task)
+            assert placement.nranks == 4 and "may be an interactive shell" in placement.doubt.text
 
 
 def test_jobs_on_one_host_get_sockets_of_their_own():

@@ -168,7 +168,7 @@ def test_bad_calls_are_refused(local):
     rank = local(0)
     with pytest.raises(UsageError, match="not been started"):
         rank.watch(0)
-    rank.start([rank.contact, dataclasses.replace(rank.contact, network="elsewhere")])
+    rank.start([rank.contact, dataclasses.replace(rank.contact, is_local=False)])
     for arguments, text in [
         ((2, {}), r"0\.\.1"),
         ((-1, {}), r"0\.\.1"),

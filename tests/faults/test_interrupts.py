@@ -325,7 +325,7 @@ def test_a_dropped_communicator_logs_a_failure_that_nobody_saw():
 
     (warning,) = run(job, 2)[1]
     assert "had failed with AbortedError: rank 0 aborted" in warning
-    assert warning.endswith("two\nlines")
+    assert warning.endswith(r"two\nlines")
 
 
 def test_a_finalizer_may_use_the_communicator_during_a_repeated_call():

@@ -14,7 +14,7 @@ import ccl
 from ccl.bootstrap.control import handshake, reception
 from ccl.bootstrap.unique_id import fields_of
 from support.faults import caught, check, run
-from support.namespaces import Network
+from support.namespaces import Network, need_nftables
 from support.ranks import PLACEMENTS, values
 
 
@@ -39,6 +39,7 @@ def test_a_host_that_falls_silent():
         errors = caught(mixed.barrier), caught(work.wait if work else over_tcp.barrier)
         return errors, time.monotonic() - began
 
+    need_nftables()
     with Network(2) as network:
         *together, (alone, _) = run(job, 3, network.hosts)
     for errors, waited_s in together:

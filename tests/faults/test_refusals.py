@@ -2,11 +2,8 @@
 
 import contextlib
 import ctypes
-import errno
 import os
-import platform
 import resource
-import struct
 import threading
 
 import numpy as np
@@ -18,31 +15,11 @@ from ccl.engine import _engine as native
 from ccl.segment import Segment
 from support.faults import caught, check, run, until
 from support.ranks import PLACEMENTS, values
+from support.seccomp import forbid
 
 everywhere = pytest.mark.parametrize("placement", PLACEMENTS)
 N_LENT = 1 << 19
 N_IN_ONE_TILE = 1 << 16
-
-SYSTEM_CALLS = {
-    "x86_64": {"process_vm_readv": 310, "memfd_create": 319, "pidfd_open": 434},
-    "aarch64": {"process_vm_readv": 270, "memfd_create": 279, "pidfd_open": 434},
-}
-
-
-def forbid(name):
-    """Make a system call fail in this thread and those that it starts, as a container may."""
-    load_number, jump_if_equal, finish, allow, fail = 0x20, 0x15, 0x06, 0x7FFF0000, 0x50000
-    rules = [
-        (load_number, 0, 0, 0),
-        (jump_if_equal, 0, 1, SYSTEM_CALLS[platform.machine()][name]),
-        (finish, 0, 0, fail | errno.EPERM),
-        (finish, 0, 0, allow),
-    ]
-    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *rule) for rule in rules))
-    program = struct.pack("HP", len(rules), ctypes.addressof(code))
-    prctl, no_new_privileges, set_seccomp, as_filter = ctypes.CDLL(None).prctl, 38, 22, 2
-    assert prctl(no_new_privileges, *map(ctypes.c_ulong, (1, 0, 0, 0))) == 0
-    assert prctl(set_seccomp, ctypes.c_ulong(as_filter), program) == 0
 
 
 def always_lend():

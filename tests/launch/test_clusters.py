@@ -35,6 +35,10 @@ def expected(transport):
     return [f"rank {rank} of 2: 3 by {transport}" for rank in range(2)]
 
 
+def master():
+    return {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(unused_port())}
+
+
 def need_module(name):
     if importlib.util.find_spec(name) is None:
         pytest.skip(f"needs {name}")
@@ -96,6 +100,13 @@ def test_two_mpich_jobs_side_by_side(mpich, job):
         assert (result.status, result.lines) == (0, expected("shm")), result.err
 
 
+def test_mpich_with_a_pmi_port(mpich, job):
+    command = mpich, "-localhost", "127.0.0.1", "-pmi-port", "-n", 2, *job
+    unsized, result = run(*command), run(*command, env={"WORLD_SIZE": "2"} | master())
+    assert unsized.status and "Export WORLD_SIZE" in unsized.err
+    assert (result.status, result.lines) == (0, expected("shm")), result.err
+
+
 def test_mpich_across_hosts(mpich, job, tmp_path):
     with Network(2) as network:
         first, second = network.hosts
@@ -117,6 +128,11 @@ def test_open_mpi(job):
     with Network(1) as network:  # It will not start on loopback alone.
         command = network.hosts[0].command(mpiexec, "--allow-run-as-root", "--oversubscribe")
         results = run_together(*[(*command, "-n", 2, *job)] * 2)
+        command[command.index(mpiexec)] = os.path.join(os.path.dirname(mpiexec), "prterun")
+        command[-1:] = "--map-by", ":oversubscribe", "-n", 2, *job
+        unsized = run(*command)
+        results.append(run(*command, env={"WORLD_SIZE": "2"} | master()))
+    assert unsized.status and "Export WORLD_SIZE" in unsized.err
     for result in results:
         assert (result.status, result.lines) == (0, expected("shm")), result.err
 
@@ -193,6 +209,19 @@ def test_slurm(job):
             srun = host.command("srun", "--overcommit", f"--mpi={plugin}", "-n", 2)
             result = run(*srun, *job, **options)
             assert (result.status, result.lines) == (0, expected("shm")), result.err
+        result = run(
+            *srun, *job, **options | {"env": options["env"] | master() | {"WORLD_SIZE": "2"}}
+        )
+        assert (result.status, result.lines) == (0, expected("shm")), result.err
+        # An interactive shell is a world of one, and an srun from it is not.
+        size = f"{sys.executable} -c 'import ccl; print(\"world of\", ccl.init().size)'"
+        terminal, its_end = os.openpty()
+        stack.callback(os.close, terminal)
+        stack.callback(os.close, its_end)
+        os.write(terminal, f"{size} >alone; srun --overlap -O -n 2 {size} >both; exit\n".encode())
+        run(*srun, "--pty", "bash", "--norc", stdin=its_end, stdout=its_end, **options)
+        assert (folder / "alone").read_text() == "world of 1\n"
+        assert (folder / "both").read_text().count("2") == 2
         # A batch script has Slurm's variables too, but is a world of one.
         alone = f"{sys.executable} -c 'import ccl; print(ccl.init().size)'"
         run(

@@ -1,5 +1,6 @@
 import os
 import shlex
+import socket
 import sys
 
 import pytest
@@ -147,3 +148,22 @@ def test_bad_input_gets_one_line(line, words, capsys):
     assert main(["run", *shlex.split(line)]) == 2
     (message,) = capsys.readouterr().err.splitlines()
     assert words in message
+
+
+def test_a_label_from_a_template():
+    template = "${hostname}/${role_name}${rank}: "
+    result = run(*CCL_RUN, "--log_line_prefix_template", template, *shell("echo hello"))
+    assert result.out == f"{socket.gethostname()}/default0: hello\n"
+
+
+def test_every_flag_of_torchrun_at_its_default():
+    for action in pytest.importorskip("torch.distributed.run").get_args_parser()._actions:
+        if action.option_strings and action.dest != "help":
+            flag, default = action.option_strings[-1], action.default
+            if action.nargs != 0 and default not in (None, []):
+                assert read_spec([flag, str(default), "train.py"]).local_size == 1, flag
+                continue
+            try:
+                read_spec([flag, *["1"] * (action.nargs != 0), "train.py"])
+            except ArgumentError as error:
+                assert "unrecognized" not in str(error), flag

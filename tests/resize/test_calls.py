@@ -203,8 +203,8 @@ def test_the_parent_survives_every_failed_grow(pool):
 def test_a_grow_fails_on_all_members_if_one_misses_the_table(monkeypatch):
     check_in, unique_id = ccl.comm.membership.init_job.check_in, ccl.get_unique_id()
 
-    def lose_the_table_on_rank_1(uid, rank, *args):
-        table = check_in(uid, rank, *args)
+    def lose_the_table_on_rank_1(uid, rank, *args, **named):
+        table = check_in(uid, rank, *args, **named)
         if rank == 1:
             raise ccl.TransportError("the root ended")
         return table

@@ -125,7 +125,7 @@ def test_a_member_that_dies_in_a_grow_ends_it_at_once():
         checkin.WITHDRAW_S = checkin._GOODBYE_S = 30  # The newcomer hears only through the root.
         unique_id = comm.broadcast_object(ccl.get_unique_id() if comm.rank == 0 else None)
         if comm.rank == 1:
-            init_job.check_in = lambda *_: die()
+            init_job.check_in = lambda *_, **__: die()
             comm.grow(3)
         with ccl.comm_init_rank(3, unique_id, 2, ccl.Config(blocking=False)) as newcomer:
             with pytest.raises(ccl.RankLostError):

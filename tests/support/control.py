@@ -1,5 +1,6 @@
 """Mailboxes for tests, in this process or in one that the test steers. Also that process's main."""
 
+import dataclasses
 import os
 import pickle
 import queue
@@ -25,7 +26,13 @@ class Rank:
         self.events = queue.SimpleQueue()
 
     def start(self, contacts):
-        self.box.start(contacts, self)
+        """In place of `hosts.locate`: here the kernel's word is good."""
+        own = self.contact.network
+        located = [
+            dataclasses.replace(each, is_local=each.is_local and each.network == own)
+            for each in contacts
+        ]
+        self.box.start(located, self)
 
     def send(self, rank, message, fds=()):
         self.box.send(rank, message, fds)

@@ -18,6 +18,12 @@ _NFT = shutil.which("nft", path=_SEARCH_PATH)
 INTERFACE = "eth0"
 
 
+def need_nftables():
+    """A test whose ranks drop packets calls this first: a skip inside a rank is a failure."""
+    if not _NFT:
+        pytest.skip("dropping packets needs nftables")
+
+
 def _run(*command, script=None):
     result = subprocess.run(command, input=script, text=True, capture_output=True, timeout=30)
     if result.returncode:
@@ -45,8 +51,7 @@ class Host:
 
     def drop_incoming(self, match=""):
         """Drop what arrives on eth0 and fits the nftables expression `match`."""
-        if not _NFT:
-            pytest.skip("dropping packets needs nftables")
+        need_nftables()
         script = (
             "add table inet faults\n"
             "add chain inet faults input { type filter hook input priority 0; }\n"

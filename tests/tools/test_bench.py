@@ -192,6 +192,9 @@ def test_a_narrow_terminal_gets_a_bar_and_lines_that_fit(flags):
         ("--ranks 0", "--ranks=0"),
         ("--transport pigeon", "pigeon"),
         ("--algorithm magic", "magic"),
+        ("-z 1", "-z 1 (--blocking) is not supported; every call blocks"),
+        ("--cudagraph 3", "use -m"),
+        ("-R 1", "use --memory device"),
         ("--frobnicate", "unrecognized"),
         ("--ranks 2 -J nowhere/run.json", "nowhere/run.json"),
         ("--ranks 2 --plot run.docx", "run.docx"),
@@ -270,3 +273,10 @@ def test_bad_files(text, complaint, tmp_path):
     if text is not None:
         (tmp_path / "run.json").write_text(text)
     assert complaint in refusal("bench", tmp_path / "run.json", "--plot", tmp_path / "x.png")
+
+
+def test_the_flags_of_nccl_tests_at_their_defaults():
+    line = "-t 1 -g 1 -z 0 -G 0 -p 0 -R 0 -y 0 -C 0 -S 0 -x 0 -D 0 -V 16 -M 0 -u 0 -I 0 -b 8 -e 8"
+    result = command("bench", *line.split())
+    assert result.status == 0 and len(rows_of(result.out)) == 1, result
+    assert command("bench", "-t", 2, "-b", 8, "-e", 8).out.count("Pid") == 2

@@ -71,9 +71,10 @@ def check_writable(array: Array, what: str) -> None:
             f"as other values; pass its resolve_{'conj' if view == 'conjugate' else 'neg'}()"
         )
     if not flags.writeable:
-        raise ArgumentError(
-            f"{what} is read-only, so it cannot hold a result; pass a writable array"
-        )
+        remedy = "pass a writable array"
+        if what == "x":
+            remedy += ", such as np.array(x), or give a reduction one as out="
+        raise ArgumentError(f"{what} is read-only, so it cannot hold a result; {remedy}")
     if _hides_fields(array):
         raise ArgumentError(
             f"{what} is a view of some fields of an array, and the result would overwrite the "

@@ -3,8 +3,6 @@ dtype and op have been seen."""
 
 from pickle import dump, loads
 
-from numpy import from_dlpack
-
 from ccl.comm.calls.checks import (
     check_writable,
     checked_counts,
@@ -34,6 +32,7 @@ from ccl.comm.calls.refusals import (
 )
 from ccl.comm.calls.work import Work
 from ccl.config import checked_int, checked_timeout
+from ccl.dlpack import from_dlpack
 from ccl.engine.kernels import factor_bytes
 from ccl.engine.ops import PremulSum
 from ccl.npu.external import empty_on

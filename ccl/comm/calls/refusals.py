@@ -74,10 +74,16 @@ def refuse_operand(value: object, what: str, cause: Exception | None) -> NoRetur
             f"{what} is an int of {value.bit_length()} bits, and ints travel as int64; "
             "pass a float, or use one of the calls that end in _object"
         )
+    kind = f"{type(value).__module__.partition('.')[0]}.{type(value).__name__}"
+    if hasattr(type(value), "__array__") and not isinstance(cause, BufferError | RuntimeError):
+        values = f"{what}.to_numpy()" if hasattr(type(value), "to_numpy") else f"np.asarray({what})"
+        raise ArgumentError(
+            f"{what} is a {kind}, which is more than a plain array; pass its values, as {values}, "
+            "or send it whole with one of the calls that end in _object"
+        ) from cause
     if isinstance(cause, BufferError | RuntimeError | ValueError):
         raise ArgumentError(
-            f"{what} is a {type(value).__name__} whose memory cannot be used ({cause}); "
-            "copy it to a numpy array"
+            f"{what} is a {kind} whose memory cannot be used ({cause}); copy it to a numpy array"
         ) from cause
     if cause and not isinstance(cause, TypeError):
         raise cause

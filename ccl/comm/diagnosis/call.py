@@ -8,7 +8,7 @@ import numpy as np
 from ccl.comm.lifecycle import Lifecycle
 from ccl.engine import _engine as native
 from ccl.engine._engine import Engine, Run
-from ccl.errors import show
+from ccl.errors import plain, show
 
 # No rank can finish one of these unless every rank has made the same call.
 _SYNCHRONISING = frozenset(
@@ -82,7 +82,7 @@ def needs_confirming(engine: Engine) -> bool:
 
 def site_of(run: Run) -> str:
     """Where the user's code made the call, and on which tensor if that has a name."""
-    text = "at {}:{}".format(*site) if (site := run.site) else "from inside a library"
+    text = plain("at {}:{}".format(*site)) if (site := run.site) else "from inside a library"
     if run.subject and not run.is_refused:
         tensor_id, name = run.subject
         text += f" on tensor {tensor_id}" + (f" {name!r}" if name else "")

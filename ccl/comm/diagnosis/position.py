@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 
 from ccl.engine.sites import users_frame
+from ccl.errors import plain
 
 _PYTHONS_OWN = (os.path.dirname(os.__file__) + os.sep, "<frozen ")
 
@@ -20,7 +21,7 @@ def position_of(thread: int) -> str:
                 _PYTHONS_OWN
             ):
                 inside = f"in {callee.f_code.co_name}() " if callee else ""
-                return f"{inside}at {frame.f_code.co_filename}:{frame.f_lineno}"
+                return plain(f"{inside}at {frame.f_code.co_filename}:{frame.f_lineno}")
     return ""
 
 

@@ -14,11 +14,12 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, cast
 
-from ccl import _os, log
+from ccl import _os, log, machine
 from ccl.algorithms.selection import Selector, check_settings, names_plugins
 from ccl.algorithms.topology import Topology
-from ccl.bootstrap.checkin import check_in, withdraw
+from ccl.bootstrap.checkin import check_in, source_toward, withdraw
 from ccl.bootstrap.control import Mailbox
+from ccl.bootstrap.environment import NO_DOUBT, Doubt
 from ccl.bootstrap.unique_id import UniqueId
 from ccl.comm import lifetime
 from ccl.comm.core import Core
@@ -26,7 +27,7 @@ from ccl.comm.diagnosis.evidence import Origin
 from ccl.comm.events import Events
 from ccl.comm.lifecycle import Fate, Settings
 from ccl.comm.plane.planner import Planner, Plans, shared_plans
-from ccl.comm.table import Identity, Member, Membership, topology_of
+from ccl.comm.table import Identity, Member, Membership, read_table, topology_of
 from ccl.config import Config, resolve_config
 from ccl.errors import Error, TransportError
 from ccl.log import logger
@@ -99,6 +100,9 @@ def new_core(
         device = external.device_for_rank(0)
     if _has_plugin_transport(config):
         plugin = load_transport(str(config.transport), Supervisor(config.init_timeout))
+    if not parent:
+        machine.require_gil()
+        machine.fill_standard_descriptors()
     lifetime.close_all_at_exit(os.getpid())
     core = Core(settings, plugin, parent, fate)
     core.life.identity, core.is_child = identity, parent is not None
@@ -119,7 +123,7 @@ def start(core: Core) -> None:
 
 
 def discover_at_root(
-    unique_id: UniqueId, settings: Settings, timeout_s: float | None = None
+    unique_id: UniqueId, settings: Settings, timeout_s: float | None = None, doubt: Doubt = NO_DOUBT
 ) -> Discovery:
     """For a core that has its identity, from this id. `timeout_s` replaces `init_timeout`."""
 
@@ -132,13 +136,19 @@ def discover_at_root(
 
         def introduce(local_ip: str) -> dict[str, object]:
             entry = _own_member(core, identity, local_ip).pack()
+            entry["source"] = source_toward(unique_id, life.abort)
+            entry["inherited"] = doubt.text if doubt.is_inherited else ""
             return entry | {"from parent": core.is_child, "nonce": secrets.randbits(63)}
 
         limit_s = timeout_s or life.config.init_timeout
+        life.caveat = doubt.text
         entries = check_in(
-            unique_id, identity.rank, identity.size, introduce, settings.agreed, limit_s, life.abort
+            *(unique_id, identity.rank, identity.size, introduce, settings.agreed),
+            *(limit_s, life.abort),
+            caveat=doubt.text,
         )
-        members = [Member.unpack(entry) for entry in entries]
+        life.caveat = _heed_inheritance([entry["inherited"] for entry in entries], identity.rank)
+        members = read_table(entries, identity.rank)
         kept, nonce = [entry["from parent"] for entry in entries], entries[0]["nonce"]
         if not any(kept):
             return Table(identity, members, nonce)
@@ -148,6 +158,14 @@ def discover_at_root(
         )
 
     return discover_members
+
+
+def _heed_inheritance(caveats: list[str], rank: int) -> str:
+    """One true rank warns too: a tool's own output may be captured, and never shown."""
+    caveat = next(filter(None, caveats), "")
+    if caveat and "" in caveats and rank == caveats.index(""):
+        logger.warning("%s", caveat)
+    return caveat
 
 
 def discover_alone(core: Core) -> Table:

@@ -22,7 +22,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ccl import machine
+from ccl import machine, settings
 from ccl.comm.calls.checks import check_dtype
 from ccl.comm.calls.kinds import Array
 from ccl.comm.calls.operations import Peer
@@ -57,11 +57,12 @@ class TraceFile:
         self._unreported = threading.Lock()  # Taken for good by the first thread that fails.
         self.call_ids = itertools.count()
         self.communicator_ids = itertools.count()
+        host = settings.read("CCL_HOSTID") or machine.namespace_id("net")
         header = {"record": "process", "format": FORMAT, "version": FORMAT_VERSION}
         self.write(
             header
             | {"ccl_version": VERSION, "pid": os.getpid(), "hostname": hostname}
-            | {"host": _digest(machine.host_id()), "clock": _digest(machine.namespace_id("time"))}
+            | {"host": _digest(host), "clock": _digest(machine.namespace_id("time"))}
             | {"wall_ns": time.time_ns(), "ns": time.monotonic_ns()}
         )
 

@@ -1,9 +1,9 @@
 """`ccl bench`: time a collective and check its results, with nccl-tests' flags and table."""
 
-import os
 from collections.abc import Sequence
 
 import ccl
+from ccl import machine
 from ccl.errors import ArgumentError
 from ccl.launch.cores import claim_cores
 from ccl.tools.arguments import check_writable
@@ -75,7 +75,7 @@ def _run_on(
     comm: ccl.Communicator, options: Options, screen: Screen, cores: list[set[int]] | None
 ) -> int:
     if cores:
-        os.sched_setaffinity(0, cores[comm.rank])
+        machine.bind_to(cores[comm.rank])
     return run(comm, options, screen)
 
 

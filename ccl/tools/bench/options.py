@@ -21,6 +21,27 @@ _DEFAULT_BYTES = 32 << 20
 _MOST_SIZES = 100_000
 _MOST_ITERATIONS = 100_000_000
 
+_DEVICE_MEMORY = "use --memory device, which peers read in place"
+_NO_KERNELS = "leave it out, as no call runs in a device's kernels"
+# Flags of nccl-tests that we take only at their defaults: long name, default, and the remedy.
+_FIXED = {
+    "-p": ("parallel_init", "0", "leave it out, as each rank is a process and inits by itself"),
+    "-z": ("blocking", "0", "every call blocks already; --percentiles times them one by one"),
+    "-y": ("stream_null", "0", "leave it out, as --memory device uses the default stream"),
+    "-G": ("cudagraph", "0", "use -m, which makes several calls as one group"),
+    "-C": ("report_cputime", "0", "leave it out, as the time is that of the calling thread"),
+    "-S": ("report_timestamps", "0", "CCL_TRACE records the time of each call"),
+    "-R": ("local_register", "0", _DEVICE_MEMORY),
+    "-x": ("cta_policy", "0", _NO_KERNELS),
+    "-D": ("device_implementation", "0", _NO_KERNELS),
+    "-V": ("device_cta_count", "16", _NO_KERNELS),
+    "-H": ("host_rma_implementation", "0", _DEVICE_MEMORY),
+    "-M": ("memory_report", "0", "run it under `/usr/bin/time -v` to see its memory"),
+    "-u": ("unalign", "0", "time a script of your own that passes x[1:]"),
+    "-K": ("per_iter_skip", "0", "use -w, which adds untimed iterations"),
+    "-U": ("tuning", "0", "`ccl predict` shows the choice of algorithm"),
+}
+
 
 @dataclasses.dataclass(frozen=True)
 class Options:
@@ -63,6 +84,7 @@ def parser() -> Parser:
     add("what", nargs="*", metavar="COLLECTIVE", help="default all_reduce; or JSON files to draw")
     add("--ranks", metavar="N", help="start N ranks here; leave out under a launcher")
     add("-g", "--ngpus", default="1", metavar="N", help="above 1, the same as --ranks")
+    add("-t", "--nthreads", default="1", metavar="N", help="multiplies the ranks, as -g does")
     add("-b", "--minbytes", metavar="SIZE", help="the first size, such as 8 or 64K (default 32M)")
     add("-e", "--maxbytes", metavar="SIZE", help="the last size (default 32M)")
     add("-i", "--stepbytes", default="1M", metavar="SIZE", help="add this each time (default 1M)")
@@ -84,12 +106,16 @@ def parser() -> Parser:
     add("--memory", default="host", metavar="KIND", help="host (numpy, the default) or device")
     add("--percentiles", action="store_true", help="add the median and p99 of single iterations")
     add("--plot", type=Path, metavar="FILE", help="draw latency and bus bandwidth (.png, .svg)")
+    add("-I", "--per_iter_timing", default="0", metavar="0|1", help="1 is --percentiles")
+    for flag, (name, default, _) in _FIXED.items():
+        add(flag, f"--{name}", default=default, help=argparse.SUPPRESS)
     return parser
 
 
 def parse(arguments: argparse.Namespace) -> Options:
     if len(arguments.what) > 1:
         raise ArgumentError(f"got {arguments.what}, expected one collective")
+    _check_fixed(arguments)
     name = (arguments.what or ["all_reduce"])[0].strip().lower().removesuffix("_perf")
     collective = _choice(name, "collective", WORKLOADS)
     min_bytes, max_bytes = _range(arguments.minbytes, arguments.maxbytes)
@@ -121,7 +147,7 @@ def parse(arguments: argparse.Namespace) -> Options:
         n_checks=_count(arguments.check, "-c", 0),
         n_cycles=n_cycles,
         average=AVERAGES[_count(arguments.average, "-a", 0, len(AVERAGES) - 1)],
-        percentiles=arguments.percentiles,
+        percentiles=arguments.percentiles or bool(_count(arguments.per_iter_timing, "-I", 0, 1)),
         json_path=arguments.output_file,
         plot_path=arguments.plot,
     )
@@ -135,6 +161,14 @@ def check_memory(nbytes: int, n_local_ranks: int) -> None:
             f"each rank needs two buffers of {nbytes} bytes, and this machine has {memory_bytes} "
             f"for {counted(n_local_ranks, 'rank')}; ask for a smaller size"
         )
+
+
+def _check_fixed(arguments: argparse.Namespace) -> None:
+    if arguments.memory.strip().isdigit():  # To nccl-tests, --memory is -M.
+        arguments.memory_report, arguments.memory = arguments.memory, "host"
+    for flag, (name, default, instead) in _FIXED.items():
+        if (value := getattr(arguments, name)).strip() != default:
+            raise ArgumentError(f"{flag} {value} (--{name}) is not supported; {instead}")
 
 
 def _count(text: str, flag: str, lowest: int, highest: int = _MOST_ITERATIONS) -> int:
@@ -187,6 +221,7 @@ def _sizes(min_bytes: int, max_bytes: int, step_bytes: int, step_factor: int) ->
 
 def _nranks(arguments: argparse.Namespace) -> int | None:
     n_devices = _count(arguments.ngpus, "-g", 1, settings.MAX_RANKS)
+    n_devices *= _count(arguments.nthreads, "-t", 1, settings.MAX_RANKS // n_devices)
     if arguments.ranks is None and n_devices == 1:
         return None
     if arguments.ranks is None:

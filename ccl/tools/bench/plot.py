@@ -4,10 +4,9 @@ import importlib.util
 from collections.abc import Sequence
 from pathlib import Path
 
-from ccl.errors import ArgumentError
+from ccl.errors import ArgumentError, plain
 from ccl.tools.arguments import cannot, check_writable
 from ccl.tools.bench.results import Curve
-from ccl.tools.text import plain
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 _MARKERS = "osD^vPX"

@@ -5,15 +5,16 @@ import math
 import os
 import socket
 import statistics
+import sys
 import time
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import ccl
-from ccl.errors import ArgumentError
+from ccl.errors import ArgumentError, plain, plain_line, show
 from ccl.tools.arguments import cannot
 from ccl.tools.bench.options import Options
-from ccl.tools.text import counted, plain
+from ccl.tools.text import counted
 
 Document: TypeAlias = dict[str, Any]
 
@@ -116,8 +117,10 @@ def curves(document: Document, name: str) -> list[Curve]:
         point = float(row["in_place"]["time"]), float(row["in_place"]["bus_bw"])
         if not (0 < point[0] < math.inf and 0 <= point[1] < math.inf):
             raise ValueError(f"a time and a bandwidth of {point}")
-        by_size = points.setdefault(tuple(map(plain, (*common, *own))), {})
-        by_size.setdefault(int(row["size"]), []).append(point)
+        by_size = points.setdefault(tuple(map(plain_line, (*common, *own))), {})
+        if not 0 <= (size_bytes := int(row["size"])) <= sys.maxsize:
+            raise ValueError(f"a size of {show(size_bytes)}")
+        by_size.setdefault(size_bytes, []).append(point)
     return [
         Curve(
             traits,

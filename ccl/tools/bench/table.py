@@ -10,10 +10,11 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from ccl.errors import plain
 from ccl.tools.bench.measure import Case
 from ccl.tools.bench.options import Options
 from ccl.tools.bench.results import HALVES, Document
-from ccl.tools.text import plain, terminal_columns
+from ccl.tools.text import terminal_columns
 
 _ERASE_LINE = "\r\x1b[K"
 _BAR_CELLS = 24

@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import Any
 
 import ccl
-from ccl import settings
+from ccl import machine, settings
 from ccl.bootstrap.address import LOOPBACK
 from ccl.comm.membership.init_job import check_config
-from ccl.errors import ArgumentError
+from ccl.errors import ArgumentError, plain
 from ccl.launch.cores import claim_cores
 from ccl.tools.arguments import Parser, unset_overrides
 from ccl.tools.replay.player import DERIVING, Outcome, Script, play
 from ccl.tools.replay.standins import config_from
-from ccl.tools.text import counted, duration, plain, wrapped
+from ccl.tools.text import counted, duration, wrapped
 from ccl.tools.trace import add_trace_options, load
 from ccl.tools.trace.reader import Call, Job, Site
 from ccl.tools.trace.summary import calls_by_site, first_rows, missing_ranks, nranks_in
@@ -116,7 +116,7 @@ def _play_rank(
     if trace_folder:
         os.environ["CCL_TRACE"] = trace_folder
     if cores:
-        os.sched_setaffinity(0, cores[harness.rank])
+        machine.bind_to(cores[harness.rank])
     harness.barrier()
     return play(scripts[harness.rank])
 

@@ -17,9 +17,8 @@ from typing import Any, NamedTuple
 
 import ccl
 from ccl.comm.trace.recorder import COLLECTIVES
-from ccl.errors import ArgumentError
+from ccl.errors import ArgumentError, plain
 from ccl.tools.replay.standins import Buffers, arguments_for
-from ccl.tools.text import plain
 from ccl.tools.trace.reader import Call, Member, Site
 
 # One of these may have ended early in the recording only because its data fitted in a buffer.

@@ -10,8 +10,7 @@ import numpy as np
 import ccl
 from ccl.comm.trace.file import Record
 from ccl.engine._engine import view_of
-from ccl.errors import ArgumentError
-from ccl.tools.text import plain
+from ccl.errors import ArgumentError, plain
 
 _PEERS = {peer.value: peer for peer in (ccl.ANY, ccl.NOBODY)}
 

@@ -5,8 +5,9 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
+from ccl.errors import plain
 from ccl.tools.arguments import Parser, check_writable
-from ccl.tools.text import plain, wrapped
+from ccl.tools.text import wrapped
 from ccl.tools.trace import summary, timeline
 from ccl.tools.trace.analysis import align_clocks
 from ccl.tools.trace.reader import Job, choose_job, read_jobs

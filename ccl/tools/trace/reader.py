@@ -10,10 +10,9 @@ from typing import Any, NamedTuple, TypeVar
 from ccl.comm.trace.file import FORMAT, FORMAT_VERSION, SUFFIX, Record
 from ccl.comm.trace.recorder import COLLECTIVES, ENDINGS, MAKERS, MESSAGES
 from ccl.config import checked_int
-from ccl.errors import ArgumentError
+from ccl.errors import ArgumentError, plain, plain_line
 from ccl.settings import MAX_RANKS
 from ccl.tools.arguments import cannot
-from ccl.tools.text import plain
 
 _T = TypeVar("_T")
 
@@ -26,7 +25,7 @@ class Site(NamedTuple):
     line: int
 
     def __str__(self) -> str:
-        return f"{plain(Path(self.file).name)}:{self.line}" if self.file else "(library)"
+        return f"{plain_line(Path(self.file).name)}:{self.line}" if self.file else "(library)"
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -128,7 +127,7 @@ def _read_process(path: Path) -> Process | None:
                 if not line.strip():
                     continue
                 try:
-                    record = json.loads(line)
+                    record = json.loads(line, parse_constant=str)  # We write no NaN.
                 except (RecursionError, ValueError):
                     if file.read(1) or (line.endswith("\n") and not process):
                         raise _damaged(path, number, "it is not JSON") from None
@@ -144,7 +143,7 @@ def _read_process(path: Path) -> Process | None:
                     raise
                 except KeyError as error:
                     raise _damaged(path, number, f"{error} is missing") from None
-                except (TypeError, ValueError) as error:
+                except (OverflowError, TypeError, ValueError) as error:
                     raise _damaged(path, number, str(error)) from None
     except OSError as error:
         raise cannot("read", path, error) from None

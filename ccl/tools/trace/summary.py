@@ -5,8 +5,8 @@ import time
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
-from ccl.errors import name_ranks
-from ccl.tools.text import counted, duration, plain, table, wrapped
+from ccl.errors import name_ranks, plain_line
+from ccl.tools.text import counted, duration, table, wrapped
 from ccl.tools.trace.analysis import absences, blame, find_waits, match_collectives
 from ccl.tools.trace.reader import Call, Job, Site
 
@@ -105,7 +105,7 @@ def render(summary: Summary) -> Iterator[str]:
             *(f"{site['calls'] / site['ranks']:.0f}", duration(site["time_s"])),
             duration(site["time_s"] * site["ranks"] / site["calls"]),
             f"{site['waited_s'] / site['time_s']:.0%}" if site["waited_s"] else "-",
-            plain(", ".join(site["algorithms"])),
+            plain_line(", ".join(site["algorithms"])),
         ]
         for site in sites
     ]
@@ -117,7 +117,7 @@ def render(summary: Summary) -> Iterator[str]:
         rows = [
             [
                 *(rank["name"], duration(rank["caused_s"]), duration(rank["waited_s"])),
-                f"pid {rank['pid']} on {plain(rank['hostname'])}",
+                f"pid {rank['pid']} on {plain_line(rank['hostname'])}",
             ]
             for rank in worst_first
         ]
@@ -132,8 +132,8 @@ def render(summary: Summary) -> Iterator[str]:
         yield "\nProblems:"
         for problem in problems[:_MOST_PROBLEMS]:
             first_line, *others = problem.split("\n")
-            yield wrapped(plain(first_line), "- ")
-            yield from (wrapped(plain(line.strip()), "    ") for line in others)
+            yield wrapped(plain_line(first_line), "- ")
+            yield from (wrapped(plain_line(line.strip()), "    ") for line in others)
         if len(problems) > _MOST_PROBLEMS:
             yield f"and {len(problems) - _MOST_PROBLEMS} more, which --json gives"
 
@@ -148,7 +148,8 @@ def missing_ranks(job: Job) -> Iterator[str]:
     for members in job.communicators:
         any_member = next(iter(members.values()))
         if missing := set(range(any_member.size)) - members.keys():
-            yield f"no record of {name_ranks(missing)} of communicator {plain(any_member.hash)}"
+            name = plain_line(any_member.hash)
+            yield f"no record of {name_ranks(missing)} of communicator {name}"
 
 
 def _total_s(calls: list[Call]) -> float:

@@ -1,0 +1,36 @@
+"""Ranks share a host if they can connect, whatever their kernels say."""
+
+import sys
+
+import pytest
+
+from support.launching import run_together, unused_port
+from support.namespaces import Network
+
+JOB = """
+import os, sys, ccl, ccl.machine
+os.environ["RANK"], identity = sys.argv[1:]
+ccl.machine.kernel_id = lambda: identity
+ccl.machine.namespace_id = lambda kind: identity
+with ccl.init() as comm:
+    print(comm.all_reduce(comm.rank + 1), comm.local_size, comm.transport_to(1 - comm.rank))
+"""
+PYTHON = sys.executable, "-P", "-c", JOB
+
+
+@pytest.mark.parametrize("host_ids", [("", ""), ("a", "b")])
+def test_machines_cloned_from_one_snapshot(host_ids):
+    with Network(2) as network:
+        env = {"WORLD_SIZE": "2", "CCL_COMM_ID": f"{network.hosts[0].ip}:7000"}
+        commands = [
+            host.command("env", f"CCL_HOSTID={host_id}", *PYTHON, rank, "clone")
+            for rank, (host, host_id) in enumerate(zip(network.hosts, host_ids, strict=True))
+        ]
+        results = run_together(*commands, env=env)
+    assert [result.out for result in results] == ["3 1 tcp\n"] * 2, results
+
+
+def test_a_sandbox_that_gives_each_process_another_identity():
+    env = {"WORLD_SIZE": "2", "CCL_COMM_ID": f"127.0.0.1:{unused_port()}"}
+    results = run_together((*PYTHON, 0, "one"), (*PYTHON, 1, "other"), env=env)
+    assert [result.out for result in results] == ["3 2 shm\n"] * 2, results
