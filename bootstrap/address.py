@@ -5,6 +5,7 @@ The only names that are looked up are those that a user or a launcher gave.
 
 import contextlib
 import errno
+import hashlib
 import ipaddress
 import re
 import socket
@@ -12,7 +13,7 @@ from typing import NamedTuple
 
 from ccl import machine, settings, threads
 from ccl.abort import AbortFlag
-from ccl.bootstrap.interfaces import interface_ip
+from ccl.bootstrap.interfaces import interface_ip, running_interfaces
 from ccl.bootstrap.unique_id import MAX_HOST_BYTES, NAMESPACE_BYTES, derive_key, join_address
 from ccl.errors import ArgumentError, TransportError
 from ccl.threads import POLL_INTERVAL_S
@@ -117,10 +118,14 @@ def local_ip(root: Address, resolved: Address) -> str:
     return _source_ip(root, resolved)
 
 
-def route_source(root: Address, resolved: Address) -> str:
-    """This host's address on the way to the root. On the root's own host it is always loopback."""
+def whereabouts(root: Address, resolved: Address) -> tuple[str, str]:
+    """This host's address on the way to the root, and a digest of those of all its interfaces.
+
+    On the root's own host the first is always loopback.
+    """
     source = _source_ip(root, resolved)
-    return LOOPBACK if resolved.is_loopback or source == resolved.host else source
+    digest = hashlib.sha256(ascii(running_interfaces()).encode()).hexdigest()[:16]
+    return LOOPBACK if resolved.is_loopback or source == resolved.host else source, digest
 
 
 def _source_ip(root: Address, resolved: Address) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ccl.abort import AbortFlag
 from ccl.bootstrap import protocol, sockets
-from ccl.bootstrap.address import ANYWHERE, Address, local_ip, namespace_of, resolve, route_source
+from ccl.bootstrap.address import ANYWHERE, Address, local_ip, namespace_of, resolve, whereabouts
 from ccl.bootstrap.connection import Connection, State
 from ccl.bootstrap.hosting import try_to_host
 from ccl.bootstrap.protocol import Kind
@@ -74,10 +74,10 @@ def withdraw(uid: UniqueId, rank: int, nranks: int, error: BaseException) -> Non
     _Visit(uid, rank, nranks, math.inf, AbortFlag()).withdraw(error, WITHDRAW_S)
 
 
-def source_toward(uid: UniqueId, abort: AbortFlag) -> str:
+def whereabouts_for(uid: UniqueId, abort: AbortFlag) -> tuple[str, str]:
     """What `hosts.locate` needs to know of this process."""
     root = Address(fields_of(uid).host, fields_of(uid).port)
-    return route_source(root, resolve(root, abort))
+    return whereabouts(root, resolve(root, abort))
 
 
 def first_warning_s(timeout_s: float) -> float:

@@ -18,6 +18,7 @@ from ccl.bootstrap.hosting import own_root
 from ccl.bootstrap.ids import computed_id, id_from_comm_id, one_host_id
 from ccl.bootstrap.unique_id import UniqueId, derive_id
 from ccl.errors import ArgumentError
+from ccl.log import logger
 from ccl.machine import process_stat
 from ccl.settings import MAX_RANKS, parse_bool, parse_int, read
 
@@ -124,11 +125,16 @@ def _mpi_families() -> Iterator[_Family]:
 def _read_place(family: _Family) -> tuple[int, int]:
     rank_name, size_name = family.rank_name, family.size_name or "WORLD_SIZE"
     if not family.size_name and not read(size_name):
-        raise ArgumentError(
+        text = (
             f"{rank_name}={read(rank_name)} shows that a launcher started this process, but it "
             "does not say how many ranks there are. Export WORLD_SIZE as well, or start with "
-            "`ccl run` or a plain mpiexec; for a world of one, set CCL_ALONE=1"
+            "`ccl run` or a plain mpiexec"
         )
+        if read(rank_name) != "0":
+            raise ArgumentError(text)
+        # It may be the only one. If not, the others' errors make the launcher end the job.
+        logger.warning("%s. This process goes on as a world of one", text)
+        return 0, 1
     rank_text, size_text = _require(rank_name, size_name)
     rank, nranks = parse_int(rank_text, rank_name), parse_int(size_text, size_name)
     if not 1 <= nranks <= MAX_RANKS:
@@ -151,7 +157,7 @@ def _doubt_about(family: _Family, rank: int) -> Doubt:
     if family.job_id is _slurm_id and rank == 0 and read("SLURM_PTY_PORT"):
         return Doubt(
             "This may be an interactive shell (srun --pty), whose other tasks run nothing. To run "
-            "alone there, set CCL_ALONE=1; to start ranks, use srun or `ccl run`"
+            "a command alone, put CCL_ALONE=1 before it; to start ranks, use srun or `ccl run`"
         )
     return NO_DOUBT
 

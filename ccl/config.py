@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ccl import settings
-from ccl.errors import ArgumentError, show
+from ccl.errors import ArgumentError, plain, show
 from ccl.log import logger
 
 MAX_CHANNELS = 16
@@ -130,7 +130,7 @@ def resolve_config(config: Config | None) -> Config:
         if (text := settings.read(variable)) is not None:
             overrides[field] = parse(text, variable)
             sources.append(f"{variable}={text}")
-            logger.info("%s set by environment to %s", variable, text)
+            logger.info("%s set by environment to %s", variable, plain(text))
     try:
         return dataclasses.replace(config or Config(), **overrides)
     except ArgumentError as error:

@@ -26,6 +26,8 @@ _pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char
 
 def from_dlpack(source: Any) -> NDArray[Any]:
     """As `np.from_dlpack`."""
+    if hasattr(source, "is_neg") and source.is_neg():  # Torch would export it without the sign.
+        raise BufferError("it is a lazily negated view; pass its resolve_neg()")
     try:
         return np.from_dlpack(source)
     except (BufferError, RuntimeError):

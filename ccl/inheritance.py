@@ -17,16 +17,17 @@ _RANK_NAMES = (
 )
 # A launcher that a rank starts changes some of these, and its ranks inherit nothing.
 _JOB_NAMES = (
-    *("CCL_JOB_ID", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE"),
+    *("CCL_JOB_ID", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE"),
     *("PMIX_NAMESPACE", "PMI_FD", "PMI_PORT", "SLURM_STEP_ID"),
 )
 
 
 def claim_rank() -> int | None:
     """Take the rank that the environment gives, unless a live ancestor has: then give its pid."""
-    if not any(name in os.environ for name in _RANK_NAMES):
+    # A set, since scripts copy their launcher's variable to RANK after their imports.
+    if not (ranks := {os.environ[name] for name in _RANK_NAMES if name in os.environ}):
         return None
-    place = zlib.crc32(ascii([os.environ.get(name) for name in _RANK_NAMES + _JOB_NAMES]).encode())
+    place = zlib.crc32(ascii([sorted(ranks), *map(os.environ.get, _JOB_NAMES)]).encode())
     pid, _, its_place = os.environ.get(_VARIABLE, "").partition(":")
     is_held = its_place == str(place) and pid.isdecimal() and os.path.exists(f"/proc/{pid}")
     if is_held and int(pid) != os.getpid():

@@ -175,12 +175,12 @@ def join_nodes(spec: JobSpec, say: Callable[[str], None], abort: AbortFlag) -> I
             "--keep-going": spec.keep_going,
             "the version of ccl": VERSION,
         }
-        entry |= {"contact": mailbox.contact.pack(), "source": rendezvous.source()}
+        entry |= {"contact": mailbox.contact.pack(), "whereabouts": rendezvous.whereabouts()}
         table = rendezvous.gather(node_rank, entry, agreed)
         placement = _place(table[0]["offer"], [node["size"] for node in table], node_rank)
         nodes = Nodes(placement, [node["host"] for node in table], mailbox)
         contacts = [Contact.unpack(node["contact"]) for node in table]
-        located, _ = hosts.locate(contacts, [node["source"] for node in table], node_rank)
+        located, _ = hosts.locate(contacts, [node["whereabouts"] for node in table], node_rank)
         mailbox.start(located, nodes)
         for peer in nodes.peers:
             mailbox.watch(peer)

@@ -9,7 +9,7 @@ from typing import Any
 
 from ccl.abort import AbortFlag
 from ccl.bootstrap.address import Address, AddressInUse, local_ip, resolve
-from ccl.bootstrap.checkin import check_in, source_toward, withdraw
+from ccl.bootstrap.checkin import check_in, whereabouts_for, withdraw
 from ccl.bootstrap.connection import Connection, State
 from ccl.bootstrap.ids import computed_id
 from ccl.bootstrap.root import Root
@@ -125,9 +125,8 @@ class Rendezvous:
             if connection.state is not State.WELCOMED:
                 raise connection.explain(self._address)
 
-    def source(self) -> str:
-        """This node's address on the way to the master."""
-        return source_toward(self._uid, self._abort)
+    def whereabouts(self) -> tuple[str, str]:
+        return whereabouts_for(self._uid, self._abort)
 
     def _claim(self, rank: int) -> bool:
         """Only the first to use an id succeeds, so an id per rank is a lock per rank."""

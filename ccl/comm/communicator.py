@@ -17,6 +17,7 @@ from ccl.comm.calls.operations import Peer, engine_call
 from ccl.comm.core import Core
 from ccl.comm.lifecycle import is_orderly
 from ccl.comm.membership import grow, shrink, split, subgroup
+from ccl.comm.membership.split import Color
 from ccl.comm.membership.start import Making
 from ccl.comm.state import State
 from ccl.comm.table import Identity, Membership
@@ -335,7 +336,7 @@ class Communicator:
 
     def split(
         self,
-        color: split.Color | None,
+        color: Color | None,
         key: int = 0,
         *,
         config: Config | None = None,

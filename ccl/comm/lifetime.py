@@ -51,11 +51,14 @@ def _close_at_exit() -> None:
 
 
 def _close_for_multiprocessing() -> None:
-    """Its children skip atexit. And a parent is about to join children that may wait for it."""
+    """Its children skip atexit. And a parent is about to join children that may wait for it.
+
+    Daemons and managers are not among those, since multiprocessing ends them first.
+    """
     process = sys.modules["multiprocessing.process"]
     if process.parent_process():
         _close_all(None if isinstance(error := sys.exception(), SystemExit) else error)
-    elif any(not child.daemon for child in process.active_children()):
+    elif any(not (child.daemon or "Manager-" in child.name) for child in process.active_children()):
         _close_at_exit()
 
 

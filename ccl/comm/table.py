@@ -61,12 +61,18 @@ class Member(NamedTuple):
 def read_table(entries: Sequence[dict[str, Any]], rank: int) -> list[Member]:
     """The rows that came from the root, each with its host."""
     members = [Member.unpack(entry) for entry in entries]
-    sources = [entry["source"] for entry in entries]
-    contacts, numbers = hosts.locate([member.contact for member in members], sources, rank)
-    return [
-        member._replace(contact=contact, host_id=member.host_id or f"\0{number}")
-        for member, contact, number in zip(members, contacts, numbers, strict=True)
-    ]
+    whereabouts = [entry["whereabouts"] for entry in entries]
+    contacts, numbers = hosts.locate([member.contact for member in members], whereabouts, rank)
+    first_by_network: dict[str, int] = {}
+    for index, (member, contact, number) in enumerate(zip(members, contacts, numbers, strict=True)):
+        # Containers share a kernel's cores. Clones, whose networks have one name too, do not.
+        is_clone = first_by_network.setdefault(contact.network, number) != number
+        members[index] = member._replace(
+            contact=contact,
+            host_id=member.host_id or f"\0{number}",
+            kernel_id=f"\0{number}" if is_clone else member.kernel_id,
+        )
+    return members
 
 
 @dataclasses.dataclass(eq=False)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ccl.errors import ArgumentError
+from ccl.errors import ArgumentError, plain
 from ccl.log import logger
 from ccl.npu.arguments import is_extension_float
 from ccl.npu.identity import IdKind, id_generator
@@ -57,4 +57,4 @@ def save(stem: str, uses: Sequence[Use], *, outputs: bool) -> None:
         try:
             np.save(path, array)
         except OSError as error:
-            logger.warning("cannot dump %s to %s: %s", use.label, path, error)
+            logger.warning("cannot dump %s to %s: %s", use.label, plain(path), error)

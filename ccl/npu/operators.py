@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
@@ -163,16 +162,20 @@ def initialize(target: Tensor, values: Array) -> None:
 def host_values(values: Any, dtype: np.dtype[Any] | None, *, copy: bool | None = None) -> Array:
     """Numbers from the host as an array."""
     try:
-        if not isinstance(values, np.ndarray) and hasattr(values, "__dlpack__"):
-            with contextlib.suppress(BufferError, RuntimeError):  # It may yet convert itself.
-                values = dlpack.from_dlpack(values)
         with np.errstate(over="ignore"):
-            if np.asarray(values).dtype.kind in "OSU":
+            try:
+                kind = np.asarray(values).dtype.kind
+            except TypeError:  # Torch gives numpy no bfloat16 or float8.
+                if not hasattr(values, "__dlpack__"):
+                    raise
+                kind = (values := dlpack.from_dlpack(values)).dtype.kind
+            if kind in "OSU":
                 raise TypeError("expected numbers")
             return np.array(values, dtype, copy=copy)
-    except (TypeError, ValueError, OverflowError) as error:
-        kind = type(values).__name__
-        raise ArgumentError(f"cannot put this {kind} on a device: {error}") from None
+    except (BufferError, TypeError, ValueError, OverflowError) as error:
+        raise ArgumentError(
+            f"cannot put this {type(values).__name__} on a device: {error}"
+        ) from None
 
 
 def _compute(

@@ -69,8 +69,8 @@ def test_the_innermost_family_wins():
         (f"WORLD_SIZE=2 {SRUN}", "WORLD_SIZE=2 is set without RANK.* make them agree"),
         ("PMIX_RANK=1", "PMIX_RANK=1 shows that a launcher.* Export WORLD_SIZE"),
         ("PMI_ID=1", "PMI_ID=1 shows that a launcher"),
-        ("PALS_RANKID=0", "PALS_RANKID=0 shows that a launcher"),
-        ("ALPS_APP_PE=0", "ALPS_APP_PE=0 shows that a launcher"),
+        ("PALS_RANKID=1", "PALS_RANKID=1 shows that a launcher"),
+        ("ALPS_APP_PE=1", "ALPS_APP_PE=1 shows that a launcher"),
         ("CCL_ALONE=perhaps", "CCL_ALONE='perhaps'"),
         ("LOCAL_RANK=1", "RANK and WORLD_SIZE missing beside LOCAL_RANK"),
         ("LOCAL_RANK=0 LOCAL_WORLD_SIZE=2", "missing beside LOCAL_WORLD_SIZE"),
@@ -108,6 +108,11 @@ def test_half_set_or_bad_variables(settings, words):
 )
 def test_a_batch_script_that_exports_all_but_rank(launcher, rank):
     assert first_call(TORCHRUN, "RANK=", launcher)[:2] == (rank, 4)
+
+
+def test_rank_0_of_an_unknown_number_may_be_alone(caplog):
+    assert first_call("PMIX_RANK=0")[:2] == (0, 1)
+    assert "goes on as a world of one" in caplog.text
 
 
 def test_a_terminal_under_slurm():

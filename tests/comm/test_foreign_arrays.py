@@ -28,6 +28,13 @@ def test_narrow_floats_pass_through_dlpack_both_ways(name):
         assert (ours.dtype.name, ours.numpy().astype(float).tolist()) == (name, NUMBERS)
 
 
+def test_a_lazily_negated_view_keeps_its_sign():
+    negated = pytest.importorskip("torch").tensor([1 + 2j, 3 + 4j]).conj().imag
+    for take in npu.from_dlpack, npu.tensor:
+        with pytest.raises((ccl.ArgumentError, RuntimeError), match="resolve_neg"):
+            take(negated)
+
+
 def test_a_read_only_input_is_pointed_to_out(comm):
     x = np.broadcast_to(np.array(NUMBERS), 4)
     with pytest.raises(ccl.ArgumentError, match=r"read-only.* out="):
@@ -64,7 +71,7 @@ def test_labelled_arrays_are_refused_with_the_remedy(library, kind):
 
     need(library)
     (text,) = ccl.spawn(work, 1)
-    assert f"is a {library}.{kind}" in text and "x.to_numpy()" in text
+    assert f"is a {library}.{kind}" in text and "np.array(x)" in text
 
 
 def test_any_such_wrapper_is_refused_with_the_remedy(comm):
@@ -72,7 +79,7 @@ def test_any_such_wrapper_is_refused_with_the_remedy(comm):
         def __array__(self, dtype=None, copy=None):
             return np.array(NUMBERS)
 
-    with pytest.raises(ccl.ArgumentError, match=r"Table.* pass its values, as np.asarray\(x\)"):
+    with pytest.raises(ccl.ArgumentError, match=r"Table.* pass its values, as np.array\(x\)"):
         comm.all_reduce(Table())
 
 

@@ -15,7 +15,8 @@ def test_a_handler_from_before_the_import_can_communicate(tmp_path):
     text = """
         import atexit
         atexit.register(lambda: print(comm.all_reduce(comm.rank + 1)))
-        import ccl
+        import multiprocessing, ccl
+        manager = multiprocessing.get_context("fork").Manager()
         comm = ccl.init()
     """
     assert run_job(tmp_path, text) == ["[0] 3", "[1] 3"]

@@ -34,3 +34,26 @@ def test_a_sandbox_that_gives_each_process_another_identity():
     env = {"WORLD_SIZE": "2", "CCL_COMM_ID": f"127.0.0.1:{unused_port()}"}
     results = run_together((*PYTHON, 0, "one"), (*PYTHON, 1, "other"), env=env)
     assert [result.out for result in results] == ["3 2 shm\n"] * 2, results
+
+
+def test_one_host_whose_ranks_take_different_routes():
+    at_root = "ip address add 10.78.0.1/24 dev eth0; ip address add 10.99.0.1/32 dev lo"
+    multipath = """
+        ip address add 10.78.0.2/24 dev eth0
+        echo 1 >/proc/sys/net/ipv4/fib_multipath_hash_policy
+        ip route add 10.99.0.1 nexthop via 10.77.0.1 nexthop via 10.78.0.1
+    """
+    job = *PYTHON[:-1], "import ccl; c = ccl.init(); print(c.local_size); c.barrier()"
+    with Network(2) as network:
+        root, other = network.hosts
+        if (
+            root.run("sh", "-ec", at_root).returncode
+            or other.run("sh", "-ec", multipath).returncode
+        ):
+            pytest.skip("cannot make a multipath route here")
+        hosts = [root, *[other] * 5]
+        results = run_together(
+            *(host.command("env", f"RANK={rank}", *job) for rank, host in enumerate(hosts)),
+            env={"WORLD_SIZE": "6", "CCL_COMM_ID": "10.99.0.1:7000"},
+        )
+    assert [result.out for result in results] == ["1\n"] + ["5\n"] * 5, results

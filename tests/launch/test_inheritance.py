@@ -37,7 +37,7 @@ def test_a_tool_that_takes_a_ranks_place_is_pointed_out(tmp_path):
 def test_a_tool_that_comes_after_init_blames_itself(tmp_path):
     body = """
         comm = ccl.init()
-        if result := tool(CCL_INIT_TIMEOUT="0.3"):
+        if result := tool(CCL_INIT_TIMEOUT="0.3", MASTER_PORT="1", PMI_ID=os.environ["RANK"]):
             print(result.stderr)
         comm.barrier()
     """

@@ -51,6 +51,15 @@ def test_an_abort_reason_cannot_forge_a_line(caplog):
         assert r"x\x1b[2J\nFORGED" in text
 
 
+def test_a_variable_cannot_forge_a_line(caplog, monkeypatch):
+    caplog.set_level("INFO", "ccl")
+    monkeypatch.setenv("CCL_TUNER", FORGERY)
+    with pytest.raises(ccl.ArgumentError):
+        ccl.init()
+    assert "FORGED" in caplog.text
+    check_text(caplog.text)
+
+
 @pytest.mark.parametrize("value", [FORGERY, "y" * 10**7, "a\0b"], ids=["forgery", "huge", "nul"])
 def test_text_in_arguments(value):
     with ccl.init() as comm:

@@ -76,10 +76,9 @@ def refuse_operand(value: object, what: str, cause: Exception | None) -> NoRetur
         )
     kind = f"{type(value).__module__.partition('.')[0]}.{type(value).__name__}"
     if hasattr(type(value), "__array__") and not isinstance(cause, BufferError | RuntimeError):
-        values = f"{what}.to_numpy()" if hasattr(type(value), "to_numpy") else f"np.asarray({what})"
         raise ArgumentError(
-            f"{what} is a {kind}, which is more than a plain array; pass its values, as {values}, "
-            "or send it whole with one of the calls that end in _object"
+            f"{what} is a {kind}, which is more than a plain array; pass its values, as "
+            f"np.array({what}), or send it whole with one of the calls that end in _object"
         ) from cause
     if isinstance(cause, BufferError | RuntimeError | ValueError):
         raise ArgumentError(

@@ -17,7 +17,7 @@ from typing import NamedTuple, cast
 from ccl import _os, log, machine
 from ccl.algorithms.selection import Selector, check_settings, names_plugins
 from ccl.algorithms.topology import Topology
-from ccl.bootstrap.checkin import check_in, source_toward, withdraw
+from ccl.bootstrap.checkin import check_in, whereabouts_for, withdraw
 from ccl.bootstrap.control import Mailbox
 from ccl.bootstrap.environment import NO_DOUBT, Doubt
 from ccl.bootstrap.unique_id import UniqueId
@@ -136,7 +136,7 @@ def discover_at_root(
 
         def introduce(local_ip: str) -> dict[str, object]:
             entry = _own_member(core, identity, local_ip).pack()
-            entry["source"] = source_toward(unique_id, life.abort)
+            entry["whereabouts"] = whereabouts_for(unique_id, life.abort)
             entry["inherited"] = doubt.text if doubt.is_inherited else ""
             return entry | {"from parent": core.is_child, "nonce": secrets.randbits(63)}
 

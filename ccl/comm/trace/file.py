@@ -29,7 +29,7 @@ from ccl.comm.calls.operations import Peer
 from ccl.config import Config
 from ccl.engine._engine import view_of
 from ccl.engine.ops import PremulSum
-from ccl.errors import ArgumentError
+from ccl.errors import ArgumentError, plain
 from ccl.log import logger
 from ccl.npu.tensors import Tensor
 from ccl.version import VERSION
@@ -93,7 +93,9 @@ class TraceFile:
             reason = str(error.strerror)
         self._is_broken = True
         if self._unreported.acquire(blocking=False):
-            logger.warning("CCL_TRACE: %s ends here (%s); the job goes on", self._path, reason)
+            logger.warning(
+                "CCL_TRACE: %s ends here (%s); the job goes on", plain(self._path), reason
+            )
 
 
 def describe_arguments(arguments: Mapping[str, Any], sends_objects: bool) -> Record:
