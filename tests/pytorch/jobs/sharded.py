@@ -100,6 +100,8 @@ def pipelining():
         torch.manual_seed(0)
         return torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in RANKS))
 
+    if torch.__version__.startswith("2.9."):  # It receives an int64 into a float32.
+        return
     x, target, expected = batch(0, 0), batch(1, 0), stages()
     torch.nn.functional.mse_loss(expected(x), target).backward()
     for kind in (ScheduleGPipe, Schedule1F1B):
