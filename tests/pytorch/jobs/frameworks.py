@@ -1,6 +1,6 @@
 """Programs that know nothing of ccl, on 2 ranks. Each prints numbers that its ranks made together.
 
-The arguments name the programs to run.
+The argument names the program to run.
 """
 
 import json
@@ -61,6 +61,7 @@ def trainer():
 def tensor_parallel():
     from transformers import AutoModelForCausalLM
 
+    dist.init_process_group("gloo")
     small_llama().save_pretrained("llama")  # Only rank 0 writes.
     dist.barrier()
     model = AutoModelForCausalLM.from_pretrained("llama", tp_plan="auto")
@@ -70,6 +71,7 @@ def tensor_parallel():
 def torchmetrics():
     from torchmetrics import CatMetric, MeanSquaredError
 
+    dist.init_process_group("gloo")
     joined, error = CatMetric(), MeanSquaredError()
     joined.update(batch(0, RANK)[: 2 + RANK].flatten())
     error.update(batch(0, RANK), batch(1, RANK))
@@ -128,7 +130,7 @@ def deepspeed():
     return results
 
 
-results = {name: globals()[name]() for name in sys.argv[1:]}
+results = globals()[sys.argv[1]]()
 assert dist.get_world_size() == 2
 with open(f"results{RANK}.json", "w") as file:
     json.dump(results, file)
