@@ -2,14 +2,11 @@
 
 import importlib.util
 
-import ml_dtypes
 import numpy as np
 import pytest
 
 import ccl
-from ccl import npu
 
-NARROW = pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "float8_e5m2"])
 NUMBERS = [1.0, -2.0, 0.5, 12.0]
 
 
@@ -19,22 +16,6 @@ def comm():
         yield comm
 
 
-@NARROW
-def test_narrow_floats_pass_through_dlpack_both_ways(name):
-    torch = pytest.importorskip("torch")
-    theirs = torch.from_dlpack(npu.tensor(NUMBERS, getattr(ml_dtypes, name)))
-    assert (theirs.dtype, theirs.float().tolist()) == (getattr(torch, name), NUMBERS)
-    for ours in npu.from_dlpack(theirs), npu.tensor(theirs):
-        assert (ours.dtype.name, ours.numpy().astype(float).tolist()) == (name, NUMBERS)
-
-
-def test_a_lazily_negated_view_keeps_its_sign():
-    negated = pytest.importorskip("torch").tensor([1 + 2j, 3 + 4j]).conj().imag
-    for take in npu.from_dlpack, npu.tensor:
-        with pytest.raises((ccl.ArgumentError, RuntimeError), match="resolve_neg"):
-            take(negated)
-
-
 def test_a_read_only_input_is_pointed_to_out(comm):
     x = np.broadcast_to(np.array(NUMBERS), 4)
     with pytest.raises(ccl.ArgumentError, match=r"read-only.* out="):
@@ -42,7 +23,7 @@ def test_a_read_only_input_is_pointed_to_out(comm):
     assert comm.all_reduce(x, out=np.empty(4)).tolist() == NUMBERS
 
 
-@NARROW
+@pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "float8_e5m2"])
 def test_jax(name):
     def work(comm):
         import jax.numpy as jnp

@@ -40,7 +40,8 @@ def test_an_unmatched_tag_blocks_no_other_even_past_the_credit(transport):
             if comm.rank == 0:
                 sends = [comm.send(np.full(2000, tag), 1, tag=tag, async_op=True) for tag in tags]
                 comm.barrier()
-                assert not sends[-1].done()  # The receiver does not buffer without bound.
+                # The receiver does not buffer without bound. Which sends get credit is a race.
+                assert sum(work.done() for work in sends) < len(sends) / 2
                 comm.barrier()
                 for work in sends:
                     work.wait()

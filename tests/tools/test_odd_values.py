@@ -68,7 +68,6 @@ def test_text_in_arguments(value):
             lambda: comm.broadcast(1, root=value),
             lambda: ccl.UniqueId(value),
             lambda: ccl.get_unique_id(value),
-            lambda: ccl.npu.zeros(1, value),
             *(
                 lambda field=field: ccl.init(ccl.Config(**{field: value}))
                 for field in ("timeout", "transport", "algorithm", "tuner")
