@@ -37,18 +37,19 @@ def from_dlpack(source: Any) -> NDArray[Any]:
     return array.view(getattr(ml_dtypes, unsigned.name)) if unsigned.name else array
 
 
-class Exported:
-    """An array, for another library's `from_dlpack`."""
+def exportable(array: NDArray[Any]) -> Any:
+    """The array, for another library's `from_dlpack`."""
+    code = _CODES.get(array.dtype.type.__name__)  # `dtype.name` takes microseconds.
+    return _Recoded(array, code) if code else array
 
-    def __init__(self, array: NDArray[Any]) -> None:
-        self._array = array
+
+class _Recoded:
+    def __init__(self, array: NDArray[Any], code: int) -> None:
+        self._array, self._code = array.view(f"u{array.itemsize}"), code
 
     def __dlpack__(self, **options: Any) -> Any:
-        array = self._array
-        if not (code := _CODES.get(array.dtype.name)):
-            return array.__dlpack__(**options)
-        capsule = array.view(f"u{array.itemsize}").__dlpack__(**options)
-        _code_in(capsule).value = code
+        capsule = self._array.__dlpack__(**options)
+        _code_in(capsule).value = self._code
         return capsule
 
     def __dlpack_device__(self) -> Any:

@@ -1,11 +1,10 @@
 """The communicator as its users see it. The calls are only declared here: the engine makes them."""
 
-import itertools
 import os
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from types import TracebackType
-from typing import Any, Literal, NoReturn, Self, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
 from ccl import settings
 from ccl.algorithms.topology import Topology
@@ -23,7 +22,7 @@ from ccl.comm.state import State
 from ccl.comm.table import Identity, Membership
 from ccl.config import Config, checked_int
 from ccl.engine.ops import OpLike
-from ccl.errors import ArgumentError, Error, UsageError, WaitTimeoutError
+from ccl.errors import Error, UsageError, WaitTimeoutError
 
 CountsLike: TypeAlias = Sequence[int] | None
 
@@ -470,26 +469,6 @@ class Communicator:
     def _wait_for_init(self, what: str) -> None:
         check_not_awaiting_group(self._core, what)
         self._core.check_usable(what)
-
-
-def refuse_collective(comm: Communicator, name: str, reason: str) -> NoReturn:
-    """For a layer that checks arguments itself. The call keeps its place in the order."""
-    comm._core.check_usable(name)
-    comm._engine.handler.keep_place(name, f"refused: {reason}")
-    raise ArgumentError(f"rank {comm.rank}: {name}: {reason}") from None
-
-
-def allow_subgroups_after_failure(comm: Communicator) -> None:
-    """For a layer whose groups owe nothing to their parent. Then only its members can fail one."""
-    comm._core.life.has_independent_subgroups = True
-
-
-def number_subgroup(comm: Communicator, ranks: Iterable[int], number: int) -> None:
-    """For a layer that counts its groups itself, even those that fail on one rank only.
-
-    The next subgroup of these ranks meets only one with this number. Numbers must rise.
-    """
-    comm._core.subgroup_counters[tuple(sorted(ranks))] = itertools.count(number << 32)
 
 
 def make_communicator(core: Core) -> Communicator:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.typing import DTypeLike
 
-from ccl.dlpack import Exported
+from ccl.dlpack import exportable
 from ccl.errors import ArgumentError
 from ccl.npu import jobs, operators
 from ccl.npu.arguments import ShapeLike, parse_dtype, parse_index, parse_shape
@@ -382,7 +382,7 @@ class Tensor(GradientHolder):
         if array.size:  # The consumer's view must keep the block allocated, not just mapped.
             memory = bytes_at(pointer.address, self._storage.nbytes, pointer)
             array = np.ndarray(self.shape, self.dtype, memory, self._offset_bytes(), array.strides)
-        return Exported(array).__dlpack__(**options)
+        return exportable(array).__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return _DLPACK_CPU, 0

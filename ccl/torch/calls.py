@@ -14,7 +14,8 @@ from torch._C._autograd import _profiler_enabled
 
 from _ccl_autoload import BACKEND_NAME
 from ccl.comm.calls.operations import ANY, Peer
-from ccl.comm.communicator import Communicator, refuse_collective
+from ccl.comm.communicator import Communicator
+from ccl.comm.layering import refuse_collective
 from ccl.errors import ArgumentError, Error, UsageError, WaitTimeoutError
 from ccl.log import logger
 from ccl.torch import profiling, requests, sites  # noqa: F401 (`sites` acts on import.)

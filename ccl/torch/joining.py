@@ -8,8 +8,9 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 from torch.distributed.constants import default_pg_timeout
 
-from ccl.comm.communicator import Communicator, allow_subgroups_after_failure, number_subgroup
+from ccl.comm.communicator import Communicator
 from ccl.comm.create import comm_init_rank
+from ccl.comm.layering import allow_subgroups_after_failure, number_subgroup
 from ccl.comm.membership.init_job import check_config
 from ccl.comm.state import State
 from ccl.config import Config

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ccl.dlpack import Exported
+from ccl.dlpack import exportable
 from ccl.engine import _engine as native
 from ccl.npu import creation, external
 from ccl.npu.tensors import Tensor
@@ -61,7 +61,7 @@ def as_kind_of(result: Array, x: Any) -> object:
     """The same, where x is at hand: so it can be of any library that has the array API."""
     kind = kind_of(x)
     if kind == "numpy" and hasattr(x, "__dlpack__") and hasattr(x, "__array_namespace__"):
-        return x.__array_namespace__().from_dlpack(Exported(result))
+        return x.__array_namespace__().from_dlpack(exportable(result))
     return as_kind(result, kind)
 
 

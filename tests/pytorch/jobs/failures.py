@@ -11,6 +11,7 @@ import tempfile
 import threading
 import time
 import traceback
+import warnings
 from datetime import timedelta
 
 import pytest
@@ -189,6 +190,18 @@ def set_timeout_holds_for_later_calls():
             with pytest.raises(ccl.WaitTimeoutError, match="for rank 1"):
                 call(group)
         dist.barrier()
+
+    forked(job)
+
+
+@case
+def torchs_private_setters_do_not_raise():
+    def job(rank):
+        with warnings.catch_warnings(action="ignore"):  # Some releases say that they skip us.
+            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=90))
+        dist.group.WORLD._set_sequence_number_for_group()
+        dist.barrier()
+        assert dist.group.WORLD._get_sequence_number_for_group() == 1
 
     forked(job)
 
