@@ -110,9 +110,6 @@ class Calls:
     def _get_sequence_number_for_group(self) -> int:
         return self._n_collectives
 
-    def _set_sequence_number_for_group(self) -> None:
-        """Every rank counts from 0 already."""
-
     @property
     def timeout(self) -> timedelta:
         return timedelta(seconds=min(self._timeout_s or self.comm.config.timeout, _FOR_EVER_S))

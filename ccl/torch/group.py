@@ -49,6 +49,9 @@ class ProcessGroup(Calls, dist.ProcessGroup):
     def _end_coalescing(self, device: torch.device) -> Done:
         return self.end_coalescing()
 
+    def _set_sequence_number_for_group(self) -> None:
+        """Every rank counts from 0 already."""
+
     def get_group_store(self) -> Store:
         return distributed_c10d._world.pg_map[self][1]
 

@@ -199,7 +199,8 @@ def torchs_private_setters_do_not_raise():
     def job(rank):
         with warnings.catch_warnings(action="ignore"):  # Some releases say that they skip us.
             dist.distributed_c10d._set_pg_timeout(timedelta(seconds=90))
-        dist.group.WORLD._set_sequence_number_for_group()
+        if torch.__version__ < "2.14":  # Later releases have no such method, even for Gloo.
+            dist.group.WORLD._set_sequence_number_for_group()
         dist.barrier()
         assert dist.group.WORLD._get_sequence_number_for_group() == 1
 
