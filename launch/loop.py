@@ -1,5 +1,6 @@
 """The one place where a launcher sleeps: on its ranks' output, their deaths and its peers."""
 
+import contextlib
 import math
 import select
 import time
@@ -9,9 +10,15 @@ from ccl.threads import POLL_INTERVAL_S
 
 
 class Loop:
-    """Calls back when descriptors become readable, in the thread that runs it."""
+    """Calls back when descriptors become readable, in the thread that runs it.
 
-    def __init__(self) -> None:
+    Each callback runs inside `with guard()`.
+    """
+
+    def __init__(
+        self, guard: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+    ) -> None:
+        self._guard = guard
         self._poller = select.poll()
         self._callbacks: dict[int, Callable[[], object]] = {}
 
@@ -31,5 +38,6 @@ class Loop:
                 return False
             for fd, _ in self._poller.poll(1000 * min(left_s, POLL_INTERVAL_S)):
                 if callback := self._callbacks.get(fd):
-                    callback()
+                    with self._guard():
+                        callback()
         return True

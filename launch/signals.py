@@ -5,6 +5,7 @@ import ctypes
 import os
 import signal
 import termios
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -20,6 +21,28 @@ def handling(numbers: Sequence[signal.Signals], handler: Callable[[int], object]
                 before = signal.signal(number, lambda caught, _: handler(caught))
                 cleanup.callback(signal.signal, number, before)
         yield
+
+
+@contextlib.contextmanager
+def interrupt_deferred() -> Iterator[None]:
+    """Hold Ctrl-C back until the end of `with`. A second one is not held: the body may be stuck."""
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    held = []
+
+    def hold(*caught: Any) -> None:
+        held.append(caught)
+        signal.signal(signal.SIGINT, handler)
+
+    signal.signal(signal.SIGINT, hold)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    if held:
+        handler(*held[0])
 
 
 def suspend(send: Callable[[int], object]) -> None:

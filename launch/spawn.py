@@ -22,6 +22,7 @@ from ccl.launch import shipping
 from ccl.launch.absence import Absence
 from ccl.launch.loop import Loop
 from ccl.launch.processes import Outlet, Process, ProcessSet, cannot_start, describe_exit
+from ccl.launch.signals import interrupt_deferred
 from ccl.launch.variables import NodePlacement, rank_environments, reserve_port
 from ccl.launch.worker import LENGTH_BYTES, SHOW_STACKS, Report
 
@@ -84,7 +85,7 @@ def spawn(
             f"that it uses ({error}); make that object inside the function"
         ) from error
 
-    loop = Loop()
+    loop = Loop(interrupt_deferred)  # Or output that was read but not yet shown would be lost.
     with contextlib.ExitStack() as cleanup:
         root = cleanup.enter_context(Root())
         job_id, unique_id = root.new_id(), root.new_id()

@@ -1,5 +1,6 @@
 import dataclasses
 import functools
+import io
 import os
 import pickle
 import signal
@@ -219,3 +220,22 @@ def test_a_module_that_spawns_as_it_is_imported_does_not_breed(tmp_path, monkeyp
 def test_bad_arguments(args, options, message):
     with pytest.raises(ccl.ArgumentError, match=message):
         ccl.spawn(*args, **options)
+
+
+@pytest.mark.parametrize(("n_interrupts", "shown"), [(1, ["last words\n"]), (2, [])])
+def test_ctrl_c_loses_no_output_unless_it_is_repeated(monkeypatch, n_interrupts, shown):
+    class Interrupted(io.TextIOBase):
+        def write(self, text):
+            for _ in range(n_interrupts):
+                signal.raise_signal(signal.SIGINT)
+            written.append(text)
+
+    def speak(comm):
+        print("last words")
+        time.sleep(100)
+
+    written, handler = [], signal.getsignal(signal.SIGINT)
+    monkeypatch.setattr(sys, "stdout", Interrupted())
+    with pytest.raises(KeyboardInterrupt):
+        ccl.spawn(speak, 1)
+    assert written == shown and signal.getsignal(signal.SIGINT) is handler
