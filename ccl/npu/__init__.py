@@ -31,9 +31,11 @@ if TYPE_CHECKING:
         synchronize,
         utilization,
     )
+    from ccl.npu.elementwise import ElementwiseTiling
     from ccl.npu.graphs import Graph, graph, is_current_stream_capturing
     from ccl.npu.identity import IdGenerator, IdKind, id_generator, reset_ids
     from ccl.npu.ipc import IpcHandle, from_ipc_handle, ipc_collect, ipc_handle
+    from ccl.npu.layout import ViewInfo
     from ccl.npu.memory import (
         empty_cache,
         max_memory_allocated,
@@ -50,7 +52,7 @@ if TYPE_CHECKING:
         use_mem_pool,
     )
     from ccl.npu.operators import matmul
-    from ccl.npu.plans import ElementwiseTiling
+    from ccl.npu.pointers import DataPtr
     from ccl.npu.rng import (
         get_rng_state_offset,
         initial_seed,
@@ -62,9 +64,9 @@ if TYPE_CHECKING:
     )
     from ccl.npu.runtime import DeferredCallError
     from ccl.npu.soc import Soc
-    from ccl.npu.storage import DataPtr, Storage
+    from ccl.npu.storage import Storage
     from ccl.npu.streams import Event, Stream, current_stream, default_stream, set_stream, stream
-    from ccl.npu.tensors import Tensor, ViewInfo
+    from ccl.npu.tensors import Tensor
     from ccl.npu.tiling import GRAPH_FAILED, GRAPH_SUCCESS, OpTilingRegistry
     from ccl.npu.tiling_context import (
         ContextBuilder,
@@ -174,7 +176,7 @@ _MODULES = (
     "checker",
     "tiling_context",
     "tiling",
-    "plans",
+    "elementwise",
     "operators",
     "tensors",
     "creation",

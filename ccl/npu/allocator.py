@@ -1,6 +1,6 @@
 """The caching allocator: segments from the device, cut into blocks that are reused.
 
-A block belongs to the lane that it was allocated on, and only that lane reuses it. That needs no
+A block belongs to the queue that it was allocated on, and only that queue reuses it. That needs no
 waiting, because the new owner's jobs queue behind the old one's.
 """
 
@@ -14,10 +14,11 @@ from bisect import bisect_left, insort
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ccl.npu import lanes
+from ccl.npu import queues
 from ccl.npu.capacity import DeviceMemory, OutOfMemoryError, format_size
-from ccl.npu.lanes import Clock, Lane
-from ccl.npu.runtime import runtime
+from ccl.npu.checker import Checker
+from ccl.npu.options import Options
+from ccl.npu.queues import Clock, StreamQueue
 from ccl.npu.statistics import PoolGauges, Statistics
 from ccl.segment import Segment
 
@@ -40,13 +41,13 @@ class MemPool:
 
 
 class Bin:
-    """The free blocks of one pool, lane and size class, as sorted (size, address, block)."""
+    """The free blocks of one pool, queue and size class, as sorted (size, address, block)."""
 
-    __slots__ = ("free", "gauges", "lane", "large", "pool_id")
+    __slots__ = ("free", "gauges", "large", "pool_id", "queue")
 
-    def __init__(self, pool_id: int, lane: Lane, large: bool, gauges: PoolGauges) -> None:
+    def __init__(self, pool_id: int, queue: StreamQueue, large: bool, gauges: PoolGauges) -> None:
         self.pool_id = pool_id
-        self.lane = lane
+        self.queue = queue
         self.large = large
         self.gauges = gauges
         self.free: list[tuple[int, int, Block]] = []
@@ -68,7 +69,7 @@ class Block:
         self.is_free = False
         self.before: Block | None = None
         self.after: Block | None = None
-        self.users: Clock | None = None  # The lanes given to record_stream.
+        self.users: Clock | None = None  # The queues given to record_stream.
 
 
 def segment_size(size: int) -> int:
@@ -81,43 +82,49 @@ def segment_size(size: int) -> int:
 class CachingAllocator:
     """The allocator of one device."""
 
-    def __init__(self, memory: DeviceMemory) -> None:
+    def __init__(self, memory: DeviceMemory, options: Options, checker: Checker | None) -> None:
+        self.options = options
         self._memory = memory
+        self._checker = checker
         self._lock = threading.Lock()
         self._statistics = Statistics()
-        self._bins: dict[tuple[int, Lane, bool], Bin] = {}
+        self._bins: dict[tuple[int, StreamQueue, bool], Bin] = {}
         self._first_blocks: dict[Segment, Block] = {}
         self._returned: collections.deque[Block] = collections.deque()
         self._waiting: list[Block] = []
 
-    def allocate(self, nbytes: int, lane: Lane, pool_id: int) -> Block:
-        """A block of at least `nbytes` > 0. Raises OutOfMemoryError."""
+    def allocate(self, nbytes: int, queue: StreamQueue, pool_id: int, may_wait: bool) -> Block:
+        """A block of at least `nbytes` > 0. Raises OutOfMemoryError.
+
+        With `may_wait`, a full device first waits for the blocks that other queues still use.
+        """
         size = (nbytes + PADDING_BYTES + GRAIN_BYTES - 1) & -GRAIN_BYTES
         large, returned = size > MAX_SMALL_BYTES, self._returned
         with self._lock:
             # The steady state of a loop: merging this block would only have it split off again.
             if len(returned) == 1 and (last := returned[0]).size == size and not last.users:
                 bin = last.bin
-                if bin.lane is lane and bin.pool_id == pool_id and bin.large is large:
+                if bin.queue is queue and bin.pool_id == pool_id and bin.large is large:
                     return _renew(returned.popleft(), nbytes)
-            bin = self._bins.get((pool_id, lane, large)) or self._add_bin(pool_id, lane, large)
+            bin = self._bins.get((pool_id, queue, large)) or self._add_bin(pool_id, queue, large)
             self._collect()
             if block := self._reuse(bin, size, nbytes):
                 return block
         return self._insist(
             lambda: self._reuse(bin, size, nbytes) or self._grow(bin, size, nbytes),
             segment_size(size),
+            may_wait,
         )
 
     def free(self, block: Block) -> None:
         """Return a block. The next call does the work: a finalizer must not take the lock."""
         if block.users:
-            block.users = {lane: lane.clock[lane] for lane in block.users}
+            block.users = {queue: queue.clock[queue] for queue in block.users}
         self._returned.append(block)
 
     def take_uncached(self, nbytes: int) -> Segment:
         """A whole segment for another allocator, at the cost of the cache if need be."""
-        return self._insist(lambda: self._memory.take(nbytes), nbytes)
+        return self._insist(lambda: self._memory.take(nbytes), nbytes, may_wait=True)
 
     def give_back_uncached(self, segment: Segment) -> None:
         with self._lock:
@@ -142,9 +149,9 @@ class CachingAllocator:
             firsts = sorted(self._first_blocks.values(), key=lambda block: block.address)
             return [_describe_segment(first) for first in firsts]
 
-    def _add_bin(self, pool_id: int, lane: Lane, large: bool) -> Bin:
+    def _add_bin(self, pool_id: int, queue: StreamQueue, large: bool) -> Bin:
         gauges = self._statistics.large if large else self._statistics.small
-        bin = self._bins[pool_id, lane, large] = Bin(pool_id, lane, large, gauges)
+        bin = self._bins[pool_id, queue, large] = Bin(pool_id, queue, large, gauges)
         return bin
 
     def _reuse(self, bin: Bin, size: int, nbytes: int) -> Block | None:
@@ -154,7 +161,7 @@ class CachingAllocator:
         if position == len(free):
             return None
         block = free[position][2]
-        if bin.large and (limit := runtime.options.max_split_size) and size < limit <= block.size:
+        if bin.large and (limit := self.options.max_split_size) and size < limit <= block.size:
             return None
         del free[position]
         if block.before or block.after:
@@ -176,7 +183,7 @@ class CachingAllocator:
         bin = block.bin
         gauges = bin.gauges
         spare = block.size - size
-        if spare and (not bin.large or _splits_large(size, spare)):
+        if spare and (not bin.large or self._splits_large(size, spare)):
             rest = Block(bin, block.segment, block.address + size, spare)
             rest.before, rest.after = block, block.after
             if block.after:
@@ -192,8 +199,19 @@ class CachingAllocator:
         gauges.active_bytes.add(block.size)
         return block
 
+    def _splits_large(self, size: int, spare: int) -> bool:
+        limit = self.options.max_split_size
+        return spare > MAX_SMALL_BYTES and (limit is None or size < limit)
+
+    def _users_are_done(self, block: Block, thorough: bool) -> bool:
+        users = block.users or {}
+        # Under the checker, which block an allocation gets must follow from the program alone.
+        if self._checker and not thorough and not self._checker.is_behind(users, block.bin.queue):
+            return False
+        return queues.is_complete(users)
+
     def _collect(self, thorough: bool = False) -> None:
-        """Account for returned blocks, and cache those that no lane still needs."""
+        """Account for returned blocks, and cache those that no queue still needs."""
         while self._returned:
             block = self._returned.popleft()
             gauges = block.bin.gauges
@@ -208,14 +226,14 @@ class CachingAllocator:
         if self._waiting:
             waiting, self._waiting = self._waiting, []
             for block in waiting:
-                if _users_are_done(block, thorough):
+                if self._users_are_done(block, thorough):
                     block.users = None
                     _cache(block)
                 else:
                     self._waiting.append(block)
 
-    def _insist(self, attempt: Callable[[], _T | None], wanted_bytes: int) -> _T:
-        """Try; then wait for blocks that other lanes hold, empty the cache, and try again."""
+    def _insist(self, attempt: Callable[[], _T | None], wanted_bytes: int, may_wait: bool) -> _T:
+        """Try; then wait for blocks that other queues hold, empty the cache, and try again."""
         with self._lock:
             try:
                 if result := attempt():
@@ -225,9 +243,9 @@ class CachingAllocator:
             self._statistics.retries += 1
             needed: Clock = {}
             for block in self._waiting:
-                lanes.merge(needed, block.users or {})
-        if not runtime.thread.capture:
-            lanes.wait(needed, runtime.timeout_s)
+                queues.merge(needed, block.users or {})
+        if may_wait:
+            queues.wait(needed, self.options.op_timeout)
         with self._lock:
             self._collect(thorough=True)
             self._release_free_segments()
@@ -248,8 +266,8 @@ class CachingAllocator:
                 del self._first_blocks[segment]
                 bin.gauges.segment.current -= 1
                 bin.gauges.reserved_bytes.current -= block.size
-                if runtime.checker:
-                    runtime.checker.forget(segment)
+                if self._checker:
+                    self._checker.forget(segment)
                 self._memory.give_back(segment)
         in_use = {block.bin.pool_id for block in self._first_blocks.values()} | {0, *_live_pools}
         self._bins = {key: bin for key, bin in self._bins.items() if bin.pool_id in in_use}
@@ -278,19 +296,6 @@ class CachingAllocator:
             f"NPU out of memory. Tried to allocate {format_size(wanted_bytes)} "
             f"(NPU {memory.device}; {listed}). {remedy}"
         )
-
-
-def _splits_large(size: int, spare: int) -> bool:
-    limit = runtime.options.max_split_size
-    return spare > MAX_SMALL_BYTES and (limit is None or size < limit)
-
-
-def _users_are_done(block: Block, thorough: bool) -> bool:
-    users = block.users or {}
-    # Under the checker, which block an allocation gets must follow from the program alone.
-    if runtime.checker and not thorough and not runtime.checker.is_behind(users, block.bin.lane):
-        return False
-    return lanes.is_complete(users)
 
 
 def _renew(block: Block, nbytes: int) -> Block:
@@ -359,10 +364,10 @@ def _describe_segment(first: Block) -> dict[str, Any]:
         )
         block = block.after
     return {
-        "device": first.bin.lane.device,
+        "device": first.bin.queue.device,
         "address": first.address,
         "total_size": first.segment.mapping.nbytes,
-        "stream": first.bin.lane.number,
+        "stream": first.bin.queue.number,
         "segment_type": "large" if first.bin.large else "small",
         "segment_pool_id": first.bin.pool_id,
         "blocks": blocks,

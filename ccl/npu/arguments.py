@@ -1,4 +1,4 @@
-"""Shapes, dtypes and indices as users give them."""
+"""Shapes, dtypes, indices and addresses as users give them."""
 
 import operator
 from collections.abc import Sequence
@@ -6,10 +6,11 @@ from types import EllipsisType
 from typing import Any, SupportsIndex
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
 from ccl.errors import ArgumentError
 
+Array = NDArray[Any]
 ShapeLike = SupportsIndex | Sequence[SupportsIndex]
 
 FLOAT32 = np.dtype(np.float32)
@@ -78,3 +79,19 @@ def parse_index(index: Any) -> tuple[tuple[Any, ...], bool]:
         parts.append(part)
     is_view = not any(isinstance(part, np.ndarray) for part in parts)
     return (*parts, ...) if all(part is not ... for part in parts) else tuple(parts), is_view
+
+
+class _Memory:
+    def __init__(self, address: int, nbytes: int, owner: object) -> None:
+        self.__array_interface__ = {"data": (address, False), "shape": (nbytes,), "typestr": "|u1"}
+        self.owner = owner
+
+
+def bytes_at(address: int, nbytes: int, owner: object) -> Array:
+    """The memory at `address`, as an array that keeps `owner` alive."""
+    return np.asarray(_Memory(address, nbytes, owner))
+
+
+def address_of(array: Array) -> int:
+    """Where the array's first element is."""
+    return int(array.__array_interface__["data"][0])

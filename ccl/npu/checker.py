@@ -4,25 +4,19 @@ It judges each job as it is issued, by the order that the program has establishe
 waits, and never by what has happened to run. So a race is reported on every run, or on none.
 """
 
-from __future__ import annotations
-
 import threading
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from ccl.engine.sites import show_call_site
 from ccl.errors import UsageError
-from ccl.npu.lanes import Clock, Lane, merge
-from ccl.npu.storage import Array, DataPtr, Usage, address_of
-
-if TYPE_CHECKING:
-    from ccl.npu.allocator import Block
-    from ccl.npu.external import Progress
-    from ccl.npu.jobs import Use
-    from ccl.segment import Segment
+from ccl.npu.arguments import Array, address_of
+from ccl.npu.queues import Clock, StreamQueue, merge
+from ccl.npu.uses import Access, History, Progress, Usage, Use
+from ccl.segment import Segment
 
 _MAX_OVERLAP_WORK = 1 << 16
 
@@ -31,27 +25,13 @@ class RaceError(UsageError):
     """The checker found two uses of memory with no order between them. The second did not run."""
 
 
-class Access(NamedTuple):
-    """One use of one tensor, by job `ticket` of its lane."""
+class Allocation(NamedTuple):
+    """A range of a segment, and the queue that it was taken for."""
 
-    name: str
-    site: str
-    ticket: int
-    array: Array
-    writes: bool
-    label: str
-
-    def __str__(self) -> str:
-        return f"{self.name} at {self.site} {'writes' if self.writes else 'reads'} {self.label}"
-
-
-class History:
-    """The accesses to one storage that may still matter."""
-
-    def __init__(self) -> None:
-        # Of a lane's like accesses to the same elements, the last stands for all.
-        self.on_lanes: dict[Lane, dict[object, Access]] = {}
-        self.in_flight: dict[Progress, list[Access]] = {}
+    segment: Segment
+    start: int
+    end: int
+    queue: StreamQueue
 
 
 class _Freed(NamedTuple):
@@ -59,7 +39,7 @@ class _Freed(NamedTuple):
 
     start: int
     end: int
-    lane: Lane
+    queue: StreamQueue
     access: Access
 
 
@@ -76,24 +56,24 @@ class Checker:
         with self._lock:
             merge(self._host, clock)
 
-    def is_behind(self, clock: Clock, lane: Lane) -> bool:
-        """Whether the next job of `lane` is sure to come after that work."""
-        return all(self._reached(other, lane) >= ticket for other, ticket in clock.items())
+    def is_behind(self, clock: Clock, queue: StreamQueue) -> bool:
+        """Whether the next job of `queue` is sure to come after that work."""
+        return all(self._reached(other, queue) >= ticket for other, ticket in clock.items())
 
-    def check(self, name: str, uses: Sequence[Use], lane: Lane) -> None:
-        """Raise RaceError if these uses, as the next job of `lane`, would race with another."""
+    def check(self, name: str, uses: Sequence[Use], queue: StreamQueue) -> None:
+        """Raise RaceError if these uses, as the next job of `queue`, would race with another."""
         with self._lock:
             for use in reversed(uses):  # Writes first: an in-place operator is named as a writer.
-                for earlier, other in self._unordered(use.usage.history, lane):
+                for earlier, other in self._unordered(use.usage.history, queue):
                     if (use.writes or earlier.writes) and _overlap(use.array, earlier.array):
-                        raise RaceError(_explain(_access(name, use, 0), lane, earlier, other))
+                        raise RaceError(_explain(_access(name, use, 0), queue, earlier, other))
 
-    def note(self, name: str, uses: Sequence[Use], lane: Lane, ticket: int) -> None:
+    def note(self, name: str, uses: Sequence[Use], queue: StreamQueue, ticket: int) -> None:
         """Remember the uses of a job."""
         with self._lock:
             for use in uses:
                 access = _access(name, use, ticket)
-                _history(use.usage).on_lanes.setdefault(lane, {})[_key(access)] = access
+                _history(use.usage).on_queues.setdefault(queue, {})[_key(access)] = access
 
     def note_flight(self, name: str, uses: Sequence[Use], flight: Progress) -> None:
         """Remember the uses of a collective outside any stream, until `end_flight`."""
@@ -106,70 +86,62 @@ class Checker:
             for use in uses:
                 _history(use.usage).in_flight.pop(flight, None)
 
-    def watch_allocation(self, pointer: DataPtr, block: Block, usage: Usage) -> None:
-        """Raise RaceError if another lane may still use the block. Else watch for its release."""
-        lane = block.bin.lane
-        start, end = block.address, block.address + block.size
-        release = pointer._deleter
-
-        def note_and_release(context: object) -> None:
-            self._note_release(block, usage)
-            if release:
-                release(context)
-
-        pointer._deleter = note_and_release
-        if lane.capture:
-            return
+    def check_allocation(self, allocation: Allocation, usage: Usage) -> None:
+        """Raise RaceError if another queue may still use that memory."""
+        segment, start, end, queue = allocation
         with self._lock:
-            entries = self._freed.pop(block.segment.id, [])
-            entries = [f for f in entries if f.access.ticket > self._host.get(f.lane, 0)]
+            entries = self._freed.pop(segment.id, [])
+            entries = [f for f in entries if f.access.ticket > self._host.get(f.queue, 0)]
             # What lies outside this block stays on record for whoever gets that part.
-            self._freed.setdefault(block.segment.id, []).extend(
+            self._freed.setdefault(segment.id, []).extend(
                 [f._replace(end=min(f.end, start)) for f in entries if f.start < start]
                 + [f._replace(start=max(f.start, end)) for f in entries if end < f.end]
             )
             earlier = [f for f in entries if f.start < end and start < f.end]
         for _, _, other, access in earlier:
-            if access.ticket > self._reached(other, lane):
+            if access.ticket > self._reached(other, queue):
                 raise RaceError(
                     f"memory reused while another stream still needs it: the allocation at "
-                    f"{show_call_site()} on {lane} takes freed memory, where {access} on {other}. "
+                    f"{show_call_site()} on {queue} takes freed memory, where {access} on {other}. "
                     "Call record_stream on that tensor before dropping it, or wait for that stream "
                     "first"
                 )
-            # This lane is behind the old owner's work, but others that use the memory may not be.
-            if not lane.is_default:
-                _history(usage).on_lanes.setdefault(other, {})[_key(access)] = access
+            # This queue is behind the old owner's work, but others that use the memory may not be.
+            if not queue.is_default:
+                _history(usage).on_queues.setdefault(other, {})[_key(access)] = access
 
     def forget(self, segment: Segment) -> None:
         """The segment has gone back to the device, so nothing will reuse its blocks."""
         self._freed.pop(segment.id, None)
 
-    def _note_release(self, block: Block, usage: Usage) -> None:
-        own, start, end = block.bin.lane, block.address, block.address + block.size
-        for lane, accesses in usage.history.on_lanes.items() if usage.history else ():
-            if lane not in (block.users or ()) and not (lane is own and own.is_default):
+    def note_release(
+        self, allocation: Allocation, usage: Usage, recorded: Collection[StreamQueue]
+    ) -> None:
+        """Remember the uses of freed memory, but for those that the allocator will wait for."""
+        segment, start, end, own = allocation
+        for queue, accesses in usage.history.on_queues.items() if usage.history else ():
+            if queue not in recorded and not (queue is own and own.is_default):
                 for access in accesses.values():
                     low, high = byte_bounds(access.array)
-                    entry = _Freed(max(low, start), min(high, end), lane, access)
+                    entry = _Freed(max(low, start), min(high, end), queue, access)
                     with self._lock:
-                        self._freed.setdefault(block.segment.id, []).append(entry)
+                        self._freed.setdefault(segment.id, []).append(entry)
 
-    def _reached(self, other: Lane, lane: Lane) -> int:
-        return max(lane.clock.get(other, 0), self._host.get(other, 0))
+    def _reached(self, other: StreamQueue, queue: StreamQueue) -> int:
+        return max(queue.clock.get(other, 0), self._host.get(other, 0))
 
     def _unordered(
-        self, history: History | None, lane: Lane
-    ) -> Iterator[tuple[Access, Lane | None]]:
-        """The accesses that the next job of `lane` may overtake, with their lanes."""
+        self, history: History | None, queue: StreamQueue
+    ) -> Iterator[tuple[Access, StreamQueue | None]]:
+        """The accesses that the next job of `queue` may overtake, with their queues."""
         if history is None:
             return
         for flight, in_flight in list(history.in_flight.items()):
             if not flight.is_void():
                 yield from ((access, None) for access in in_flight)
-        for other, accesses in list(history.on_lanes.items()):
-            if other is not lane:
-                reached, seen = self._reached(other, lane), self._host.get(other, 0)
+        for other, accesses in list(history.on_queues.items()):
+            if other is not queue:
+                reached, seen = self._reached(other, queue), self._host.get(other, 0)
                 for key, access in list(accesses.items()):
                     if access.ticket <= seen:
                         accesses.pop(key, None)
@@ -199,14 +171,14 @@ def _overlap(first: Array, second: Array) -> bool:
         return True
 
 
-def _explain(later: Access, lane: Lane, earlier: Access, other: Lane | None) -> str:
+def _explain(later: Access, queue: StreamQueue, earlier: Access, other: StreamQueue | None) -> str:
     if other is None:
         return (
             f"a buffer is touched while a collective on it is in flight: {later}, while "
             f"{earlier}. Call wait() on that collective's Work first"
         )
     return (
-        f"two streams use one buffer with no event between them: {later} on {lane}, while "
+        f"two streams use one buffer with no event between them: {later} on {queue}, while "
         f"{earlier} on {other} and may still be in flight. Order them with wait_stream, "
         "wait_event or synchronize"
     )

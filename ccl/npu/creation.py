@@ -8,9 +8,10 @@ from numpy.typing import DTypeLike
 from ccl import dlpack
 from ccl.errors import ArgumentError
 from ccl.npu import operators
-from ccl.npu.arguments import FLOAT32, ShapeLike, is_number, parse_dtype
+from ccl.npu.arguments import FLOAT32, ShapeLike, address_of, is_number, parse_dtype
+from ccl.npu.pointers import DataPtr
 from ccl.npu.runtime import DeviceLike, runtime
-from ccl.npu.storage import DataPtr, Storage, address_of
+from ccl.npu.storage import Storage
 from ccl.npu.tensors import Tensor, from_host
 
 

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from ccl import machine
 from ccl.errors import ArgumentError
-from ccl.npu import lanes
 from ccl.npu.options import check_option_name
 from ccl.npu.runtime import DeviceLike, runtime
 
@@ -68,23 +67,25 @@ def current_device() -> int:
 
 def set_device(device: DeviceLike) -> None:
     """Make the device current in this thread."""
-    runtime.thread.device = runtime.device(device).index
+    runtime.thread.device[0] = runtime.device(device).index
 
 
 @contextlib.contextmanager
 def device(device: DeviceLike) -> Iterator[None]:
     """Make the device current inside `with`."""
-    previous = runtime.thread.device
+    previous = runtime.thread.device[0]
     set_device(device)
     try:
         yield
     finally:
-        runtime.thread.device = previous
+        runtime.thread.device[0] = previous
 
 
 def synchronize(device: DeviceLike = None) -> None:
     """Wait for all the streams of the device, and raise their first error."""
-    lanes.synchronize(runtime.device(device).mark())
+    from ccl.npu import jobs  # Late, because it imports numpy.
+
+    jobs.synchronize(runtime.device(device).mark())
 
 
 def get_device_properties(device: DeviceLike = None) -> DeviceProperties:

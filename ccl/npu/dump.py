@@ -1,12 +1,9 @@
 """Each job's inputs and outputs as .npy files, for the option dump_path."""
 
-from __future__ import annotations
-
 import os
 import re
 import tempfile
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,9 +11,7 @@ from ccl.errors import ArgumentError, plain
 from ccl.log import logger
 from ccl.npu.arguments import is_extension_float
 from ccl.npu.identity import IdKind, id_generator
-
-if TYPE_CHECKING:
-    from ccl.npu.jobs import Run, Use
+from ccl.npu.uses import Run, Use
 
 
 class Dump:

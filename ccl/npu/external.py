@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from ccl.npu import dump, jobs
+from ccl.npu.arguments import Array
 from ccl.npu.overflow import saturate
+from ccl.npu.queues import fast_path_blockers
 from ccl.npu.runtime import DeviceLike, runtime
-from ccl.npu.storage import Array, Storage, Usage
+from ccl.npu.storage import Storage
 from ccl.npu.streams import Event, Stream
 from ccl.npu.tensors import Tensor
+from ccl.npu.uses import Progress, Usage
 
 
 def describe(tensor: Tensor) -> str:
@@ -35,7 +38,7 @@ def device_for_rank(local_rank: int) -> int:
 def prefer_device(index: int) -> None:
     """Make it this thread's device, for a runtime that has not started."""
     # Ranks that are threads of one process each keep their own, whichever sets the default last.
-    runtime.default_device = runtime.thread.device = index
+    runtime.default_device[0] = runtime.thread.device[0] = index
 
 
 def check_device_index(index: DeviceLike) -> int:
@@ -51,7 +54,7 @@ def deterministic_default() -> bool:
 def is_deferred(device: int | None = None) -> bool:
     """Whether a job for the device, by default the current one, would not run in the caller."""
     thread = runtime.thread
-    return bool(thread.capture or (thread.lanes and runtime.index_of(device) in thread.lanes))
+    return bool(thread.capture or (runtime.devices and thread.streams[runtime.index_of(device)]))
 
 
 def is_capturing() -> bool:
@@ -66,9 +69,9 @@ def empty_on(device: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Tenso
 
 def tensor_layout() -> tuple[set[object], tuple[object, ...]]:
     """For reading tensors in C: a set that is empty while a call may simply run, and the slots."""
-    own = (vars(Tensor)[name] for name in ("_array", "_device", "_label", "_storage"))
+    own = (getattr(Tensor, name) for name in ("_array", "_device", "_label", "_storage"))
     shared = vars(Storage)["_pointer"], vars(Storage)["_usage"], vars(Usage)["version"]
-    return runtime.fast_path_blockers, (*own, *shared)
+    return fast_path_blockers, (*own, *shared)
 
 
 def launch(
@@ -98,24 +101,19 @@ def launch(
 
         return run_and_saturate
 
-    lane = jobs.launch(name, device, reads, writes, issue_with_overflow_mode, pin=True)
-    return None if lane.is_default or lane.capture else Stream._of(lane).record_event()
+    queue = jobs.launch(name, device, reads, writes, issue_with_overflow_mode, pin=True)
+    return (
+        None if queue.is_default or queue in runtime.captures else Stream._of(queue).record_event()
+    )
 
 
 def admit(name: str, device: int, reads: Sequence[Tensor], writes: Sequence[Tensor]) -> None:
     """Raise now what `launch` or a `Flight` would, while the call can still be refused cleanly."""
-    lane = runtime.device(device).current_lane()
-    if lane.is_default:
-        jobs.prepare_default_lane(lane, name)
-    if runtime.checker and not lane.capture:
-        runtime.checker.check(name, jobs.uses_of(name, device, reads, writes), lane)
-
-
-class Progress(Protocol):
-    """How a flight learns the fate of a collective that never reports back."""
-
-    def is_void(self) -> bool:
-        """Whether it failed, was cancelled, or will never start."""
+    queue = runtime.current_queue(device)
+    if queue.is_default:
+        jobs.prepare_default_queue(queue, name)
+    if runtime.checker and queue not in runtime.captures:
+        runtime.checker.check(name, jobs.uses_of(name, device, reads, writes), queue)
 
 
 class Flight:
@@ -137,11 +135,11 @@ class Flight:
         self._uses = jobs.uses_of(name, device, reads, writes)
         self._progress = progress
         self._saturates = reduces and runtime.saturating
-        lane = self._device.default_lane
-        jobs.prepare_default_lane(lane, name)
-        self._after = lane.mark()
+        queue = self._device.default_queue
+        jobs.prepare_default_queue(queue, name)
+        self._after = queue.mark()
         if runtime.checker:
-            runtime.checker.check(name, self._uses, lane)
+            runtime.checker.check(name, self._uses, queue)
             runtime.checker.note_flight(name, self._uses, progress)
         self._dump_stem = runtime.dump.new_stem(name) if runtime.dump else None
         self._dump(outputs=False)

@@ -1,40 +1,37 @@
 """A tensor's autograd data, under PyTorch's names. It is kept for the program, never computed."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Self, cast
 
 from ccl.errors import ArgumentError
-
-if TYPE_CHECKING:
-    from ccl.npu.tensors import Tensor
+from ccl.npu.layout import TensorBase
 
 
 class AutogradData(NamedTuple):
-    grad: Tensor | None = None
+    grad: TensorBase | None = None
     grad_fn: Callable[..., Any] | None = None
 
 
 NO_AUTOGRAD_DATA = AutogradData()
 
 
-class GradientHolder:
+class GradientHolder(TensorBase):
     """The base of `Tensor`: where a hand-written backward pass keeps its gradients and nodes."""
 
     __slots__ = ("_autograd",)
     _autograd: AutogradData
 
     def _fits_as_grad(self, other: object) -> bool:
-        raise NotImplementedError
+        layout = self.shape, self.dtype, self.device
+        return isinstance(other, TensorBase) and (other.shape, other.dtype, other.device) == layout
 
     @property
-    def grad(self) -> Tensor | None:
+    def grad(self) -> Self | None:
         """None, or a tensor of the same shape, dtype and device."""
-        return self._autograd.grad
+        return cast("Self | None", self._autograd.grad)
 
     @grad.setter
-    def grad(self, grad: Tensor | None) -> None:
+    def grad(self, grad: Self | None) -> None:
         if grad is not None and not self._fits_as_grad(grad):
             raise ArgumentError(f"grad={grad!r}: expected None, or a tensor like {self!r}")
         self._autograd = self._autograd._replace(grad=grad)

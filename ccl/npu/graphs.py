@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Iterator
 
 from ccl.errors import ArgumentError, UsageError
-from ccl.npu import jobs, lanes, streams
+from ccl.npu import jobs, streams
 from ccl.npu.allocator import MemPool
+from ccl.npu.captures import Capture
 from ccl.npu.identity import IdKind, id_generator
-from ccl.npu.jobs import Capture
 from ccl.npu.runtime import runtime
 from ccl.npu.streams import Stream
 
@@ -21,36 +21,34 @@ class Graph:
 
     def capture_begin(self, pool: MemPool | None = None) -> None:
         """Record the current stream's work from now on, and allocate for it from `pool`."""
-        lane = runtime.device().current_lane()
+        queue = runtime.current_queue()
         if not isinstance(pool, MemPool | None):
             raise ArgumentError(f"pool={pool!r}: expected a MemPool, such as other_graph.pool()")
         if self._capture:
             raise UsageError(f"graph {self.id} already holds a capture: reset() it first")
-        if runtime.thread.capture or lane.capture:
+        if runtime.thread.capture or queue in runtime.captures:
             raise UsageError("a capture is already under way here; end it first")
-        if lane.is_default:
+        if queue.is_default:
             raise UsageError("the default stream cannot be captured: use `with ccl.npu.graph(g)`")
-        self._capture = lane.capture = Capture(lane, pool or MemPool())
-        runtime.set_capture(self._capture)
+        self._capture = Capture(queue, pool or MemPool())
+        runtime.begin_capture(self._capture)
 
     def capture_end(self) -> None:
         """Stop recording, on every stream that has joined the capture."""
         if self._capture is None or self._capture is not runtime.thread.capture:
             raise UsageError(f"graph {self.id} is not being captured by this thread")
-        for lane in self._capture.lanes:
-            lane.capture = None
-        runtime.set_capture(None)
+        runtime.end_capture()
 
     def replay(self) -> None:
         """Issue the recorded work on the current stream of its device."""
         capture = self._finished()
-        lane = runtime.device(capture.lanes[0].device).current_lane()
-        if lane.capture:
+        queue = runtime.current_queue(capture.origin.device)
+        if queue in runtime.captures:
             raise UsageError(f"graph {self.id} cannot be replayed inside a capture")
         for pointer in capture.outside_memory:
-            pointer._record(lane)
+            pointer._record(queue)
         for job in capture.jobs:
-            jobs.submit(lane, job)
+            jobs.submit(queue, job)
 
     def pool(self) -> MemPool:
         """The graph's pool, for another graph that never runs at the same time to share."""
@@ -63,7 +61,7 @@ class Graph:
             self._capture = None
 
     def _finished(self) -> Capture:
-        if self._capture is None or self._capture.lanes[0].capture is self._capture:
+        if self._capture is None or runtime.captures.get(self._capture.origin) is self._capture:
             raise UsageError(f"graph {self.id} holds no finished capture")
         return self._capture
 
@@ -75,9 +73,9 @@ def graph(
     """Wait for the device, then capture what `with` issues. An exception discards the capture."""
     if not isinstance(graph, Graph):
         raise ArgumentError(f"graph({graph!r}): expected a ccl.npu.Graph")
-    # One lane for all captures, as only the lane that freed a pool's block can reuse it.
-    with streams.stream(stream or Stream._of(runtime.device().capture_lane())):
-        lanes.synchronize(runtime.device().mark())
+    # One queue for all captures, as only the queue that freed a pool's block can reuse it.
+    with streams.stream(stream or Stream._of(runtime.device().capture_queue())):
+        jobs.synchronize(runtime.device().mark())
         graph.capture_begin(pool)
         try:
             yield
@@ -90,4 +88,4 @@ def graph(
 
 def is_current_stream_capturing() -> bool:
     """Whether work issued now would be recorded. Does not start the runtime."""
-    return runtime.ready and runtime.device().current_lane().capture is not None
+    return runtime.ready and runtime.current_queue() in runtime.captures

@@ -19,8 +19,9 @@ from ccl._os import Mapping, memory_file
 from ccl.errors import ArgumentError, UsageError
 from ccl.npu import jobs
 from ccl.npu.identity import IdKind, id_generator
+from ccl.npu.pointers import DataPtr
 from ccl.npu.runtime import DeviceLike, runtime
-from ccl.npu.storage import DataPtr, Storage
+from ccl.npu.storage import Storage
 from ccl.npu.tensors import Tensor
 
 _OPENED, _COLLECTED = b"\1", b"\2"

@@ -1,39 +1,35 @@
 """The built-in operators. Each checks its arguments in the caller, then launches one job."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from ccl import dlpack
 from ccl.errors import ArgumentError
-from ccl.npu import jobs, plans
-from ccl.npu.arguments import FLOAT32, is_extension_float, is_number
+from ccl.npu import elementwise, jobs
+from ccl.npu.arguments import FLOAT32, Array, address_of, is_extension_float, is_number
+from ccl.npu.layout import TensorBase
 from ccl.npu.overflow import saturate
 from ccl.npu.runtime import runtime
-from ccl.npu.storage import Array, address_of
+from ccl.npu.uses import Run
 
-if TYPE_CHECKING:
-    from ccl.npu.tensors import Tensor
-
-Operand: TypeAlias = "Tensor | complex | np.generic"
+_T = TypeVar("_T", bound=TensorBase)
 
 
-def elementwise(op_type: str, *operands: Operand, out: Tensor | None = None) -> Tensor:
-    """Apply one of `plans.UFUNCS`. Raises TypeError for an operand that is no tensor or number."""
-    tensors = [operand for operand in operands if _is_tensor(operand)]
+def apply(op_type: str, *operands: _T | complex | np.generic, out: _T | None = None) -> _T:
+    """Apply an elementwise operator. An operand that is no tensor or number is a TypeError."""
+    tensors = [operand for operand in operands if isinstance(operand, TensorBase)]
     for operand in operands:
-        if not _is_tensor(operand) and not is_number(operand):
+        if not isinstance(operand, TensorBase) and not is_number(operand):
             raise TypeError(f"{op_type}: expected a tensor or a number, not {type(operand)}")
-    ufunc = plans.UFUNCS[op_type]
+    ufunc = elementwise.UFUNCS[op_type]
     try:
         *dtypes, result_dtype = ufunc.resolve_dtypes((*map(_promotion_type, operands), None))
         with np.errstate(over="ignore"):
             inputs = [
-                operand._array if _is_tensor(operand) else np.array(operand, dtype)
+                operand._array if isinstance(operand, TensorBase) else np.array(operand, dtype)
                 for operand, dtype in zip(operands, dtypes, strict=True)
             ]
         shape = np.broadcast(*inputs).shape
@@ -48,17 +44,21 @@ def elementwise(op_type: str, *operands: Operand, out: Tensor | None = None) -> 
             "use the form that makes a new tensor"
         )
     output, device = out._array, runtime.device(out._device)
-    plan = plans.plan_for(op_type, output.size, (*dtypes, result_dtype), runtime.plan_modes())
+    compiled = elementwise.compiled(
+        op_type, output.size, (*dtypes, result_dtype), runtime.tiling_modes()
+    )
 
-    def issue() -> jobs.Run:
+    def issue() -> Run:
         workspace = None
-        if plan.workspace_bytes:
-            workspace = device.workspace.get(device.current_lane(), plan.workspace_bytes)
+        if compiled.workspace_bytes:
+            workspace = device.workspace.get(
+                runtime.current_queue(device.index), compiled.workspace_bytes
+            )
         saturating = runtime.saturating
 
         def run() -> None:
             with np.errstate(all="ignore"):
-                for *sources, target in plan.tiles([_apart(a, output) for a in inputs], output):
+                for *sources, target in compiled.tiles([_apart(a, output) for a in inputs], output):
                     ufunc(*sources, out=target)
                     if saturating:
                         saturate(target, device.index, workspace)
@@ -69,9 +69,9 @@ def elementwise(op_type: str, *operands: Operand, out: Tensor | None = None) -> 
     return out
 
 
-def matmul(left: Tensor, right: Tensor) -> Tensor:
+def matmul(left: _T, right: _T) -> _T:
     """The matrix product, by numpy's rules for vectors and batches."""
-    if not (_is_tensor(left) and _is_tensor(right)):
+    if not (isinstance(left, TensorBase) and isinstance(right, TensorBase)):
         raise ArgumentError(f"matmul of {type(left)} and {type(right)}: expected two tensors")
     a, b = left._array, right._array
     try:
@@ -88,10 +88,10 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
 def reduce(
     op_type: str,
     function: Callable[..., Any],
-    source: Tensor,
+    source: _T,
     axis: int | tuple[int, ...] | None,
     keepdims: bool,
-) -> Tensor:
+) -> _T:
     """Apply a numpy reduction. Narrower floats are accumulated in float32, and rounded once."""
     array = source._array
     try:
@@ -112,7 +112,7 @@ def reduce(
     return _compute(op_type, [source], out, kernel)
 
 
-def gather(source: Tensor, index: tuple[Any, ...]) -> Tensor:
+def gather(source: _T, index: tuple[Any, ...]) -> _T:
     """The elements that an index with arrays in it selects."""
     array = source._array
     out = source.new_empty(_selected_shape(array, index))
@@ -121,12 +121,13 @@ def gather(source: Tensor, index: tuple[Any, ...]) -> Tensor:
     return out
 
 
-def copy_into(target: Tensor, source: Any, index: tuple[Any, ...] | None = None) -> None:
+def copy_into(target: TensorBase, source: Any, index: tuple[Any, ...] | None = None) -> None:
     """Assign a tensor or host values to `target`, or to the elements that `index` selects."""
     output = target._array
-    if index is not None and _is_tensor(source) and source.dtype != output.dtype:
-        source = source.astype(output.dtype)  # So that saturation spares the other elements.
-    reads = [source] if _is_tensor(source) else []
+    if index is not None and isinstance(source, TensorBase) and source.dtype != output.dtype:
+        uncast, source = source, source.new_empty(source.shape, output.dtype)
+        copy_into(source, uncast)  # Apart, so that saturation spares the other elements.
+    reads = [source] if isinstance(source, TensorBase) else []
     values = source._array if reads else host_values(source, output.dtype, copy=True)
     shape = output.shape if index is None else _selected_shape(output, index)
     try:
@@ -145,14 +146,14 @@ def copy_into(target: Tensor, source: Any, index: tuple[Any, ...] | None = None)
         jobs.launch("Copy", target._device, reads, [target], lambda: run)
 
 
-def initialize(target: Tensor, values: Array) -> None:
+def initialize(target: TensorBase, values: Array) -> None:
     """Give a new tensor its first values, which do not count as a write.
 
     On the default stream this is over when it returns, so any stream may use the tensor at once.
     """
-    lane = runtime.device(target._device).current_lane()
-    if lane.is_default:
-        jobs.prepare_default_lane(lane, "making a tensor")
+    queue = runtime.current_queue(target._device)
+    if queue.is_default:
+        jobs.prepare_default_queue(queue, "making a tensor")
         _put(target._array, values)
     else:
         copy_into(target, values)
@@ -179,12 +180,12 @@ def host_values(values: Any, dtype: np.dtype[Any] | None, *, copy: bool | None =
 
 
 def _compute(
-    op_type: str, reads: Sequence[Tensor], out: Tensor, kernel: Callable[[Array], object]
-) -> Tensor:
+    op_type: str, reads: Sequence[TensorBase], out: _T, kernel: Callable[[Array], object]
+) -> _T:
     """Launch arithmetic that is not tiled."""
     output, device = out._array, out._device
 
-    def issue() -> jobs.Run:
+    def issue() -> Run:
         saturating = runtime.saturating
 
         def run() -> None:
@@ -197,10 +198,6 @@ def _compute(
 
     jobs.launch(op_type, device, reads, [out], issue)
     return out
-
-
-def _is_tensor(value: object) -> TypeGuard[Tensor]:
-    return hasattr(value, "_storage") and hasattr(value, "_array")
 
 
 def _promotion_type(operand: Any) -> Any:

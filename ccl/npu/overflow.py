@@ -1,17 +1,11 @@
 """Saturation mode's arithmetic."""
 
-from __future__ import annotations
-
 import sys
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ccl.npu.arguments import is_extension_float
+from ccl.npu.arguments import Array, is_extension_float
 from ccl.npu.runtime import runtime
-
-if TYPE_CHECKING:
-    from ccl.npu.storage import Array
 
 
 def saturate(array: Array, device: int, workspace: Array | None = None) -> None:

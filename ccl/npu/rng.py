@@ -9,11 +9,11 @@ from numpy.typing import DTypeLike
 
 from ccl.errors import ArgumentError
 from ccl.npu import jobs
-from ccl.npu.arguments import ShapeLike, is_extension_float, parse_dtype
+from ccl.npu.arguments import Array, ShapeLike, is_extension_float, parse_dtype
 from ccl.npu.hardware import Device
 from ccl.npu.runtime import DeviceLike, runtime
-from ccl.npu.storage import Array
 from ccl.npu.tensors import Tensor
+from ccl.npu.uses import Run
 
 
 def manual_seed(seed: int) -> None:
@@ -89,7 +89,7 @@ def _normal(generator: np.random.Generator, output: Array) -> None:
 def _draw(op_type: str, fill: Callable[[np.random.Generator, Array], None], out: Tensor) -> Tensor:
     device, output = runtime.device(out.device), out._array
 
-    def issue() -> jobs.Run:
+    def issue() -> Run:
         # Taken at issue: the numbers do not depend on streams' timing, and differ at each replay.
         with device.random_lock:
             state = np.random.SeedSequence(device.seed, spawn_key=[device.random_offset])

@@ -6,6 +6,7 @@ step that starts them, because every communicator's init imports this module.
 
 from __future__ import annotations
 
+import array
 import operator
 import os
 import re
@@ -18,19 +19,22 @@ from ccl import log, settings
 from ccl.errors import ArgumentError, Error, UsageError
 from ccl.npu import options
 from ccl.npu.options import Options
+from ccl.npu.queues import StreamQueue, fast_path_blockers
 from ccl.npu.soc import SOCS, Soc, find_soc
 
 if TYPE_CHECKING:
     from ccl.npu.allocator import MemPool
+    from ccl.npu.captures import Capture
     from ccl.npu.checker import Checker
     from ccl.npu.dump import Dump
+    from ccl.npu.elementwise import Modes
     from ccl.npu.hardware import Device
-    from ccl.npu.jobs import Capture
-    from ccl.npu.lanes import Lane
-    from ccl.npu.plans import Modes
 
 DeviceLike = SupportsIndex | str | None
 
+NO_DEVICE = -1
+
+_DEFAULT_STREAMS = array.array("i", [0]) * options.MAX_DEVICES
 _FIXED_AT_START = ("lazy_set_device", "compile_mode", "compile_sizes")
 
 
@@ -38,20 +42,14 @@ class DeferredCallError(Error, RuntimeError):
     """A call that was queued until the runtime started has failed. The cause is chained."""
 
 
-class _SideLanes(dict[int, "Lane"]):
-    """One thread's. Its id is among the blockers while it holds any, and the thread lives."""
-
-    def __init__(self, fast_path_blockers: set[object]) -> None:
-        weakref.finalize(self, fast_path_blockers.discard, id(self))
-
-
 class ThreadState(threading.local):
-    """What is current in one thread."""
+    """What is current in one thread. C++ reads and writes the arrays too, without the GIL."""
 
-    def __init__(self, fast_path_blockers: set[object]) -> None:
+    def __init__(self) -> None:
         self.starting = False
-        self.device: int | None = None
-        self.lanes = _SideLanes(fast_path_blockers)  # By device; the default lane is never listed.
+        self.device = array.array("i", [NO_DEVICE])
+        self.streams = array.array("i", _DEFAULT_STREAMS)  # The number of each device's.
+        weakref.finalize(self.streams, fast_path_blockers.discard, id(self.streams))
         self.pools: dict[int, MemPool] = {}
         self.capture: Capture | None = None
 
@@ -63,12 +61,10 @@ class Runtime:
         self.initialized = False
         self.ready = False  # Initialised, and a device has been selected.
         self.plain = False  # Ready, and no mode or capture needs to see each job.
-        # What may keep a job from simply running in its caller: the runtime if it is not plain,
-        # default lanes that must wait, and threads that are on other lanes.
-        self.fast_path_blockers: set[object] = {self}
-        self.thread = ThreadState(self.fast_path_blockers)
+        self.thread = ThreadState()
         self.forked = False
-        self.default_device = 0
+        self.default_device = array.array("i", [0])  # For threads that have chosen none.
+        self.captures: dict[StreamQueue, Capture] = {}
         self.devices: list[Device] = []
         self.options = Options()
         self.soc: Soc = SOCS[0]
@@ -80,9 +76,9 @@ class Runtime:
         self._lock = threading.RLock()
         self._native_started = False
         self._device_selected = False
-        self._n_captures = 0
         self._overrides: dict[str, Any] = {}
         self._queued: list[tuple[Callable[[], object], str]] = []
+        self._publish()
 
     def start(self) -> None:
         """Initialise, once. Other threads wait; after a failure the next call tries again."""
@@ -121,19 +117,32 @@ class Runtime:
         if not self.ready:
             self.start()
             self._select_device()
-        if which is None:
-            which = self.thread.device
-            if which is None:
-                which = self.default_device
+        if which is None and (which := self.thread.device[0]) == NO_DEVICE:
+            which = self.default_device[0]
         if type(which) is int and 0 <= which < len(self.devices):
             return self.devices[which]
         return self.devices[self.index_of(which)]
+
+    def current_queue(self, which: DeviceLike = None) -> StreamQueue:
+        """The queue of this thread's current stream on that device. Starts the runtime."""
+        device = self.device(which)
+        return device.queues[self.thread.streams[device.index]]
+
+    def set_queue(self, queue: StreamQueue) -> None:
+        """Make it this thread's current one on its device."""
+        streams = self.thread.streams
+        streams[queue.device] = queue.number
+        if queue.is_default and streams == _DEFAULT_STREAMS:
+            fast_path_blockers.discard(id(streams))
+        else:
+            fast_path_blockers.add(id(streams))
 
     def index_of(self, which: DeviceLike) -> int:
         """The checked index for None, 1, "npu" or "npu:1". Does not start the runtime."""
         index = -1
         if which is None or (isinstance(which, str) and which.strip().lower() == "npu"):
-            index = self.default_device if self.thread.device is None else self.thread.device
+            if (index := self.thread.device[0]) == NO_DEVICE:
+                index = self.default_device[0]
         elif isinstance(which, str):
             if match := re.fullmatch(r"npu:([0-9]{1,9})", which.strip().lower()):
                 index = int(match[1])
@@ -152,8 +161,8 @@ class Runtime:
         """Read from the environment each time, until the start fixes it."""
         return len(self.devices or options.visible_devices())
 
-    def plan_modes(self) -> Modes:
-        """What an operator's plan depends on, besides its operands."""
+    def tiling_modes(self) -> Modes:
+        """What an operator's tiling depends on, besides its operands."""
         return self.soc.name, self.saturating, self.deterministic
 
     def set_option(self, name: str, value: object) -> None:
@@ -172,19 +181,27 @@ class Runtime:
                 self._choose_overflow_mode(wanted)
                 self._apply_determinism_and_timeout(wanted)
             self.options = wanted
+            for device in self.devices:
+                device.allocator.options = wanted
             self._publish()
 
-    def set_capture(self, capture: Capture | None) -> None:
-        """Begin or end this thread's capture."""
+    def begin_capture(self, capture: Capture) -> None:
+        """In this thread. Other queues join it through `captures`."""
         with self._lock:
-            self.thread.capture = capture
-            self._n_captures += 1 if capture else -1
+            self.thread.capture = self.captures[capture.origin] = capture
+            self._publish()
+
+    def end_capture(self) -> None:
+        with self._lock:
+            capture, self.thread.capture = self.thread.capture, None
+            for queue in [queue for queue, its in list(self.captures.items()) if its is capture]:
+                del self.captures[queue]
             self._publish()
 
     def _start_native(self) -> None:
         from ccl.npu.checker import Checker
+        from ccl.npu.elementwise import compile_all
         from ccl.npu.hardware import Device
-        from ccl.npu.plans import compile_plans
 
         log.configure()
         self.options = Options(**options.read_config() | self._overrides)
@@ -193,7 +210,10 @@ class Runtime:
         self.checker = Checker() if checking else None
         self._start_dump(self.options)
         try:
-            self.devices = [Device(*pair) for pair in enumerate(options.visible_devices())]
+            self.devices = [
+                Device(*indices, self.options, self.checker)
+                for indices in enumerate(options.visible_devices())
+            ]
             _log_step("allocators", f"caching and workspace, for {len(self.devices)} devices")
             eager_device = not self.options.lazy_set_device
             if eager_device:
@@ -206,7 +226,7 @@ class Runtime:
             if eager_device:
                 self._choose_overflow_mode(self.options)
             if self.options.compile_mode == "eager":
-                compile_plans(self.options.compile_sizes, self.plan_modes())
+                compile_all(self.options.compile_sizes, self.tiling_modes())
             _log_step("compile mode", self.options.compile_mode)
             if eager_device:
                 self._apply_determinism_and_timeout(self.options)
@@ -259,9 +279,9 @@ class Runtime:
     def _publish(self) -> None:
         self.ready = self.initialized and self._device_selected
         self.plain = self.ready and not (
-            self.checker or self.dump or self.saturating or self._n_captures
+            self.checker or self.dump or self.saturating or self.captures
         )
-        (self.fast_path_blockers.discard if self.plain else self.fast_path_blockers.add)(self)
+        (fast_path_blockers.discard if self.plain else fast_path_blockers.add)(self)
 
     def _after_fork(self) -> None:
         # The streams' threads are gone, and device memory is still shared with the parent.

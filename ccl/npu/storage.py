@@ -1,70 +1,34 @@
-"""The two layers under a tensor: `Storage`, which is bytes, over `DataPtr`, which owns them."""
+"""The layer under a tensor: bytes on a device."""
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ccl.errors import ArgumentError, UsageError
+from ccl.npu import jobs
+from ccl.npu.allocator import Block, CachingAllocator
+from ccl.npu.arguments import Array, bytes_at
+from ccl.npu.checker import Allocation, Checker
+from ccl.npu.hardware import Device
 from ccl.npu.identity import IdKind, id_generator
+from ccl.npu.pointers import DataPtr
 from ccl.npu.runtime import runtime
-
-if TYPE_CHECKING:
-    from ccl.npu.allocator import Block, CachingAllocator
-    from ccl.npu.checker import History
-    from ccl.npu.hardware import Device
-    from ccl.npu.lanes import Clock, Lane
-    from ccl.npu.tensors import Tensor
-
-Array = NDArray[Any]
+from ccl.npu.uses import Usage, Use
 
 _new_id = id_generator(IdKind.RAW_TENSOR).new_id
 
 
-class DataPtr:
-    """An address on a device. `deleter(context)` runs once, when the last reference goes."""
+class _View(Protocol):
+    """What a storage needs of the tensors that follow it when it moves."""
 
-    __slots__ = ("_block", "_buffer", "_context", "_deleter", "_start", "address", "device")
+    _array: Array
 
-    def __init__(
-        self,
-        address: int,
-        device: int,
-        deleter: Callable[[Any], object] | None = None,
-        context: object = None,
-    ) -> None:
-        self._deleter = deleter
-        self._context = context
-        self.address = address
-        self.device = device
-        self._block: Block | None = None
-        # The memory as numpy takes it: `address` is `_start` bytes into `_buffer`.
-        self._buffer: Any = None
-        self._start = 0
+    def _offset_bytes(self) -> int: ...
 
-    def __del__(self) -> None:
-        if self._deleter:
-            self._deleter(self._context)
-
-    def _record(self, lane: Lane) -> None:
-        """Once freed, the memory is not reused until `lane` has run what it has by then."""
-        if block := self._block:
-            block.users = {**(block.users or {}), lane: 0}
-
-
-class Usage:
-    """What has been done to a storage. Queued jobs hold this, and so do not keep it allocated."""
-
-    __slots__ = ("history", "queued_writes", "version")
-
-    def __init__(self) -> None:
-        self.version = 0
-        self.queued_writes: Clock | None = None
-        self.history: History | None = None
+    def _extent(self) -> int: ...
 
 
 class Storage:
@@ -92,7 +56,7 @@ class Storage:
         self._nbytes = nbytes
         self._received = received
         self._usage = Usage()
-        self._tensors: list[weakref.ref[Tensor]] = []
+        self._tensors: list[weakref.ref[_View]] = []
 
     @property
     def id(self) -> int:
@@ -131,9 +95,6 @@ class Storage:
 
     def resize_(self, nbytes: int) -> None:
         """Move to `nbytes` of new memory, keeping the contents. Its tensors follow."""
-        from ccl.npu.operators import copy_into
-        from ccl.npu.tensors import Tensor
-
         if not self._resizable:
             raise UsageError(
                 f"storage {self._id} was not allocated here and cannot be resized; clone the tensor"
@@ -146,9 +107,10 @@ class Storage:
                 f"storage {self._id} reach"
             )
         moved = allocate(runtime.device(self.device), nbytes)
-        kept = (min(nbytes, self._nbytes),)
-        target, source = (Tensor.from_storage(storage, kept, np.uint8) for storage in (moved, self))
-        copy_into(target, source)
+        kept_bytes = min(nbytes, self._nbytes)
+        source, target = self._bytes(kept_bytes), moved._bytes(kept_bytes)
+        regions = [Region(self, source, f"storage {self._id}")], [Region(moved, target, "its copy")]
+        jobs.launch("Copy", self.device, *regions, lambda: lambda: np.copyto(target, source))
         offsets = [tensor._offset_bytes() for tensor in tensors]
         moved._usage.version = self._usage.version
         self._pointer, self._nbytes, self._usage = moved._pointer, nbytes, moved._usage
@@ -156,11 +118,29 @@ class Storage:
             old, buffer, start = tensor._array, self._pointer._buffer, self._pointer._start
             tensor._array = np.ndarray(old.shape, old.dtype, buffer, start + offset, old.strides)
 
-    def _adopt(self, tensor: Tensor) -> None:
+    def _bytes(self, nbytes: int) -> Array:
+        return np.frombuffer(self._pointer._buffer, np.uint8, nbytes, self._pointer._start)
+
+    def _adopt(self, tensor: _View) -> None:
         tensors = self._tensors
         tensors.append(weakref.ref(tensor))
         if len(tensors) % 1024 == 0:
             tensors[:] = [reference for reference in tensors if reference() is not None]
+
+
+class Region(NamedTuple):
+    """Elements of a storage, as the operand of a job that has no `Tensor` for them."""
+
+    storage: Storage
+    array: Array
+    label: str
+
+    @property
+    def _pointer(self) -> DataPtr:
+        return self.storage._pointer
+
+    def _use(self, writes: bool) -> Use:
+        return Use(self.array, self.storage._usage, writes, self.storage._id, self.label)
 
 
 def allocate(device: Device, nbytes: int) -> Storage:
@@ -170,9 +150,10 @@ def allocate(device: Device, nbytes: int) -> Storage:
         pointer._buffer = bytearray()
         return Storage(pointer, 0)
     thread, index, allocator = runtime.thread, device.index, device.allocator
-    lane = thread.lanes.get(index) or device.default_lane
-    pool = lane.capture.pool if lane.capture else thread.pools.get(index)
-    block = allocator.allocate(nbytes, lane, pool.id if pool else 0)
+    queue = device.queues[thread.streams[index]]
+    capture = runtime.captures.get(queue)
+    pool = capture.pool if capture else thread.pools.get(index)
+    block = allocator.allocate(nbytes, queue, pool.id if pool else 0, not thread.capture)
     # Not through the constructors: their checks and defaults are for users' memory, and take time.
     pointer, storage = DataPtr.__new__(DataPtr), Storage.__new__(Storage)
     pointer._deleter, pointer.device = allocator.free, index
@@ -182,21 +163,19 @@ def allocate(device: Device, nbytes: int) -> Storage:
     pointer._start = block.address - mapping.address
     storage._own(pointer, nbytes, False)
     if runtime.checker:
-        runtime.checker.watch_allocation(pointer, block, storage._usage)
+        _watch(runtime.checker, pointer, block, storage._usage)
     return storage
 
 
-class _Memory:
-    def __init__(self, address: int, nbytes: int, owner: object) -> None:
-        self.__array_interface__ = {"data": (address, False), "shape": (nbytes,), "typestr": "|u1"}
-        self.owner = owner
+def _watch(checker: Checker, pointer: DataPtr, block: Block, usage: Usage) -> None:
+    """Check the allocation, and have the checker told of its release."""
+    queue, free = block.bin.queue, runtime.devices[pointer.device].allocator.free
+    allocation = Allocation(block.segment, block.address, block.address + block.size, queue)
 
+    def note_and_free(block: Block) -> None:
+        checker.note_release(allocation, usage, block.users or ())
+        free(block)
 
-def bytes_at(address: int, nbytes: int, owner: object) -> Array:
-    """The memory at `address`, as an array that keeps `owner` alive."""
-    return np.asarray(_Memory(address, nbytes, owner))
-
-
-def address_of(array: Array) -> int:
-    """Where the array's first element is."""
-    return int(array.__array_interface__["data"][0])
+    pointer._deleter = note_and_free
+    if queue not in runtime.captures:
+        checker.check_allocation(allocation, usage)

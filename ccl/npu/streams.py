@@ -1,4 +1,4 @@
-"""Streams and events: handles on lanes and on their clocks."""
+"""Streams and events: handles on queues and on their clocks."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable, Iterator
 
 from ccl.errors import ArgumentError, UsageError
-from ccl.npu import jobs, lanes
-from ccl.npu.jobs import Capture, Job
-from ccl.npu.lanes import Clock, Lane
+from ccl.npu import jobs
+from ccl.npu.captures import Capture, Job
+from ccl.npu.queues import Clock, StreamQueue
 from ccl.npu.runtime import DeviceLike, runtime
 
 
@@ -22,27 +22,27 @@ class Stream:
     def __init__(self, device: DeviceLike = None, priority: int = 0) -> None:
         if type(priority) is not int:
             raise ArgumentError(f"priority={priority!r}: expected 0, or -1 for high")
-        self._lane = runtime.device(device).next_lane(priority < 0)
+        self._queue = runtime.device(device).next_queue(priority < 0)
 
     @classmethod
-    def _of(cls, lane: Lane) -> Stream:
+    def _of(cls, queue: StreamQueue) -> Stream:
         handle = cls.__new__(cls)
-        handle._lane = lane
+        handle._queue = queue
         return handle
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Stream) and other._lane is self._lane
+        return isinstance(other, Stream) and other._queue is self._queue
 
     def __hash__(self) -> int:
-        return hash(self._lane)
+        return hash(self._queue)
 
     def __repr__(self) -> str:
-        return f"<ccl.npu.Stream: {self._lane}>"
+        return f"<ccl.npu.Stream: {self._queue}>"
 
     @property
     def device(self) -> int:
         """The index of its device."""
-        return self._lane.device
+        return self._queue.device
 
     def record_event(self, event: Event | None = None) -> Event:
         """Record `event`, or a new one, after the work so far."""
@@ -60,22 +60,22 @@ class Stream:
 
     def wait_stream(self, stream: Stream) -> None:
         """Make later work wait for the work so far on `stream`. Does not block the host."""
-        Stream._of(lane_of(stream)).record_event().wait(self)
+        Stream._of(queue_of(stream)).record_event().wait(self)
 
     def launch_host_func(self, function: Callable[[], object]) -> None:
         """Call `function` in the stream's order. Later work waits until it returns."""
         if not callable(function):
             raise ArgumentError(f"launch_host_func({function!r}): expected a function")
         runtime.start()
-        jobs.submit(self._lane, Job("a host function", (), lambda: function))
+        jobs.submit(self._queue, Job("a host function", (), lambda: function))
 
     def query(self) -> bool:
         """Whether all the work so far has run."""
-        return lanes.query(self._lane.mark())
+        return jobs.query(self._queue.mark())
 
     def synchronize(self) -> None:
         """Wait for the work so far, and raise its first error."""
-        lanes.synchronize(self._lane.mark())
+        jobs.synchronize(self._queue.mark())
 
 
 class Event:
@@ -89,33 +89,32 @@ class Event:
 
     def record(self, stream: Stream | None = None) -> None:
         """Stand for the work so far on `stream`, by default the current one."""
-        lane = lane_of(stream or current_stream())
-        self._capture = lane.capture
+        queue = queue_of(stream or current_stream())
+        self._capture = runtime.captures.get(queue)
         self._reached_at = reached_at = []
-        if self._timed and not lane.capture:
-            Stream._of(lane).launch_host_func(lambda: reached_at.append(time.perf_counter()))
-        self._clock = lane.mark()
+        if self._timed and not self._capture:
+            Stream._of(queue).launch_host_func(lambda: reached_at.append(time.perf_counter()))
+        self._clock = queue.mark()
 
     def wait(self, stream: Stream | None = None) -> None:
         """Make later work on `stream`, by default the current one, wait for this."""
-        lane = lane_of(stream or current_stream())
+        queue = queue_of(stream or current_stream())
         capture = self._capture
         if capture is None or capture is not runtime.thread.capture:
-            lane.follow(self._clock)
-        elif lane.is_default or lane.device != capture.lanes[0].device:
-            raise UsageError(f"{lane} cannot join a capture; use another stream of its device")
-        elif lane.capture is None:
+            queue.follow(self._clock)
+        elif queue.is_default or queue.device != capture.origin.device:
+            raise UsageError(f"{queue} cannot join a capture; use another stream of its device")
+        else:
             # A graph replays in the order of issue, which satisfies every wait inside it.
-            lane.capture = capture
-            capture.lanes.append(lane)
+            runtime.captures.setdefault(queue, capture)
 
     def query(self) -> bool:
         """Whether the work has run."""
-        return lanes.query(self._clock)
+        return jobs.query(self._clock)
 
     def synchronize(self) -> None:
         """Wait for the work, and raise its first error."""
-        lanes.synchronize(self._clock)
+        jobs.synchronize(self._clock)
 
     def elapsed_time(self, end_event: Event) -> float:
         """Milliseconds from this event to `end_event`."""
@@ -126,36 +125,29 @@ class Event:
         return 1000 * (end_event._reached_at[0] - self._reached_at[0])
 
 
-def lane_of(stream: Stream) -> Lane:
-    """The lane behind an argument that should be a stream."""
+def queue_of(stream: Stream) -> StreamQueue:
+    """The queue behind an argument that should be a stream."""
     if not isinstance(stream, Stream):
         raise ArgumentError(f"expected a ccl.npu.Stream, not {stream!r}")
     runtime.start()
-    return stream._lane
+    return stream._queue
 
 
 def current_stream(device: DeviceLike = None) -> Stream:
     """The stream that this thread's work on the device goes to."""
-    return Stream._of(runtime.device(device).current_lane())
+    return Stream._of(runtime.current_queue(device))
 
 
 def default_stream(device: DeviceLike = None) -> Stream:
     """The stream that runs its work in the caller's thread."""
-    return Stream._of(runtime.device(device).default_lane)
+    return Stream._of(runtime.device(device).default_queue)
 
 
 def set_stream(stream: Stream) -> None:
     """Make the stream and its device current in this thread."""
-    lane = lane_of(stream)
-    runtime.thread.device = lane.device
-    side_lanes = runtime.thread.lanes
-    if lane.is_default:
-        side_lanes.pop(lane.device, None)
-    else:
-        side_lanes[lane.device] = lane
-    (runtime.fast_path_blockers.add if side_lanes else runtime.fast_path_blockers.discard)(
-        id(side_lanes)
-    )
+    queue = queue_of(stream)
+    runtime.thread.device[0] = queue.device
+    runtime.set_queue(queue)
 
 
 @contextlib.contextmanager
@@ -164,10 +156,10 @@ def stream(stream: Stream | None) -> Iterator[None]:
     if stream is None:
         yield
         return
-    device, previous = runtime.thread.device, current_stream(lane_of(stream).device)
+    device, previous = runtime.thread.device[0], current_stream(queue_of(stream).device)
     set_stream(stream)
     try:
         yield
     finally:
         set_stream(previous)
-        runtime.thread.device = device
+        runtime.thread.device[0] = device

@@ -1,38 +1,30 @@
-"""`Tensor`: a dtype, sizes, strides and an offset, over a `Storage`."""
+"""`Tensor`: its making, views, copies and arithmetic."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 from numpy.typing import DTypeLike
 
 from ccl.dlpack import exportable
 from ccl.errors import ArgumentError
 from ccl.npu import jobs, operators
-from ccl.npu.arguments import ShapeLike, parse_dtype, parse_index, parse_shape
+from ccl.npu.arguments import Array, ShapeLike, bytes_at, parse_dtype, parse_index, parse_shape
 from ccl.npu.gradients import NO_AUTOGRAD_DATA, GradientHolder
 from ccl.npu.identity import IdKind, id_generator
-from ccl.npu.operators import Operand
+from ccl.npu.layout import ViewInfo
 from ccl.npu.runtime import DeviceLike, runtime
-from ccl.npu.storage import Array, Storage, address_of, allocate, bytes_at
-from ccl.npu.streams import Stream, lane_of
+from ccl.npu.storage import Storage, allocate
+from ccl.npu.streams import Stream, queue_of
 
 _DLPACK_CPU = 1
 _new_id = id_generator(IdKind.TENSOR_INDEX).new_id
 
+Operand: TypeAlias = "Tensor | complex | np.generic"
 _Binary = Callable[["Tensor", Operand], "Tensor"]
-
-
-class ViewInfo(NamedTuple):
-    """The tensor that a view was taken from, as it was then, and the shape that was asked for."""
-
-    source_id: int
-    source_name: str | None
-    shape: tuple[int, ...]
 
 
 def _decline(tensor: Tensor, other: object) -> Tensor:
@@ -58,9 +50,9 @@ def _arithmetic(op_type: str) -> tuple[_Binary, _Binary, _Binary]:
         return method
 
     return (
-        special(lambda self, other: operators.elementwise(op_type, self, other)),
-        special(lambda self, other: operators.elementwise(op_type, other, self)),
-        special(lambda self, other: operators.elementwise(op_type, self, other, out=self)),
+        special(lambda self, other: operators.apply(op_type, self, other)),
+        special(lambda self, other: operators.apply(op_type, other, self)),
+        special(lambda self, other: operators.apply(op_type, self, other, out=self)),
     )
 
 
@@ -70,7 +62,7 @@ class Tensor(GradientHolder):
     `Tensor(shape, dtype, name)` is uninitialised, like `empty`.
     """
 
-    __slots__ = ("__weakref__", "_array", "_device", "_id", "_label", "_source", "_storage")
+    __slots__ = ()
     __array_ufunc__ = None  # Makes numpy's scalars defer to the reflected methods.
 
     def __init__(
@@ -103,8 +95,7 @@ class Tensor(GradientHolder):
             raise ArgumentError(f"storage={storage!r}: expected a Storage, such as t.storage()")
         sizes, dtype = parse_shape(shape), parse_dtype(dtype)
         steps = None if strides is None else tuple(step * dtype.itemsize for step in strides)
-        pointer = storage._pointer
-        window = np.frombuffer(pointer._buffer, np.uint8, storage.nbytes, pointer._start)
+        window = storage._bytes(storage.nbytes)
         try:
             array = np.ndarray(sizes, dtype, window, offset * dtype.itemsize, steps)
         except (TypeError, ValueError):
@@ -118,11 +109,11 @@ class Tensor(GradientHolder):
 
     def _attach(self, storage: Storage, array: Array, name: str | None) -> None:
         self._id = _new_id()
-        self._label = self._id, name  # A call takes this along, for its errors.
+        self._label = self._id, name
         self._storage = storage
-        self._array = array  # Reading it waits for nothing.
+        self._array = array
         self._device = storage._pointer.device
-        self._source: ViewInfo | None = None
+        self._source = None
         self._autograd = NO_AUTOGRAD_DATA
         storage._adopt(self)
 
@@ -131,86 +122,6 @@ class Tensor(GradientHolder):
         view._attach(self._storage, array, None)
         view._source = ViewInfo(self._id, self.name, array.shape)
         return view
-
-    def _describe(self) -> str:
-        label = f"tensor {self._id} {self.name!r}" if self.name else f"tensor {self._id}"
-        if source := self._source:
-            name = f" {source.source_name!r}" if source.source_name else ""
-            return f"{label} (a view of tensor {source.source_id}{name})"
-        return label
-
-    def _offset_bytes(self) -> int:
-        return address_of(self._array) - self._storage._pointer.address if self._array.size else 0
-
-    def _extent(self) -> int:
-        """How many bytes of the storage it needs."""
-        end = byte_bounds(self._array)[1]
-        return end - self._storage._pointer.address if self._array.size else 0
-
-    def _fits_as_grad(self, other: object) -> bool:
-        layout = self.shape, self.dtype, self._device
-        return isinstance(other, Tensor) and (other.shape, other.dtype, other._device) == layout
-
-    def __repr__(self) -> str:
-        return f"<{self._describe()}: {self.dtype} {self.shape} on device {self._device}>"
-
-    # Identity and layout.
-
-    @property
-    def name(self) -> str | None:
-        """What logs, traces and errors call it, beside its id. It can be set."""
-        return self._label[1]
-
-    @name.setter
-    def name(self, name: str | None) -> None:
-        self._label = self._id, name
-
-    @property
-    def id(self) -> int:
-        """Of this object, not of its memory: every view, copy and clone has a new, larger one."""
-        return self._id
-
-    @property
-    def view_info(self) -> ViewInfo | None:
-        """What it is a view of, or None if it is no view."""
-        return self._source
-
-    @property
-    def device(self) -> int:
-        """The index of its device."""
-        return self._device
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        """The type of its elements."""
-        return self._array.dtype
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """The size of each axis."""
-        return self._array.shape
-
-    @property
-    def ndim(self) -> int:
-        """How many axes it has."""
-        return self._array.ndim
-
-    @property
-    def nbytes(self) -> int:
-        """The bytes of its own elements, which may be fewer than its storage has."""
-        return self._array.nbytes
-
-    @property
-    def version(self) -> int:
-        """Rises with each write that is issued, through any view of the storage."""
-        return self._storage._usage.version
-
-    _version = version
-
-    @property
-    def _cdata(self) -> int:
-        """The address of the object that holds the layout: equal only for one and the same."""
-        return id(self)
 
     @property
     def data(self) -> Tensor:
@@ -225,33 +136,9 @@ class Tensor(GradientHolder):
         self._storage, self._array, self._device = other._storage, other._array, other._device
         self._storage._adopt(self)
 
-    def numel(self) -> int:
-        """How many elements it has."""
-        return self._array.size
-
-    def stride(self) -> tuple[int, ...]:
-        """The step along each axis, in elements."""
-        return tuple(step // self._array.itemsize for step in self._array.strides)
-
-    def storage(self) -> Storage:
-        """The bytes under it, which its views share."""
-        return self._storage
-
-    def storage_offset(self) -> int:
-        """Where in the storage its first element is, in elements."""
-        return self._offset_bytes() // self._array.itemsize
-
-    def data_ptr(self) -> int:
-        """The address of its first element."""
-        return self._storage._pointer.address + self._offset_bytes()
-
-    def is_contiguous(self) -> bool:
-        """Whether its elements lie in row-major order, with no gaps."""
-        return self._array.flags.c_contiguous
-
     def record_stream(self, stream: Stream) -> None:
         """Once this memory is freed, keep it from reuse until `stream` has caught up."""
-        self._storage._pointer._record(lane_of(stream))
+        self._storage._pointer._record(queue_of(stream))
 
     # Views and copies.
 
@@ -407,42 +294,42 @@ class Tensor(GradientHolder):
         return _decline(self, other)
 
     def __neg__(self) -> Tensor:
-        return operators.elementwise("Neg", self)
+        return operators.apply("Neg", self)
 
     def __abs__(self) -> Tensor:
-        return operators.elementwise("Abs", self)
+        return operators.apply("Abs", self)
 
     def add_(self, other: Operand) -> Tensor:
         """Add in place, and return this tensor."""
-        return operators.elementwise("Add", self, other, out=self)
+        return operators.apply("Add", self, other, out=self)
 
     def sub_(self, other: Operand) -> Tensor:
         """Subtract in place, and return this tensor."""
-        return operators.elementwise("Sub", self, other, out=self)
+        return operators.apply("Sub", self, other, out=self)
 
     def mul_(self, other: Operand) -> Tensor:
         """Multiply in place, and return this tensor."""
-        return operators.elementwise("Mul", self, other, out=self)
+        return operators.apply("Mul", self, other, out=self)
 
     def div_(self, other: Operand) -> Tensor:
         """Divide in place, and return this tensor."""
-        return operators.elementwise("Div", self, other, out=self)
+        return operators.apply("Div", self, other, out=self)
 
     def relu(self) -> Tensor:
         """A new tensor, with 0 for each negative element."""
-        return operators.elementwise("Maximum", self, 0)
+        return operators.apply("Maximum", self, 0)
 
     def exp(self) -> Tensor:
         """A new tensor, with e to the power of each element."""
-        return operators.elementwise("Exp", self)
+        return operators.apply("Exp", self)
 
     def sqrt(self) -> Tensor:
         """A new tensor, with the square root of each element."""
-        return operators.elementwise("Sqrt", self)
+        return operators.apply("Sqrt", self)
 
     def tanh(self) -> Tensor:
         """A new tensor, with the hyperbolic tangent of each element."""
-        return operators.elementwise("Tanh", self)
+        return operators.apply("Tanh", self)
 
     def sum(self, axis: int | tuple[int, ...] | None = None, keepdims: bool = False) -> Tensor:
         """The sum along those axes, by default all. Narrower floats are added in float32."""

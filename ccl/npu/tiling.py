@@ -36,7 +36,7 @@ _loaded: set[str] = set()
 class OpTilingRegistry:
     """A handle on the one table. It needs no device, and does not start the runtime."""
 
-    _revision = 0  # Rises with each registration, so that plans made before it are not reused.
+    _revision = 0  # Rises with each registration, so that operators are compiled anew.
 
     def register(
         self, op_type: str, tiling: TilingFunc | None = None, tiling_parse: TilingFunc | None = None

@@ -7,25 +7,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ccl.npu.allocator import CachingAllocator
-from ccl.npu.lanes import Lane
+from ccl.npu.queues import StreamQueue
 from ccl.segment import Segment
 
 
 class WorkspaceAllocator:
-    """One buffer for each lane, which only grows.
+    """One buffer for each queue, which only grows.
 
-    A lane runs one operator at a time, so they can all share it. It counts against the device's
+    A queue runs one operator at a time, so they can all share it. It counts against the device's
     capacity, but not in the caching allocator's statistics.
     """
 
     def __init__(self, allocator: CachingAllocator) -> None:
         self._allocator = allocator
-        self._segments: dict[Lane | int, Segment] = {}
+        self._segments: dict[StreamQueue | int, Segment] = {}
         self._lock = threading.Lock()
 
-    def get(self, lane: Lane, nbytes: int) -> NDArray[np.uint8]:
-        """`nbytes` for the next job of `lane`."""
-        user = threading.get_ident() if lane.is_default else lane
+    def get(self, queue: StreamQueue, nbytes: int) -> NDArray[np.uint8]:
+        """`nbytes` for the next job of `queue`."""
+        user = threading.get_ident() if queue.is_default else queue
         with self._lock:
             if user not in self._segments or self._segments[user].mapping.nbytes < nbytes:
                 self._release(user)
@@ -39,6 +39,6 @@ class WorkspaceAllocator:
             for user in list(self._segments):
                 self._release(user)
 
-    def _release(self, user: Lane | int) -> None:
+    def _release(self, user: StreamQueue | int) -> None:
         if segment := self._segments.pop(user, None):
             self._allocator.give_back_uncached(segment)

@@ -3,7 +3,7 @@ import threading
 import pytest
 
 from ccl import npu
-from ccl.npu import lanes, plans, tiling
+from ccl.npu import elementwise, queues, tiling
 from ccl.npu.runtime import runtime
 
 
@@ -14,16 +14,17 @@ def fresh_runtime(monkeypatch):
     _reset()
     yield
     for device in runtime.devices:
-        lanes.wait(device.mark(), 30)
+        queues.wait(device.mark(), 30)
     _reset()
 
 
 def _reset():
+    queues.fast_path_blockers.clear()
     runtime.__init__()
-    lanes._failed_lanes.clear()
+    queues._failed_queues.clear()
     tiling._table.clear()
     tiling._loaded.clear()
-    plans._make_plan.cache_clear()
+    elementwise._compile.cache_clear()
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from ccl import npu
-from ccl.npu import external, lanes
+from ccl.npu import external, queues
 
 pytestmark = pytest.mark.usefixtures("checked")
 
@@ -18,7 +18,7 @@ def side(request, hold):
     if request.param == "stalled":
         hold(stream)
         return stream, lambda: None
-    return stream, lambda: lanes.wait(stream._lane.mark(), 30)
+    return stream, lambda: queues.wait(stream._queue.mark(), 30)
 
 
 def next_line():

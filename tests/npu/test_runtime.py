@@ -12,7 +12,7 @@ import pytest
 
 import ccl
 from ccl import npu
-from ccl.npu import external, plans
+from ccl.npu import elementwise, external
 
 
 @pytest.fixture
@@ -316,10 +316,10 @@ def test_compile_mode_decides_when_plans_are_made(mode, made_on_use):
     npu.set_option("compile_mode", mode)
     npu.set_option("compile_sizes", [64])
     x = npu.ones((2, 32))
-    made_at_init = plans._make_plan.cache_info().misses
+    made_at_init = elementwise._compile.cache_info().misses
     assert bool(made_at_init) == (mode == "eager")
     x + x + x
-    assert plans._make_plan.cache_info().misses - made_at_init == made_on_use
+    assert elementwise._compile.cache_info().misses - made_at_init == made_on_use
 
 
 def test_random_numbers_follow_each_devices_seed():

@@ -7,7 +7,7 @@ import pytest
 
 import ccl
 from ccl import npu
-from ccl.npu import plans
+from ccl.npu import elementwise
 from ccl.npu.soc import SOCS
 
 LIBRARY = """
@@ -145,7 +145,7 @@ def test_the_default_tiling_covers_each_element_once(soc):
         builder = npu.ContextBuilder().node_io_num(0, 1).add_platform_info(soc.name)
         builder.add_output_td(0, np.float32, "ND", "ND", [n])
         context = builder.build_tiling_context().get_context()
-        assert plans.default_tiling(context) == npu.GRAPH_SUCCESS
+        assert elementwise.default_tiling(context) == npu.GRAPH_SUCCESS
         tiling = npu.ElementwiseTiling.unpack(bytes(context.tiling_data))
         visits = np.zeros(n + 1, int)
         for first, count in tiling.blocks:
@@ -167,7 +167,7 @@ def test_operators_follow_a_replaced_tiling_and_ask_once_per_plan(monkeypatch):
     x + x
     tiling = fixed(3, [(6, 4), (0, 0), (0, 6)], workspace=1 << 20)
     replace_add(lambda context: calls.append(context) or tiling(context))
-    monkeypatch.setitem(plans.UFUNCS, "Add", Spy())
+    monkeypatch.setitem(elementwise.UFUNCS, "Add", Spy())
     free_before = npu.mem_get_info()[0]
     assert (x + x).tolist() == list(range(0, 20, 2))
     assert tiles == [[6, 7, 8], [9], [0, 1, 2], [3, 4, 5]]

@@ -22,7 +22,7 @@ from ccl.comm.diagnosis.evidence import Evidence
 from ccl.comm.diagnosis.position import waits_without_limit
 from ccl.comm.diagnosis.stalls import Stall
 from ccl.engine import _engine as native
-from ccl.npu.lanes import WORKER_PREFIX
+from ccl.npu.queues import WORKER_PREFIX
 from ccl.threads import THREAD_PREFIX
 
 Chain = Sequence[Wait]

@@ -1,6 +1,6 @@
 """The queues behind streams, and the vector clocks that say what comes before what.
 
-Each job on a lane has a ticket: 1, 2, 3 and so on. A clock maps lanes to tickets, and stands for
+Each job on a queue has a ticket: 1, 2, 3 and so on. A clock maps queues to tickets, and stands for
 all the work up to those. An event is a clock, and waiting, error reporting, the reuse of memory
 and the checker all work by comparing clocks.
 """
@@ -9,24 +9,25 @@ from __future__ import annotations
 
 import collections
 import math
+import os
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from ccl import exiting, threads
 from ccl.errors import UsageError, WaitTimeoutError
 from ccl.log import logger
-from ccl.npu.runtime import runtime
 from ccl.threads import POLL_INTERVAL_S
 
-if TYPE_CHECKING:
-    from ccl.npu.jobs import Capture
-
-Clock = dict["Lane", int]
+Clock = dict["StreamQueue", int]
 
 WORKER_PREFIX = "ccl "
 _IDLE_EXIT_S = 1.0
+
+fast_path_blockers: set[object] = set()
+"""What may keep a job from simply running in its caller: a mode of the runtime, a default queue
+that must wait, or a thread that is on another stream. The engine reads it."""
 
 
 class _Task(NamedTuple):
@@ -34,7 +35,7 @@ class _Task(NamedTuple):
     label: str
 
 
-class Lane:
+class StreamQueue:
     """Jobs in order. Number 0 runs them in the caller, and the others on a thread of their own."""
 
     def __init__(self, device: int, number: int) -> None:
@@ -43,8 +44,7 @@ class Lane:
         self.is_default = number == 0
         self.clock: Clock = {self: 0}  # What comes before the next job.
         self.completed = math.inf if self.is_default else 0
-        self.awaited: Clock | None = None  # What the default lane's next job has to wait for.
-        self.capture: Capture | None = None
+        self.awaited: Clock | None = None  # What the default queue's next job has to wait for.
         self.order = threading.RLock()  # Held from a job's issue until it has its ticket.
         self.busy_s = 0.0
         self.busy_since: float | None = None
@@ -62,7 +62,7 @@ class Lane:
         return self.clock.copy()
 
     def enqueue(self, run: Callable[[], object], label: str) -> None:
-        """Have the lane's thread call `run`. What it raises is kept for a synchronisation."""
+        """Have the queue's thread call `run`. What it raises is kept for a synchronisation."""
         with self.order, self._changed:
             self._tasks.append(_Task(run, label))
             self.clock[self] += 1
@@ -79,21 +79,21 @@ class Lane:
             if self.is_default:
                 merge(self.clock, clock)
                 self.awaited = self.mark()
-                runtime.fast_path_blockers.add(self)
+                fast_path_blockers.add(self)
                 return
             if not is_complete(clock):
-                names = ", ".join(str(lane) for lane in clock if clock[lane] > lane.completed)
+                names = ", ".join(str(queue) for queue in clock if clock[queue] > queue.completed)
                 self.enqueue(lambda: wait(clock, math.inf), f"a wait for {names}")
             merge(self.clock, clock)
 
-    def catch_up(self) -> None:
-        """Block the caller for what the default lane was told to wait for."""
+    def catch_up(self, timeout_s: float) -> None:
+        """Block the caller for what the default queue was told to wait for."""
         if (awaited := self.awaited) is not None:
-            wait(awaited, runtime.timeout_s)
+            wait(awaited, timeout_s)
             with self.order:
                 if self.awaited is awaited:
                     self.awaited = None
-                    runtime.fast_path_blockers.discard(self)
+                    fast_path_blockers.discard(self)
             raise_failure(awaited)
 
     def _wait(self, ticket: int, timeout_s: float) -> None:
@@ -116,7 +116,7 @@ class Lane:
             taken = [error for at, error in self._failures if at <= ticket]
             del self._failures[: len(taken)]
             if not self._failures:
-                _failed_lanes.discard(self)
+                _failed_queues.discard(self)
         return taken
 
     def _work(self) -> None:
@@ -134,80 +134,56 @@ class Lane:
                 self.completed += 1
                 if failure:
                     self._failures.append((int(self.completed), failure))
-                    _failed_lanes.add(self)
+                    _failed_queues.add(self)
                 del failure
                 self._changed.notify_all()
 
 
-_failed_lanes: set[Lane] = set()
+_failed_queues: set[StreamQueue] = set()
 
 
-def _attempt(task: _Task, lane: Lane) -> BaseException | None:
+def _attempt(task: _Task, queue: StreamQueue) -> BaseException | None:
     try:
         task.run()
-    except BaseException as error:  # The lane must go on: peers may wait for its later jobs.
-        error.add_note(f"Raised on {lane} by {task.label}.")
+    except BaseException as error:  # The queue must go on: peers may wait for its later jobs.
+        error.add_note(f"Raised on {queue} by {task.label}.")
         return error
     return None
 
 
 def merge(clock: Clock, other: Clock) -> None:
     """Advance `clock` to cover `other` too."""
-    for lane, ticket in other.items():
-        if ticket > clock.get(lane, 0):
-            clock[lane] = ticket
+    for queue, ticket in other.items():
+        if ticket > clock.get(queue, 0):
+            clock[queue] = ticket
 
 
 def is_complete(clock: Clock) -> bool:
     """Whether all the work has run."""
-    return all(lane.completed >= ticket for lane, ticket in clock.items())
+    return all(queue.completed >= ticket for queue, ticket in clock.items())
 
 
 def wait(clock: Clock, timeout_s: float) -> None:
     """Block until the work has run. Raises WaitTimeoutError if one job takes `timeout_s`."""
-    for lane, ticket in clock.items():
-        if lane.completed < ticket:
-            lane._wait(ticket, timeout_s)
+    for queue, ticket in clock.items():
+        if queue.completed < ticket:
+            queue._wait(ticket, timeout_s)
 
 
 def raise_failure(clock: Clock) -> None:
     """Raise the first error of that work that nobody has seen. The others become notes on it."""
-    failed = [lane for lane in clock if lane in _failed_lanes]
-    if errors := [error for lane in failed for error in lane._take_failures(clock[lane])]:
+    failed = [queue for queue in clock if queue in _failed_queues]
+    if errors := [error for queue in failed for error in queue._take_failures(clock[queue])]:
         if len(errors) > 1:
             errors[0].add_note(f"{len(errors) - 1} more failed, the last with {errors[-1]!r}.")
         raise errors[0]
 
 
-def synchronize(clock: Clock) -> None:
-    """Wait on the host for the work, and raise its first error."""
-    runtime.start()
-    if runtime.thread.capture:
-        raise UsageError(
-            "cannot wait for the device while capturing a graph, as captured work does not run: "
-            "move this call out of the capture"
-        )
-    wait(clock, runtime.timeout_s)
-    if runtime.checker:
-        runtime.checker.host_saw(clock)
-    raise_failure(clock)
-
-
-def query(clock: Clock) -> bool:
-    """Whether the work has run. A true answer orders later work after it, as a wait does."""
-    runtime.start()
-    if not is_complete(clock):
-        time.sleep(0)  # A caller that polls must not keep the GIL from the lanes.
-        return False
-    if runtime.checker:
-        runtime.checker.host_saw(clock)
-    return True
-
-
 def _report_unseen_failures() -> None:
-    for lane in [] if runtime.forked else list(_failed_lanes):
-        for _, error in lane._failures[:1]:
-            logger.warning("%s failed, and was never synchronised: %r", lane, error)
+    for queue in list(_failed_queues):
+        for _, error in queue._failures[:1]:
+            logger.warning("%s failed, and was never synchronised: %r", queue, error)
 
 
 exiting.at_exit(_report_unseen_failures)
+os.register_at_fork(after_in_child=_failed_queues.clear)

@@ -1,21 +1,16 @@
 """How an elementwise operator is cut into blocks and tiles: asked of the registry, then checked."""
 
-from __future__ import annotations
-
 import functools
 import struct
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from ccl.log import TRACE, logger
-from ccl.npu.arguments import FLOAT32
+from ccl.npu.arguments import FLOAT32, Array
 from ccl.npu.tiling import GRAPH_SUCCESS, OpTilingRegistry, TilingFunc, register_defaults
 from ccl.npu.tiling_context import ContextBuilder, TilingContext, TilingData, TilingError, Workspace
-
-if TYPE_CHECKING:
-    from ccl.npu.storage import Array
 
 Modes = tuple[str, bool, bool]
 """The name of the SoC, whether it saturates, and whether it is deterministic."""
@@ -39,7 +34,7 @@ UFUNCS: dict[str, np.ufunc] = {
 }
 
 ALIGNMENT_BYTES = 32
-_MAX_PLANS = 4096
+_MAX_COMPILED = 4096
 _PAIR = struct.Struct("<QQ")
 _FORMAT_VERSION = 1
 
@@ -60,7 +55,7 @@ class ElementwiseTiling(NamedTuple):
         return b"".join(_PAIR.pack(*pair) for pair in pairs)
 
     @classmethod
-    def unpack(cls, data: bytes) -> ElementwiseTiling:
+    def unpack(cls, data: bytes) -> Self:
         """The inverse of `pack`. Raises TilingError for other bytes."""
         if not data or len(data) % _PAIR.size or _PAIR.unpack_from(data)[0] != _FORMAT_VERSION:
             raise TilingError(f"its {len(data)} bytes of data are not from ElementwiseTiling.pack")
@@ -84,8 +79,8 @@ class ElementwiseTiling(NamedTuple):
             raise TilingError(f"it misses element {covered}")
 
 
-class Plan(NamedTuple):
-    """A tiling that has been checked."""
+class Compiled(NamedTuple):
+    """An operator for one element count and set of dtypes: a tiling that has been checked."""
 
     tiling: ElementwiseTiling
     workspace_bytes: int
@@ -128,23 +123,23 @@ def default_tiling(context: TilingContext) -> int:
     return GRAPH_SUCCESS
 
 
-def plan_for(
+def compiled(
     op_type: str, n_elements: int, dtypes: tuple[np.dtype[Any], ...], modes: Modes
-) -> Plan:
-    """The plan for inputs and an output of those dtypes. Raises TilingError."""
-    return _make_plan(op_type, n_elements, dtypes, *modes, OpTilingRegistry._revision)
+) -> Compiled:
+    """The operator for inputs and an output of those dtypes. Raises TilingError."""
+    return _compile(op_type, n_elements, dtypes, *modes, OpTilingRegistry._revision)
 
 
-def compile_plans(sizes: Iterable[int], modes: Modes) -> None:
-    """Plan every operator now, for float32 tensors with those element counts."""
+def compile_all(sizes: Iterable[int], modes: Modes) -> None:
+    """Compile every operator now, for float32 tensors with those element counts."""
     for n_elements in sizes:
         for op_type, ufunc in UFUNCS.items():
             dtypes = ufunc.resolve_dtypes((*[FLOAT32] * ufunc.nin, None))
-            plan_for(op_type, n_elements, dtypes, modes)
+            compiled(op_type, n_elements, dtypes, modes)
 
 
-@functools.lru_cache(_MAX_PLANS)
-def _make_plan(
+@functools.lru_cache(_MAX_COMPILED)
+def _compile(
     op_type: str,
     n_elements: int,
     dtypes: tuple[np.dtype[Any], ...],
@@ -152,7 +147,7 @@ def _make_plan(
     saturation: bool,
     deterministic: bool,
     _registry_revision: int,
-) -> Plan:
+) -> Compiled:
     register_defaults(UFUNCS, default_tiling)
     builder = ContextBuilder().node_io_num(len(dtypes) - 1, 1)
     for index, dtype in enumerate(dtypes[:-1]):
@@ -168,16 +163,16 @@ def _make_plan(
         .get_context()
     )
     try:
-        plan = _run_tiling(OpTilingRegistry().get_tiling_func(op_type), context)
+        result = _run_tiling(OpTilingRegistry().get_tiling_func(op_type), context)
     except TilingError as error:
         raise TilingError(
             f"the tiling of {op_type} for {n_elements} elements of {dtypes[-1]} is refused: {error}"
         ) from error.__cause__
-    logger.log(TRACE, "planned %s for %d elements: %s", op_type, n_elements, plan)
-    return plan
+    logger.log(TRACE, "compiled %s for %d elements: %s", op_type, n_elements, result)
+    return result
 
 
-def _run_tiling(function: TilingFunc | None, context: TilingContext) -> Plan:
+def _run_tiling(function: TilingFunc | None, context: TilingContext) -> Compiled:
     if function is None:
         raise TilingError("its entry in the registry lacks tiling or tiling_parse")
     try:
@@ -195,4 +190,4 @@ def _run_tiling(function: TilingFunc | None, context: TilingContext) -> Plan:
     needed = tile_elements * sum(d.dtype.itemsize for d in (*context.inputs, *context.outputs))
     if needed > (available := context.platform.unified_buffer_bytes):
         raise TilingError(f"a tile needs {needed} bytes, and the unified buffer has {available}")
-    return Plan(tiling._replace(tile_elements=tile_elements), sum(context.workspace))
+    return Compiled(tiling._replace(tile_elements=tile_elements), sum(context.workspace))
