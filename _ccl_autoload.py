@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 BACKEND_NAME = "ccl"
+NPU_BACKEND_NAME = "hccl"
 
 
 def register() -> None:
@@ -29,6 +30,17 @@ def register() -> None:
         _load("ccl.torch.replacement").apply()
 
 
+def register_for_npu() -> None:
+    """The npu device has been loaded. Ascend's name for its backend then means ours too."""
+    import torch.distributed as dist
+
+    if dist.is_available():
+        devices = ["cpu", "npu"]
+        _add_backend(dist.Backend)
+        dist.Backend.register_backend(NPU_BACKEND_NAME, create, extended_api=True, devices=devices)
+        dist.Backend.backend_capability[BACKEND_NAME] = devices
+
+
 def create(options: Any, config: Any) -> Any:
     """Torch calls this for each group that has the backend."""
     return _load("ccl.torch.creation").create(options, config)
@@ -38,7 +50,8 @@ class _Plugins(dict[str, Any]):
     """Before 2.14, torch leaves "cpu:gloo" with no default backend if `keys()` has any plugin."""
 
     def keys(self) -> Any:
-        return super().keys() - {BACKEND_NAME.upper()} if len(self) == 1 else super().keys()
+        others = super().keys() - {BACKEND_NAME.upper(), NPU_BACKEND_NAME.upper()}
+        return super().keys() if others else others
 
 
 def _add_backend(registry: Any) -> None:

@@ -23,6 +23,7 @@ VARIABLES = frozenset(
         "CCL_TUNER",
         # For the whole process.
         "CCL_ALONE",
+        "CCL_CACHE_DIR",
         "CCL_COMM_ID",
         "CCL_DEBUG",
         "CCL_DEBUG_FILE",
@@ -44,7 +45,7 @@ VARIABLES = frozenset(
     }
 )
 
-REPLACEABLE = ("gloo",)
+REPLACEABLE = ("gloo", "torch_npu")
 """What ccl can stand in for, in programs that were written for it."""
 
 _OURS_BY_NCCL_NAME = {

@@ -4,11 +4,13 @@ import contextlib
 import errno
 import functools
 import math
+import os
 import resource
 import signal
 import socket
 import time
 
+from ccl import replacements
 from ccl.abort import AbortFlag
 from ccl.errors import AbortedError, ArgumentError, Error, RankLostError
 from ccl.launch import signals
@@ -114,6 +116,8 @@ class _Attempt:
         env.setdefault("PYTHONFAULTHANDLER", "1")  # A traceback for a segmentation fault too.
         env.setdefault("PYTHONUNBUFFERED", "1")  # No line is lost in a crash, under a wrapper too.
         env.pop("TORCHELASTIC_ERROR_FILE", None)
+        if folders := replacements.search_path(spec.replaced):
+            env["PYTHONPATH"] = os.pathsep.join(filter(None, [*folders, env.get("PYTHONPATH")]))
         env |= {
             "CCL_REPLACE": ",".join(spec.replaced),
             "ROLE_NAME": spec.role,

@@ -107,6 +107,7 @@ def test_no_module_with_public_names_is_left_out():
         for path in (project / folder).rglob("*.py")
         if re.search(r"^__all__\b", path.read_text(), re.M)
     }
+    found.remove("ccl.torch.npu")  # Its import changes torch, so jobs/npu_device.py has its names.
     assert {name if name.startswith("ccl") else f"ccl.{name}" for name in found} == set(MODULES)
 
 

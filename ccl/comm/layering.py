@@ -8,10 +8,15 @@ from ccl.comm.communicator import Communicator
 from ccl.errors import ArgumentError
 
 
-def refuse_collective(comm: Communicator, name: str, reason: str) -> NoReturn:
-    """For a layer that checks arguments itself. The call keeps its place in the order."""
+def keep_place(comm: Communicator, name: str, reason: str) -> None:
+    """For a collective that a layer will not make, so that peers do not wait for it."""
     comm._core.check_usable(name)
     comm._engine.handler.keep_place(name, f"refused: {reason}")
+
+
+def refuse_collective(comm: Communicator, name: str, reason: str) -> NoReturn:
+    """For a layer that checks arguments itself. The call keeps its place in the order."""
+    keep_place(comm, name, reason)
     raise ArgumentError(f"rank {comm.rank}: {name}: {reason}") from None
 
 

@@ -11,7 +11,7 @@ import itertools
 import threading
 import weakref
 from bisect import bisect_left, insort
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from ccl.npu import queues
@@ -26,6 +26,9 @@ _MIB = 1 << 20
 PADDING_BYTES = 32
 GRAIN_BYTES = 512
 MAX_SMALL_BYTES = _MIB
+
+collectors: list[Callable[[], None]] = []
+"""Each frees the memory that another library has dropped since it was last called."""
 
 _T = TypeVar("_T")
 _pool_ids = itertools.count(1)  # 0 stands for the general pool.
@@ -107,9 +110,13 @@ class CachingAllocator:
                 if bin.queue is queue and bin.pool_id == pool_id and bin.large is large:
                     return _renew(returned.popleft(), nbytes)
             bin = self._bins.get((pool_id, queue, large)) or self._add_bin(pool_id, queue, large)
-            self._collect()
-            if block := self._reuse(bin, size, nbytes):
-                return block
+            try:
+                self._collect()
+                if block := self._reuse(bin, size, nbytes):
+                    return block
+            except BaseException:
+                self._list_free_blocks()
+                raise
         return self._insist(
             lambda: self._reuse(bin, size, nbytes) or self._grow(bin, size, nbytes),
             segment_size(size),
@@ -148,6 +155,15 @@ class CachingAllocator:
             self._collect(thorough=True)
             firsts = sorted(self._first_blocks.values(), key=lambda block: block.address)
             return [_describe_segment(first) for first in firsts]
+
+    def _list_free_blocks(self) -> None:
+        """After Ctrl-C. A block may be lost by it, but must never be handed out twice."""
+        for bin in self._bins.values():
+            bin.free.clear()
+        for first in self._first_blocks.values():
+            for block in _chain(first):
+                if block.is_free:
+                    insort(block.bin.free, (block.size, block.address, block))
 
     def _add_bin(self, pool_id: int, queue: StreamQueue, large: bool) -> Bin:
         gauges = self._statistics.large if large else self._statistics.small
@@ -212,6 +228,8 @@ class CachingAllocator:
 
     def _collect(self, thorough: bool = False) -> None:
         """Account for returned blocks, and cache those that no queue still needs."""
+        for collect in collectors:
+            collect()
         while self._returned:
             block = self._returned.popleft()
             gauges = block.bin.gauges
@@ -349,10 +367,15 @@ def _unshelve(block: Block) -> None:
     bin.gauges.inactive_split_bytes.current -= block.size
 
 
+def _chain(block: Block | None) -> Iterator[Block]:
+    while block:
+        yield block
+        block = block.after
+
+
 def _describe_segment(first: Block) -> dict[str, Any]:
     blocks = []
-    block: Block | None = first
-    while block:
+    for block in _chain(first):
         busy = "active_allocated" if block.requested else "active_pending_free"
         blocks.append(
             {
@@ -362,7 +385,6 @@ def _describe_segment(first: Block) -> dict[str, Any]:
                 "state": "inactive" if block.is_free else busy,
             }
         )
-        block = block.after
     return {
         "device": first.bin.queue.device,
         "address": first.address,

@@ -47,6 +47,7 @@ class Checker:
     """What the host has waited for, and who last used memory that has been freed."""
 
     def __init__(self) -> None:
+        self.show_site = show_call_site
         self._lock = threading.RLock()  # Re-entrant: a finalizer may free memory at any point.
         self._host: Clock = {}
         self._freed: dict[int, list[_Freed]] = {}
@@ -66,20 +67,23 @@ class Checker:
             for use in reversed(uses):  # Writes first: an in-place operator is named as a writer.
                 for earlier, other in self._unordered(use.usage.history, queue):
                     if (use.writes or earlier.writes) and _overlap(use.array, earlier.array):
-                        raise RaceError(_explain(_access(name, use, 0), queue, earlier, other))
+                        later = _access(name, self.show_site(), use, 0)
+                        raise RaceError(_explain(later, queue, earlier, other))
 
     def note(self, name: str, uses: Sequence[Use], queue: StreamQueue, ticket: int) -> None:
         """Remember the uses of a job."""
+        site = self.show_site()
         with self._lock:
             for use in uses:
-                access = _access(name, use, ticket)
+                access = _access(name, site, use, ticket)
                 _history(use.usage).on_queues.setdefault(queue, {})[_key(access)] = access
 
     def note_flight(self, name: str, uses: Sequence[Use], flight: Progress) -> None:
         """Remember the uses of a collective outside any stream, until `end_flight`."""
         with self._lock:
             for use in uses:
-                _history(use.usage).in_flight.setdefault(flight, []).append(_access(name, use, 0))
+                access = _access(name, self.show_site(), use, 0)
+                _history(use.usage).in_flight.setdefault(flight, []).append(access)
 
     def end_flight(self, uses: Sequence[Use], flight: Progress) -> None:
         with self._lock:
@@ -102,7 +106,7 @@ class Checker:
             if access.ticket > self._reached(other, queue):
                 raise RaceError(
                     f"memory reused while another stream still needs it: the allocation at "
-                    f"{show_call_site()} on {queue} takes freed memory, where {access} on {other}. "
+                    f"{self.show_site()} on {queue} takes freed memory, where {access} on {other}. "
                     "Call record_stream on that tensor before dropping it, or wait for that stream "
                     "first"
                 )
@@ -120,7 +124,8 @@ class Checker:
         """Remember the uses of freed memory, but for those that the allocator will wait for."""
         segment, start, end, own = allocation
         for queue, accesses in usage.history.on_queues.items() if usage.history else ():
-            if queue not in recorded and not (queue is own and own.is_default):
+            is_safe = queue in recorded or queue.keeps_operands
+            if not is_safe and not (queue is own and own.is_default):
                 for access in accesses.values():
                     low, high = byte_bounds(access.array)
                     entry = _Freed(max(low, start), min(high, end), queue, access)
@@ -155,8 +160,8 @@ def _history(usage: Usage) -> History:
     return usage.history
 
 
-def _access(name: str, use: Use, ticket: int) -> Access:
-    return Access(name, show_call_site(), ticket, use.array, use.writes, use.label)
+def _access(name: str, site: str, use: Use, ticket: int) -> Access:
+    return Access(name, site, ticket, use.array, use.writes, use.label)
 
 
 def _key(access: Access) -> object:
@@ -179,6 +184,5 @@ def _explain(later: Access, queue: StreamQueue, earlier: Access, other: StreamQu
         )
     return (
         f"two streams use one buffer with no event between them: {later} on {queue}, while "
-        f"{earlier} on {other} and may still be in flight. Order them with wait_stream, "
-        "wait_event or synchronize"
+        f"{earlier} on {other} and may still be in flight. {other.remedy}"
     )

@@ -1,5 +1,6 @@
 """The functions that make tensors."""
 
+from collections.abc import Callable
 from typing import Any
 
 from numpy.lib.array_utils import byte_bounds
@@ -14,12 +15,15 @@ from ccl.npu.runtime import DeviceLike, runtime
 from ccl.npu.storage import Storage
 from ccl.npu.tensors import Tensor, from_host
 
+adopters: list[tuple[Callable[[object], bool], Callable[[Any], Tensor]]] = []
+"""How to know another library's tensors on these devices, and how to get ours on their memory."""
+
 
 def tensor(
     values: Any, dtype: DTypeLike | None = None, device: DeviceLike = None, name: str | None = None
 ) -> Tensor:
     """A copy of `values` on the device, by default with the dtype that numpy gives them."""
-    if isinstance(values, Tensor):
+    if isinstance(values := _adopted(values), Tensor):
         moved = values.to(values.device if device is None else device)
         copy = moved.astype(values.dtype if dtype is None else dtype)
         copy.name = name
@@ -80,7 +84,7 @@ def ones(
 
 def from_dlpack(source: Any, device: DeviceLike = None, name: str | None = None) -> Tensor:
     """A tensor on the memory of `source`, which it keeps alive. Read-only memory is copied."""
-    if isinstance(source, Tensor):
+    if isinstance(source := _adopted(source), Tensor):
         view = source.to(source.device if device is None else device).data
         view.name = name
         return view
@@ -99,3 +103,7 @@ def from_dlpack(source: Any, device: DeviceLike = None, name: str | None = None)
     result = Tensor.from_storage(storage, array.shape, array.dtype, strides, offset)
     result.name = name
     return result
+
+
+def _adopted(value: Any) -> Any:
+    return next((adopt(value) for is_theirs, adopt in adopters if is_theirs(value)), value)

@@ -1,4 +1,4 @@
-"""What a communicator needs of the devices. To this layer a collective is an opaque job."""
+"""What communicators and torch need of the devices. To this layer their work is opaque jobs."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ import numpy as np
 from ccl.npu import dump, jobs
 from ccl.npu.arguments import Array
 from ccl.npu.overflow import saturate
-from ccl.npu.queues import fast_path_blockers
+from ccl.npu.pointers import Operand
+from ccl.npu.queues import StreamQueue, fast_path_blockers
 from ccl.npu.runtime import DeviceLike, runtime
 from ccl.npu.storage import Storage
 from ccl.npu.streams import Event, Stream
@@ -111,12 +112,63 @@ def admit(name: str, device: int, reads: Sequence[Tensor], writes: Sequence[Tens
     """Raise now what `launch` or a `Flight` would, while the call can still be refused cleanly."""
     queue = runtime.current_queue(device)
     if queue.is_default:
-        jobs.prepare_default_queue(queue, name)
+        jobs.prepare_caller(queue, name)
     if runtime.checker and queue not in runtime.captures:
         runtime.checker.check(name, jobs.uses_of(name, device, reads, writes), queue)
 
 
-class Flight:
+class OutsideJob:
+    """A job that another library runs. Making one checks it; `computes` subjects it to saturation.
+
+    What comes before it on its queue has to have run.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        queue: StreamQueue,
+        reads: Sequence[Operand],
+        writes: Sequence[Operand],
+        *,
+        computes: bool,
+    ) -> None:
+        self.queue, self._name = queue, name
+        self._uses = [x._use(False) for x in reads] + [x._use(True) for x in writes]
+        self._saturates = computes and runtime.saturating
+        if runtime.checker:
+            runtime.checker.check(name, self._uses, queue)
+        self._dump_stem = runtime.dump.new_stem(name) if runtime.dump else None
+        self._dump(outputs=False)
+
+    def take_ticket(self) -> None:
+        """Give it its place in the queue's order."""
+        self._ticket = self.queue.take_ticket()
+        self._note()
+
+    def set_results(self, results: Sequence[Operand]) -> None:
+        """All that it wrote, for a job that makes or resizes its outputs as it runs."""
+        self._uses = [x._use(True) for x in results]
+        self._note()
+
+    def finish(self) -> None:
+        """It has completed. Call this once, from any thread."""
+        written = [use for use in self._uses if use.writes]
+        if self._saturates:
+            _saturate_all([use.array for use in written], self.queue.device)
+        for use in written:
+            use.usage.version += 1
+        self._dump(outputs=True)
+
+    def _note(self) -> None:
+        if runtime.checker:
+            runtime.checker.note(self._name, self._uses, self.queue, self._ticket)
+
+    def _dump(self, *, outputs: bool) -> None:
+        if self._dump_stem:
+            dump.save(self._dump_stem, self._uses, outputs=outputs)
+
+
+class Flight(OutsideJob):
     """A collective that starts in the default stream's order, then runs outside any stream.
 
     Making one blocks for what the default stream has to wait for.
@@ -131,37 +183,18 @@ class Flight:
         reduces: bool,
         progress: Progress,
     ) -> None:
-        self._device = runtime.device(device)
-        self._uses = jobs.uses_of(name, device, reads, writes)
-        self._progress = progress
-        self._saturates = reduces and runtime.saturating
-        queue = self._device.default_queue
-        jobs.prepare_default_queue(queue, name)
-        self._after = queue.mark()
+        queue = runtime.device(device).default_queue
+        jobs.prepare_caller(queue, name)
+        super().__init__(name, queue, reads, writes, computes=reduces)
+        self._progress, self._after = progress, queue.mark()
         if runtime.checker:
-            runtime.checker.check(name, self._uses, queue)
             runtime.checker.note_flight(name, self._uses, progress)
-        self._dump_stem = runtime.dump.new_stem(name) if runtime.dump else None
-        self._dump(outputs=False)
-
-    def finish(self) -> None:
-        """The collective has completed. Call it once, from any thread."""
-        written = [use for use in self._uses if use.writes]
-        if self._saturates:
-            _saturate_all([use.array for use in written], self._device.index)
-        for use in written:
-            use.usage.version += 1
-        self._dump(outputs=True)
 
     def observe(self) -> None:
         """The program has learnt that the collective is over, and may use its buffers again."""
         if runtime.checker:
             runtime.checker.end_flight(self._uses, self._progress)
             runtime.checker.host_saw(self._after)
-
-    def _dump(self, *, outputs: bool) -> None:
-        if self._dump_stem:
-            dump.save(self._dump_stem, self._uses, outputs=outputs)
 
 
 def _saturate_all(arrays: Sequence[Array], device: int) -> None:

@@ -56,7 +56,7 @@ def submit(queue: StreamQueue, job: Job) -> None:
         capture.jobs.append(job)
         return
     if queue.is_default:
-        prepare_default_queue(queue, job.name)
+        prepare_caller(queue, job.name)
     if logger.isEnabledFor(TRACE):
         logger.log(TRACE, "%s on %s: %s", job.name, queue, ", ".join(u.label for u in job.uses))
     with queue.order:
@@ -87,12 +87,13 @@ def submit(queue: StreamQueue, job: Job) -> None:
         queue.busy_s += time.perf_counter() - started
 
 
-def prepare_default_queue(queue: StreamQueue, name: str) -> None:
-    """Return when work may run in this thread, in the default queue's order."""
+def prepare_caller(queue: StreamQueue, name: str) -> None:
+    """Return when work may run in this thread, in the queue's order."""
     if runtime.thread.capture:
+        remedy = "on the capturing stream, or " if queue.is_default else ""
         raise UsageError(
             f"{name} would run at once on {queue}, and be missing from the graph that is being "
-            "captured: issue it on the capturing stream, or outside the capture"
+            f"captured: issue it {remedy}outside the capture"
         )
     queue.catch_up(runtime.timeout_s)
 

@@ -153,7 +153,7 @@ def initialize(target: TensorBase, values: Array) -> None:
     """
     queue = runtime.current_queue(target._device)
     if queue.is_default:
-        jobs.prepare_default_queue(queue, "making a tensor")
+        jobs.prepare_caller(queue, "making a tensor")
         _put(target._array, values)
     else:
         copy_into(target, values)

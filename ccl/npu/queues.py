@@ -38,6 +38,11 @@ class _Task(NamedTuple):
 class StreamQueue:
     """Jobs in order. Number 0 runs them in the caller, and the others on a thread of their own."""
 
+    remedy = "Order them with wait_stream, wait_event or synchronize"
+    """For a race with one of its jobs."""
+    keeps_operands = False
+    """Whether its jobs keep their memory allocated."""
+
     def __init__(self, device: int, number: int) -> None:
         self.device = device
         self.number = number
@@ -61,6 +66,19 @@ class StreamQueue:
         """The work so far, with all that it waits for."""
         return self.clock.copy()
 
+    def has_run(self, ticket: int) -> bool:
+        return self.completed >= ticket
+
+    def take_ticket(self) -> int:
+        """For a job that does not run on the queue's thread."""
+        with self.order, self._changed:
+            if self._tasks:  # Another thread has queued some since the caller caught up.
+                self.enqueue(bool, "a job of another thread")
+            else:
+                self.clock[self] += 1
+                self.completed += 1
+            return self.clock[self]
+
     def enqueue(self, run: Callable[[], object], label: str) -> None:
         """Have the queue's thread call `run`. What it raises is kept for a synchronisation."""
         with self.order, self._changed:
@@ -82,13 +100,16 @@ class StreamQueue:
                 fast_path_blockers.add(self)
                 return
             if not is_complete(clock):
-                names = ", ".join(str(queue) for queue in clock if clock[queue] > queue.completed)
+                names = ", ".join(str(queue) for queue in clock if not queue.has_run(clock[queue]))
                 self.enqueue(lambda: wait(clock, math.inf), f"a wait for {names}")
             merge(self.clock, clock)
 
     def catch_up(self, timeout_s: float) -> None:
-        """Block the caller for what the default queue was told to wait for."""
-        if (awaited := self.awaited) is not None:
+        """Block the caller for all that comes before the next job, and raise its first error."""
+        if self._tasks or self._failures:
+            wait(clock := self.mark(), timeout_s)
+            raise_failure(clock)
+        elif (awaited := self.awaited) is not None:
             wait(awaited, timeout_s)
             with self.order:
                 if self.awaited is awaited:
@@ -160,13 +181,13 @@ def merge(clock: Clock, other: Clock) -> None:
 
 def is_complete(clock: Clock) -> bool:
     """Whether all the work has run."""
-    return all(queue.completed >= ticket for queue, ticket in clock.items())
+    return all(queue.has_run(ticket) for queue, ticket in clock.items())
 
 
 def wait(clock: Clock, timeout_s: float) -> None:
     """Block until the work has run. Raises WaitTimeoutError if one job takes `timeout_s`."""
     for queue, ticket in clock.items():
-        if queue.completed < ticket:
+        if not queue.has_run(ticket):
             queue._wait(ticket, timeout_s)
 
 

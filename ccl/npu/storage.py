@@ -118,6 +118,13 @@ class Storage:
             old, buffer, start = tensor._array, self._pointer._buffer, self._pointer._start
             tensor._array = np.ndarray(old.shape, old.dtype, buffer, start + offset, old.strides)
 
+    def _shared(self) -> Storage:
+        """The same memory for another library, which this storage's `resize_` does not move."""
+        shared = Storage.__new__(Storage)
+        shared._own(self._pointer, self._nbytes, self._received)
+        shared._id, shared._usage, shared._resizable = self._id, self._usage, False
+        return shared
+
     def _bytes(self, nbytes: int) -> Array:
         return np.frombuffer(self._pointer._buffer, np.uint8, nbytes, self._pointer._start)
 

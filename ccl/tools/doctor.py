@@ -13,9 +13,10 @@ from typing import Literal, NamedTuple
 
 import ccl
 from ccl import machine, plugins, settings
-from ccl.errors import Error, plain
+from ccl.errors import Error, UsageError, plain
 from ccl.tools.arguments import Parser
 from ccl.tools.text import counted, duration, wrapped
+from ccl.torch_extension import Extension
 
 _JSON_VERSION = 1
 _SECRET_VARIABLES = ("CCL_TOKEN", "CCL_JOB_ID")
@@ -47,6 +48,7 @@ def main(argv: Sequence[str]) -> int:
         "network": _network,
         "files": _descriptors,
         "variables": _variables,
+        "torch": _torch_device,
     }
     if not arguments.quick:
         checks["transport"] = _transports
@@ -91,6 +93,21 @@ def _install() -> Iterator[Finding]:
             "this pyzmq has no CURVE, which ranks need to find each other",
             "Install its wheel: `pip install --force-reinstall --only-binary pyzmq pyzmq`.",
         )
+
+
+def _torch_device() -> Iterator[Finding]:
+    """Few programs use it, so that it cannot be had is a fault only where it is asked for."""
+    try:
+        extension = Extension()
+        if not extension.is_built():
+            extension.check_can_build()
+    except UsageError as error:
+        is_wanted = "torch_npu" in (settings.read("CCL_REPLACE") or "").lower()
+        yield Finding("FAIL" if is_wanted else "ok", str(error))
+        return
+    state = "is built" if extension.is_built() else "will be built on first use"
+    device = f"the npu device for torch {extension.torch_version}"
+    yield Finding("ok", f"{device} {state}, as {extension.path}")
 
 
 def _kernels() -> Iterator[Finding]:

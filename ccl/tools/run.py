@@ -206,10 +206,12 @@ def _check_module(name: str) -> None:
 def _replaced(flag: str | None) -> list[str]:
     text = settings.read("CCL_REPLACE") or "" if flag is None else flag
     names = settings.parse_replaced(text, "CCL_REPLACE" if flag is None else "--replace")
-    if "gloo" in names and (autoload := os.environ.get(_TORCH_AUTOLOAD, "1")) != "1":
+    if {"gloo", "torch_npu"} & {*names} and (
+        autoload := os.environ.get(_TORCH_AUTOLOAD, "1")
+    ) != "1":
         logger.warning(
-            "%s=%s keeps torch from loading ccl, so Gloo is replaced only in a script that imports "
-            "ccl.torch; otherwise unset it",
+            "%s=%s keeps torch from loading ccl, so the replacement holds only in a script that "
+            "imports ccl.torch or torch_npu; otherwise unset it",
             *(_TORCH_AUTOLOAD, autoload),
         )
     return names

@@ -63,7 +63,9 @@ def _ours_or_torchs(
 
 
 def _only_backend_of(group: dist.ProcessGroup) -> Calls | None:
-    return calls_of(group) if len(group._device_types) == 1 else None
+    calls = calls_of(group)
+    backends = (group._get_backend(device) for device in group._device_types)
+    return calls if calls and all(getattr(b, "wrapped_pg", b) is calls for b in backends) else None
 
 
 _WORK_METHODS = "is_completed is_success exception result source_rank _source_rank"

@@ -15,10 +15,10 @@ from torch._C._autograd import _profiler_enabled
 from _ccl_autoload import BACKEND_NAME
 from ccl.comm.calls.operations import ANY, Peer
 from ccl.comm.communicator import Communicator
-from ccl.comm.layering import refuse_collective
+from ccl.comm.layering import keep_place, refuse_collective
 from ccl.errors import ArgumentError, Error, UsageError, WaitTimeoutError
 from ccl.log import logger
-from ccl.torch import profiling, requests, sites  # noqa: F401 (`sites` acts on import.)
+from ccl.torch import ordering, profiling, requests, sites  # noqa: F401 (`sites` acts on import.)
 from ccl.torch.compiling import never_compiled
 from ccl.torch.errors import raise_for_torch
 from ccl.torch.forms import LIST, LISTS, OPTION_TYPES, PLAIN, Options, long_form, tensors_in
@@ -44,7 +44,7 @@ def _collective(
     name = build.__name__
 
     def method(self: "Calls", *args: Any, **named: Any) -> Done:
-        end_event, results = None, []
+        end_event, placed, results = None, None, []
         try:
             if named or not args or type(args[-1]) not in OPTION_TYPES:
                 args = long_form(name, depths, then, args, named)
@@ -54,9 +54,16 @@ def _collective(
             try:
                 if self._n_collectives == 1 or _len_torch_dispatch_stack():
                     self._check_surroundings()
-                calls, finish = build(self.comm, *args)
+                if self._streams and (placed := self._place(name, args)):
+                    calls, finish = build(self.comm, *placed.args)
+                    placed.check(args[-1].asyncOp)
+                else:
+                    calls, finish = build(self.comm, *args)
             except ArgumentError as error:
                 refuse_collective(self.comm, name, self._explained(error, args))
+            except UsageError as error:  # Such as a race.
+                keep_place(self.comm, name, str(error))
+                raise
             if _profiler_enabled():
                 end_event = self._begin_event(name, args)
             opts = args[-1]
@@ -71,10 +78,13 @@ def _collective(
         if self._backlog.works:
             self._backlog.deliver()
         if is_async:
-            work: Done = Pending(results, finish, end_event, self._futures, self._backlog)
+            work: Done = Pending(results, finish, end_event, self._futures, placed, self._backlog)
         else:
             if finish:
                 finish(*results)
+            if placed:
+                placed.issue(None)
+                placed.finish()
             if end_event:
                 end_event()
             work = Done()
@@ -98,6 +108,7 @@ class Calls:
         self._timeout_s: float | None = None  # In place of the config's.
         self._n_collectives = 0
         self._backlog = Backlog()
+        self._streams = ordering.make_group_streams and ordering.make_group_streams(group_name)
         self._batch: list[Done] | None = None
         # On one host a collective is itself work for the cores, so backward gains nothing by
         # running beside it, and the threads in between would only add delay.
@@ -203,6 +214,8 @@ class Calls:
 
     def abort(self) -> None:
         self.comm.abort("its process group was aborted")
+        if self._streams:
+            self._streams.close()
 
     def shutdown(self) -> None:
         self._futures.settle()
@@ -213,15 +226,29 @@ class Calls:
             logger.warning("a process group that was destroyed had failed with %s: %s", kind, error)
         self._backlog.deliver()
         self._futures.close()
+        if self._streams:
+            self._streams.close()
+
+    def _place(self, name: str, args: tuple[Any, ...]) -> ordering.PlacedCall | None:
+        assert self._streams
+        if name == "barrier" and not args[-1].asyncOp:
+            self._streams.synchronize()
+        is_root = getattr(args[-1], "rootRank", None) == self.comm.rank
+        writes = {"broadcast": not is_root, "reduce": is_root}.get(name, True)
+        return self._streams.place(name, args, writes)
 
     def _message(self, name: str, tensors: Tensors, peer: int | Peer, tag: int) -> Done:
-        comm, receive_timeout_s = self.comm, None
+        comm, placed, receive_timeout_s = self.comm, None, None
         try:
             try:
-                array = requests.view(requests.only(tensors))
+                if self._streams:
+                    placed = self._streams.place(name, (tensors,), name != "send", peer)
+                array = requests.view(requests.only(placed.args[0] if placed else tensors))
             except ArgumentError as error:
                 reason = self._explained(error, (tensors,))
                 raise ArgumentError(f"rank {comm.rank}: {name}: {reason}") from None
+            if placed:
+                placed.check(is_async=True)
             end_event = self._begin_event(name, (tensors,)) if _profiler_enabled() else None
             if name == "send":
                 work = comm.send(array, peer, tag=tag, timeout=self._timeout_s, async_op=True)
@@ -233,7 +260,7 @@ class Calls:
         except Error as error:
             raise_for_torch(error)
         pending = Pending(
-            [work], None, end_event, self._futures, receive_timeout_s=receive_timeout_s
+            [work], None, end_event, self._futures, placed, receive_timeout_s=receive_timeout_s
         )
         pending.outputs = tensors
         if self._batch is not None:

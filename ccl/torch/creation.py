@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import torch
+
 from ccl.errors import Error
-from ccl.torch import releases
+from ccl.torch import ordering, releases
 
 
 def create(options: Any, config: object) -> object:
@@ -13,6 +15,8 @@ def create(options: Any, config: object) -> object:
     from ccl.torch.joining import join
 
     try:
+        if ordering.make_group_streams:  # Or a communicator would choose the current device.
+            torch.get_device_module("npu").init()
         comm = join(options, config)
     except Error as error:
         raise_for_torch(error)

@@ -42,7 +42,8 @@ class GradMode(NamedTuple):
 
 
 def completed(outputs: list[torch.Tensor]) -> TensorFuture:
-    future: TensorFuture = torch.futures.Future()
+    devices = {tensor.device for tensor in outputs if not tensor.is_cpu}
+    future: TensorFuture = torch.futures.Future(devices=[*devices])
     future.set_result(outputs)
     return future
 
@@ -65,14 +66,18 @@ class Futures:
         when_over: Callable[[Callable[[], None]], None],
         mode: GradMode,
         is_collective: bool,
+        devices: list[torch.device],
     ) -> TensorFuture:
-        """A future of `result()`, which blocks until `when_over` has called back."""
+        """A future of `result()`, which blocks until `when_over` has called back.
+
+        With `devices`, torch runs callbacks on streams of their own, and orders waiters after them.
+        """
         waits_here = _thread.is_completing or (_in_backward() and not self._overlaps_backward)
         if is_collective and waits_here:
             return completed(result())
 
         # C++ takes what `set_exception` stores for a value, and crashes. A callback may raise.
-        trigger: torch.futures.Future[None] = torch.futures.Future()
+        trigger: torch.futures.Future[None] = torch.futures.Future(devices=[*devices])
         future = trigger.then(lambda _: result())
         settled, caller = threading.Event(), threading.get_ident()
         if is_collective:

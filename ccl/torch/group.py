@@ -24,7 +24,9 @@ class ProcessGroup(Calls, dist.ProcessGroup):
         dist.ProcessGroup.__init__(self, comm.rank, comm.size)  # type: ignore[call-arg]
         Calls.__init__(self, comm, group_name)
         # Checkpointing asks for our devices. With no backend object, a call that we lack raises.
-        self._register_backend(torch.device("cpu"), self.BackendType.CUSTOM, None)
+        self._devices = ("cpu", "npu") if self._streams else ("cpu",)
+        for device in self._devices:
+            self._register_backend(torch.device(device), self.BackendType.CUSTOM, None)
         self._description = ""
 
     # ---- Names, without which meshes and functional collectives cannot find the group ----
@@ -60,7 +62,7 @@ class ProcessGroup(Calls, dist.ProcessGroup):
     splitGroup = Calls.split_group  # C++ would crash.
 
     def _get_backend(self, device: torch.device) -> Any:
-        if device.type == "cpu":
+        if device.type in self._devices:
             return self
         raise UsageError(f"this group has no backend object for {device}, because {OLDER_LIMIT}")
 
@@ -73,7 +75,9 @@ class ProcessGroup(Calls, dist.ProcessGroup):
     def _warn_of_other_backends(self) -> None:
         """Torch tells a backend nothing of the others, and lists them only once it is made."""
         names = distributed_c10d._world.pg_backend_config.get(self, "")
-        if len({pair.partition(":")[2] for pair in names.split(",")}) > 1:
+        pairs = [pair.partition(":") for pair in names.split(",")]
+        is_covered = all(device in self._devices for device, _, _ in pairs)
+        if len({backend for _, _, backend in pairs}) > 1 and not is_covered:
             logger.warning(
                 "of %r only ccl is in use, for CPU tensors alone, because %s, or make a group for "
                 "each backend",
@@ -82,6 +86,9 @@ class ProcessGroup(Calls, dist.ProcessGroup):
 
     def _explained(self, refusal: ArgumentError, args: tuple[Any, ...]) -> str:
         plain = torch.Tensor.__torch_dispatch__
-        if all(x.is_cpu and type(x).__torch_dispatch__ is plain for x in tensors_in(args)):
+        if all(
+            x.device.type in self._devices and type(x).__torch_dispatch__ is plain
+            for x in tensors_in(args)
+        ):
             return str(refusal)
         return f"{refusal}. No other backend, device or subclass can take it, as {OLDER_LIMIT}"

@@ -1,13 +1,10 @@
 """Finds what is ours behind one of torch's groups."""
 
-import torch
 import torch.distributed as dist
 
 from ccl.comm.communicator import Communicator
 from ccl.errors import ArgumentError, UsageError
 from ccl.torch.calls import Calls
-
-_CPU = torch.device("cpu")
 
 
 def communicator(group: dist.ProcessGroup | None = None) -> Communicator:
@@ -26,8 +23,12 @@ def communicator(group: dist.ProcessGroup | None = None) -> Communicator:
 
 
 def calls_of(group: object) -> Calls | None:
-    """None unless ccl carries the group's CPU tensors."""
-    if type(group) is dist.ProcessGroup and _CPU in group._device_types:
-        group = group._get_backend(_CPU)
-        group = getattr(group, "wrapped_pg", group)  # Under TORCH_DISTRIBUTED_DEBUG=DETAIL.
-    return group if isinstance(group, Calls) else None
+    """None unless ccl carries the group's tensors on some device."""
+    if type(group) is not dist.ProcessGroup:
+        return group if isinstance(group, Calls) else None
+    for device in sorted(group._device_types, key=str):
+        backend = group._get_backend(device)
+        backend = getattr(backend, "wrapped_pg", backend)  # Under TORCH_DISTRIBUTED_DEBUG=DETAIL.
+        if isinstance(backend, Calls):
+            return backend
+    return None

@@ -37,4 +37,5 @@ def begin_event(
 def _name_asked_for(group_name: str) -> str:
     world = distributed_c10d._world
     group = next((group for group, name in world.pg_names.items() if name == group_name), None)
-    return "gloo" if group and "cpu:gloo" in world.pg_backend_config[group] else BACKEND_NAME
+    config = world.pg_backend_config[group] if group else ""
+    return next((name for name in ("hccl", "gloo") if f"cpu:{name}" in config), BACKEND_NAME)

@@ -1,15 +1,16 @@
-"""`CCL_REPLACE=gloo`: makes each group that asks for Gloo with ccl.
+"""`CCL_REPLACE`: loads the npu device, and makes each group that asks for Gloo with ccl.
 
 Torch builds Gloo's groups in one private function, which before 2.14 heeds no registration of that
 name. So that function is wrapped, and torch's tables are then given the name that was asked for.
 """
 
 import functools
+import importlib
 from typing import Any
 
 from torch.distributed import distributed_c10d
 
-from _ccl_autoload import BACKEND_NAME
+from _ccl_autoload import BACKEND_NAME, NPU_BACKEND_NAME
 from ccl import log, settings
 
 _make_group = distributed_c10d._new_process_group_helper
@@ -22,6 +23,8 @@ def apply() -> None:
         log.configure()
         distributed_c10d._new_process_group_helper = _make_group_without_gloo
         log.logger.info("CCL_REPLACE: torch.distributed uses ccl in place of gloo")
+    if "torch_npu" in names:
+        importlib.import_module("ccl.torch.npu")
 
 
 @functools.wraps(_make_group)
@@ -47,7 +50,7 @@ def _make_group_without_gloo(
 def _with_ccl(names_by_device: dict[str, Any]) -> str:
     from ccl.torch import releases
 
-    if set(names_by_device.values()) == {"gloo"}:
+    if set(names_by_device.values()) <= {"gloo", BACKEND_NAME, NPU_BACKEND_NAME}:
         return BACKEND_NAME
     releases.check_can_mix_backends(names_by_device)
     return ",".join(

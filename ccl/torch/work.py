@@ -15,6 +15,7 @@ from ccl.torch.compiling import never_compiled
 from ccl.torch.errors import raise_for_torch
 from ccl.torch.forms import tensors_in
 from ccl.torch.futures import Futures, GradMode, TensorFuture, completed
+from ccl.torch.ordering import PlacedCall
 from ccl.torch.requests import Finish
 
 _NO_TIMEOUT = timedelta(0)
@@ -100,6 +101,7 @@ class Pending(Done):
         finish: Finish | None,
         end_event: Callable[[], None] | None,
         futures: Futures,
+        placed: PlacedCall | None,
         backlog: "Backlog | None" = None,
         *,
         receive_timeout_s: float | None = None,
@@ -111,38 +113,62 @@ class Pending(Done):
         self._mode = GradMode(torch.is_inference_mode_enabled(), torch.is_grad_enabled())
         self._future: TensorFuture | None = None
         self._finishing = threading.Lock()
+        self._placed, self._has_raised = placed, False
+        self._has_last_steps = bool(finish or end_event or placed)
+        if placed:
+            placed.issue(self)
         if backlog and (finish or end_event):
             backlog.works[self] = None
 
     def wait(self, timeout: timedelta | None = _NO_TIMEOUT) -> bool:
         """Past `timeout` without one more of the calls ending, raise; they go on."""
+        self.wait_on_host(timeout)
+        if self._placed:
+            self._placed.join()
+        return True
+
+    def wait_on_host(self, timeout: timedelta | None = _NO_TIMEOUT) -> None:
+        """It puts no stream in order."""
         if self._receive_timeout_s:
             start_timeout(self._works[0], self._receive_timeout_s)
         try:
             for work in self._works:
                 result = work.wait(timeout.total_seconds() if timeout else None)
         except ccl.Error as error:
+            self._has_raised = self._is_over()
             raise_for_torch(error)
         if self._receive_timeout_s:
             if result is None:
+                self._has_raised = True
                 raise ccl.UsageError("the group was destroyed before this receive met a send")
             self._source = result
         if self._backlog and self._backlog.works:
             self._backlog.deliver()
-        if self._finish or self._end_event:
+        if self._has_last_steps:
             self._take_last_steps()
-        return True
+
+    def needs_no_wait(self) -> bool:
+        """Whether its outputs are written, or somebody has been told why they never will be."""
+        if self._has_raised or not self._is_over():
+            return self._has_raised
+        with contextlib.suppress(ccl.Error):
+            self.wait_on_host()
+            return True
+        self._has_raised = False  # Only to us.
+        return False
 
     def is_completed(self) -> bool:
         if not self._is_over():
             return False
         self.exception()  # The caller may now read the outputs without waiting.
+        if self._placed:
+            self._placed.observe()
         return True
 
     def exception(self) -> Exception | None:
         try:
             if self._is_over():
-                self.wait()
+                self.wait_on_host()
         except ccl.Error as error:
             return error
         return None
@@ -152,8 +178,9 @@ class Pending(Done):
             if self._receive_timeout_s:
                 start_timeout(self._works[0], self._receive_timeout_s)
             is_collective = self._backlog is not None
+            devices = [self._placed.device] if self._placed else []
             self._future = self._futures.make(
-                self.result, self._when_over, self._mode, is_collective
+                self.result, self._when_over, self._mode, is_collective, devices
             )
         return self._future
 
@@ -163,6 +190,9 @@ class Pending(Done):
                 with self._mode.restored():
                     self._finish(*(work.wait() for work in self._works))
                 self._finish = None
+            if self._placed and self._has_last_steps:
+                self._placed.finish()
+            self._has_last_steps = False
             if end_event := self._end_event:
                 self._end_event = None
                 end_event()

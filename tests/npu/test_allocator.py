@@ -2,6 +2,7 @@ import errno
 import itertools
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import threading
@@ -20,7 +21,7 @@ from hypothesis.stateful import (
 
 import ccl
 from ccl import npu
-from ccl.npu import capacity
+from ccl.npu import allocator, capacity
 from ccl.npu.runtime import runtime
 
 MIB = 1 << 20
@@ -326,3 +327,24 @@ def test_a_block_that_is_taken_again_at_once_is_counted_each_time():
     ]:
         counts = [stats[f"{name}.all.{field}"] for field in ("allocated", "freed", "peak")]
         assert counts == [total, total, peak], name
+
+
+@pytest.mark.parametrize("step", ["_absorb", "_shelve"])
+def test_ctrl_c_inside_the_allocator_never_has_a_block_handed_out_twice(monkeypatch, step):
+    kept = [npu.empty(400, "uint8") for _ in range(8)]
+    del kept[4], kept[1]
+    npu.memory_allocated()
+    del kept[1:3]
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(allocator, step, lambda *_: signal.raise_signal(signal.SIGINT))
+        npu.empty(5000, "uint8")
+    del kept[0], kept[1]
+    kept += [npu.empty(400, "uint8") for _ in range(12)]
+    assert len({tensor.data_ptr() for tensor in kept}) == len(kept)
+    del kept
+    npu.empty_cache()
+    listed = [block for bin in runtime.device().allocator._bins.values() for *_, block in bin.free]
+    free = [b for s in npu.memory_snapshot() for b in s["blocks"] if b["state"] == "inactive"]
+    assert [block.address for block in sorted(listed, key=lambda b: b.address)] == [
+        block["address"] for block in free
+    ]

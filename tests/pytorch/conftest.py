@@ -11,11 +11,12 @@ JOBS = Path(__file__).parent / "jobs"
 
 
 @pytest.fixture(autouse=True)
-def needs_torch(monkeypatch):
+def needs_torch(monkeypatch, clean_environment, pytestconfig):
     if not importlib.util.find_spec("torch"):
         pytest.skip('needs PyTorch: pip install ".[torch]"')
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setenv("CCL_CACHE_DIR", str(pytestconfig.rootpath / ".pytest_cache" / "ccl"))
 
 
 @pytest.fixture

@@ -29,11 +29,11 @@ def _view(tensor: torch.Tensor, what: str) -> NDArray[Any]:
         tensor = _unwrap(tensor, what)
     if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested:
         layout = "nested" if tensor.is_nested else tensor.layout
+        other = ", or ccl.npu.from_dlpack(tensor)" if tensor.device.type == "npu" else ""
         raise ArgumentError(
-            f"{what} is a {layout} tensor on {tensor.device}; pass a dense tensor on the CPU"
+            f"{what} is a {layout} tensor on {tensor.device}; pass a dense tensor on the CPU{other}"
         )
-    if (dtype := _numpy_dtypes.get(tensor.dtype)) is None:
-        dtype = _numpy_dtypes[tensor.dtype] = _numpy_dtype(tensor.dtype)
+    dtype = numpy_dtype(tensor.dtype)
     if not tensor.numel():
         return np.empty(tensor.shape, dtype)
     _check_storage(tensor, what)
@@ -69,7 +69,13 @@ def _unwrap(tensor: Any, what: str) -> torch.Tensor:
     return tensor
 
 
-def _numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+    if (found := _numpy_dtypes.get(dtype)) is None:
+        found = _numpy_dtypes[dtype] = _find_numpy_dtype(dtype)
+    return found
+
+
+def _find_numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
     name = str(dtype).removeprefix("torch.")
     if name.startswith(("qint", "quint")):
         raise ArgumentError(f"got a tensor of {dtype}; pass its int_repr() or dequantize()")

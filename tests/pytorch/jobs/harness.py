@@ -1,13 +1,17 @@
 """What the jobs share. A job runs its cases in order on every rank, or those that argv names."""
 
+import contextlib
 import os
 import sys
 import time
+from pathlib import Path
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import nn
+
+import ccl
 
 CASES = []
 HAS_PYTHON_BACKENDS = torch.__version__ >= "2.14"
@@ -85,3 +89,18 @@ def train(model, ranks, n_steps=3):
         model(torch.cat([batch(step, rank) for rank in ranks])).square().mean().backward()
         optimizer.step()
     return model
+
+
+@contextlib.contextmanager
+def race(number, words):
+    """Expects a RaceError that cites the script's lines `# earlier N` and `# later N`."""
+    try:
+        yield
+    except ccl.npu.RaceError as error:
+        lines = list(enumerate(Path(sys.argv[0]).read_text().splitlines(), 1))
+        for mark in f"# earlier {number}", f"# later {number}":
+            (line,) = (at for at, text in lines if text.endswith(mark))
+            assert f"{Path(sys.argv[0]).name}:{line} " in str(error), error
+        assert words in str(error), error
+    else:
+        raise AssertionError(f"race {number} was not reported")

@@ -1,0 +1,1 @@
+"""Torch's `npu` device, on the runtime of `ccl.npu`. Only `loading.load` changes anything."""

@@ -1,0 +1,183 @@
+"""Torch's npu device. The first test to run builds it, and the rest find it in the cache."""
+
+import json
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+import ccl
+from ccl.torch_extension import Extension
+from support.launching import CCL_RUN, finish, run, run_together, started, write_script
+
+pytestmark = pytest.mark.timeout(400)
+
+HERE = Path(__file__).parent
+EXAMPLES = HERE.parents[1] / "examples"
+PYTHON = (sys.executable, "-P")
+USE = "import torch, ccl.torch.npu; print(torch.ones(2, device='npu').sum().item())"
+
+
+@pytest.fixture(autouse=True)
+def built(needs_torch):
+    try:
+        extension = Extension()
+        extension.check_can_build()
+    except ccl.UsageError as error:
+        pytest.skip(str(error))
+    extension.build()
+    return extension.path
+
+
+@pytest.fixture
+def checked(monkeypatch):
+    monkeypatch.setenv("CCL_NPU_CHECK", "1")
+
+
+def test_the_device(run_job):
+    run_job("npu_device", sys.executable)
+
+
+def test_the_checker(run_job, checked):
+    run_job("npu_checker", sys.executable)
+
+
+def test_distributed_training_gives_no_false_report(run_job, checked):
+    run_job("npu_distributed", *CCL_RUN, "-n", 2, "--replace", "torch_npu")
+
+
+@pytest.mark.slow
+def test_distributed_training_without_the_checker(run_job):
+    run_job("npu_distributed", *CCL_RUN, "-n", 2, "--replace", "torch_npu")
+
+
+@pytest.mark.parametrize(
+    ("step", "n_samples"), [(5, 3), pytest.param(1, 20, marks=pytest.mark.slow)]
+)
+def test_operators_have_the_cpus_bits(step, n_samples):
+    pytest.importorskip("expecttest")
+    with started(*PYTHON, HERE / "jobs/npu_operators.py", step, n_samples) as process:
+        result = finish(process, 380)
+    assert result.status == 0, result.out + result.err
+    assert int(re.findall(r"(\d+) of \d+ entries are equal", result.out)[0]) > 650 / step
+
+
+def test_the_example_of_a_stream_bug(checked):
+    example = (*PYTHON, EXAMPLES / "catch_stream_bug.py")
+    wrong, mended = run_together(example, (*example, "--mended"))
+    assert wrong.status == 1 and re.search("RaceError.*record_stream", wrong.err), wrong.err
+    assert mended.status == 0 and "final loss 0.000" in mended.out, mended
+
+
+@pytest.mark.slow
+def test_the_example_of_fine_tuning(checked, monkeypatch, tmp_path):
+    """Downloads distilgpt2."""
+    pytest.importorskip("transformers")
+    monkeypatch.setenv("HF_HOME", os.environ.get("HF_HOME", str(tmp_path)))
+    command = (*CCL_RUN, "-n", 2, "--replace", "torch_npu", EXAMPLES / "finetune_npu.py")
+    with started(*command) as process:
+        result = finish(process, 380)
+    assert result.status == 0 and "the losses are equal" in result.out, result
+
+
+def test_only_a_program_that_asks_gets_the_device(tmp_path):
+    first = write_script(tmp_path, "import torch_npu, torch; print(torch.ones(1).npu().device)")
+    plain, variable, launched = run_together(
+        (*PYTHON, "-c", "import torch, ccl.torch; print(hasattr(torch, 'npu'))"),
+        (
+            "env",
+            "CCL_REPLACE= Torch_NPU",
+            *PYTHON,
+            "-c",
+            "import torch; print(torch.ones(1).npu())",
+        ),
+        (*CCL_RUN, "--replace", "torch_npu", first),
+    )
+    assert plain.out == "False\n" and "npu:0" in variable.out and "npu:0" in launched.out
+
+
+def test_it_is_refused_when_it_cannot_work(tmp_path):
+    write_script(tmp_path, "", "torch_npu.py")
+    before = {
+        "torch.ones(1, requires_grad=True).backward()": "too late",
+        "torch.utils.rename_privateuse1_backend('tpu')": "accelerator is 'tpu' already",
+        "import torch_npu": "real torch_npu is in use",
+    }
+    commands = [(sys.executable, "-c", f"import torch; {line}; {USE}") for line in before]
+    for result, words in zip(run_together(*commands, cwd=tmp_path), before.values(), strict=True):
+        assert result.status == 1 and re.search(f"UsageError: .*{words}", result.err), result.err
+
+
+def doctors_finding():
+    findings = json.loads(run(*PYTHON, "-m", "ccl", "doctor", "--quick", "--json").out)["findings"]
+    return next(finding for finding in findings if finding["topic"] == "torch")
+
+
+@pytest.fixture
+def compiler(built, tmp_path, monkeypatch):
+    """An empty cache, and a function that makes CXX a shell script with the output in $out."""
+    monkeypatch.setenv("CCL_CACHE_DIR", str(tmp_path / "a cache"))
+
+    def set_compiler(text):
+        script = write_script(tmp_path, f"for out; do :; done\n{text}\n", "compiler")
+        monkeypatch.setenv("CXX", f"sh {script}")
+
+    return set_compiler
+
+
+def test_ranks_that_start_together_build_once(built, compiler, tmp_path):
+    # It ends only once somebody waits for it.
+    wait = f"until grep -qs waiting {tmp_path}/err*; do sleep 0.05; done"
+    compiler(f'echo >> {tmp_path}/runs; {wait}; cp {built} "$out"')
+    assert "will be built" in doctors_finding()["text"]
+    build = "from ccl.torch_extension import Extension; Extension().build()"
+    commands = [
+        ("sh", "-c", f'"$@" 2> {tmp_path}/err{n}', "-", *PYTHON, "-c", build) for n in range(3)
+    ]
+    assert [result.status for result in run_together(*commands)] == [0] * 3
+    said = "".join(path.read_text() for path in tmp_path.glob("err*"))
+    assert said.count("building the npu device") == 1 and (tmp_path / "runs").read_text() == "\n"
+    assert "is built" in doctors_finding()["text"]
+
+
+def test_a_failed_build_says_why_and_leaves_nothing(compiler, monkeypatch, tmp_path):
+    compiler('echo half > "$out"; echo "no such standard" >&2; exit 3')
+    with pytest.raises(ccl.UsageError, match=r"(?s)status 3.*C\+\+20.*no such standard"):
+        Extension().build()
+    assert {path.suffix for path in Extension().path.parent.iterdir()} == {".lock", ".log"}
+    monkeypatch.setenv("CXX", "absent++")
+    with pytest.raises(ccl.UsageError, match=r"'absent\+\+' was not found; install"):
+        Extension().build()
+    assert "absent++" in doctors_finding()["text"]
+    compiler("")
+    monkeypatch.setenv("CCL_CACHE_DIR", "/proc/ccl")
+    with pytest.raises(ccl.UsageError, match=r"/proc/ccl.*CCL_CACHE_DIR"):
+        Extension().build()
+
+
+def test_a_built_device_needs_no_compiler_and_a_damaged_one_is_named(built, compiler, monkeypatch):
+    monkeypatch.setenv("CXX", "absent++")
+    (path := Extension().path).parent.mkdir()
+    path.write_text("")
+    assert f"delete {path}" in run(*PYTHON, "-c", USE).err
+    shutil.copy(built, path)
+    assert run(*PYTHON, "-c", USE) == (0, "2.0\n", "")
+
+
+def test_the_cache_knows_the_release_and_the_source(monkeypatch, tmp_path):
+    def path_for(version):
+        write_script(tmp_path / "torch", f"__version__ = '{version}'", "version.py")
+        return Extension().path
+
+    (tmp_path / "torch").mkdir()
+    write_script(tmp_path / "torch", "", "__init__.py")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "torch", raising=False)
+    paths = {path_for("2.13.0"), path_for("2.13.1"), path_for("3.0.0a0+git1")}
+    monkeypatch.setattr("ccl.torch_extension._SOURCE", tmp_path / "torch")
+    assert len({*paths, path_for("2.13.0")}) == 4
+    with pytest.raises(ccl.UsageError, match=r"torch 2.13 or newer, and this is 2.9.1"):
+        path_for("2.9.1")
