@@ -20,6 +20,8 @@ from ccl.torch.work import Done
 
 @never_compiled
 class ProcessGroup(Calls, dist.ProcessGroup):
+    supports_splitting = False  # Torch asks, if the group has a `device_id`.
+
     def __init__(self, comm: Communicator, group_name: str) -> None:
         dist.ProcessGroup.__init__(self, comm.rank, comm.size)  # type: ignore[call-arg]
         Calls.__init__(self, comm, group_name)

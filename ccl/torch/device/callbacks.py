@@ -136,6 +136,13 @@ class Operator:
             jobs.synchronize(self._queue.mark())
 
 
+def before_move(source: storage.Storage, target: storage.Storage, nbytes: int) -> None:
+    """A storage is resized, and its bytes are about to be copied."""
+    if wait_for_stream(source.device):
+        reads, writes = ([Layout(each, torch.uint8, [nbytes], [1], 0)] for each in (source, target))
+        Operator("resize_", source.device, reads, writes, blocks_host=False)
+
+
 def _show_site() -> str:
     """Autograd's threads run none of the program's code, so they cite the call of backward."""
     if site := call_site():

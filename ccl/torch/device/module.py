@@ -236,14 +236,23 @@ def is_bf16_supported(including_emulation: bool = True) -> bool:
     return True
 
 
-def _autocast(
-    enabled: bool = True, dtype: torch.dtype = torch.float16, cache_enabled: bool = True
-) -> torch.autocast:
-    return torch.autocast("npu", dtype, enabled, cache_enabled)
+class _Autocast(torch.autocast):
+    def __init__(
+        self, enabled: bool = True, dtype: torch.dtype = torch.float16, cache_enabled: bool = True
+    ) -> None:
+        super().__init__("npu", dtype, enabled, cache_enabled)
+
+
+class _GradScaler(torch.amp.GradScaler):
+    def __init__(self, *args: Any, **named: Any) -> None:
+        super().__init__("npu", *args, **named)
 
 
 amp = types.SimpleNamespace(
-    autocast=_autocast, GradScaler=functools.partial(torch.amp.GradScaler, "npu")
+    autocast=_Autocast,
+    GradScaler=_GradScaler,
+    custom_fwd=functools.partial(torch.amp.custom_fwd, device_type="npu"),
+    custom_bwd=functools.partial(torch.amp.custom_bwd, device_type="npu"),
 )
 
 

@@ -53,7 +53,13 @@ def whatever_blocks_the_host_orders_later_work():
         block(x.add_(1))
         with side:
             x.add_(1)
-    for passes in lambda x: x.to("cpu", non_blocking=True), lambda x: x[torch.zeros_like(x).long()]:
+    for passes in (
+        lambda x: x.to("cpu", non_blocking=True),
+        lambda x: x[torch.zeros_like(x).long()],
+        lambda x: (
+            torch.ones_like(x).long().repeat_interleave(torch.ones_like(x).long(), output_size=64)
+        ),
+    ):
         x, side, _ = fresh()
         passes(x.add_(1))  # earlier 3
         with side, race(3, "wait_stream"):
@@ -72,6 +78,16 @@ def a_missing_record_stream():
         del x
         with contextlib.nullcontext() if records else race(4, "record_stream"):
             torch.empty(64, device="npu")  # later 4
+
+
+@case
+def growing_a_tensor_reads_it():
+    x, side, _ = fresh()
+    with side:
+        x.add_(1)  # earlier 7
+    x.resize_(32)
+    with race(7, "wait_stream"):
+        x.resize_(1000)  # later 7
 
 
 @case

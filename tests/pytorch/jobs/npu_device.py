@@ -102,6 +102,9 @@ def autocast_and_loss_scaling():
             y = layer(x)
             assert (y.dtype, y.softmax(0).dtype, y.sum().dtype) == (dtype, *[torch.float32] * 2)
         same(y, nn.functional.linear(x.to(dtype), layer.weight.to(dtype), layer.bias.to(dtype)))
+    encoder = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).eval().npu()
+    with torch.autocast("npu"), torch.no_grad():
+        assert encoder(layer(x[None])).dtype == torch.float16
     scaler, optimizer = torch.npu.amp.GradScaler(2.0**40), torch.optim.SGD(layer.parameters(), 1)
     before = layer.weight.detach().clone()
     with torch.npu.amp.autocast():
@@ -224,6 +227,8 @@ def memory_is_the_runtimes():
                 exhaust()
             assert isinstance(caught.value, npu.OutOfMemoryError)
     assert npu.current_device() == 0
+    with pytest.raises(torch.OutOfMemoryError, match="NPU out of memory"):
+        torch.ones(1, device="npu").expand(1 << 48).relu()
 
 
 @case
@@ -282,7 +287,7 @@ def tensors_pass_without_a_copy():
     assert npu.memory_allocated(1) == held
     same(back.cpu(), values(0, 4, 6, dtype=torch.bfloat16, high=100).T[2:] + 1)
     with pytest.raises(RuntimeError, match="resiz"):
-        back.untyped_storage().resize_(1000)
+        back.resize_(1000)
     with pytest.raises(ccl.ArgumentError, match="on cpu, expected"):
         ccl.torch.npu.as_ccl(back.cpu())
     with pytest.raises(ccl.ArgumentError, match="contiguous"):

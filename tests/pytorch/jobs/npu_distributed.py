@@ -49,6 +49,7 @@ def init_leaves_the_device_to_the_script():
     assert dist.get_backend() == "hccl" and torch.npu.current_device() == 0
     torch_npu.npu.set_device(RANK)
     dist.barrier(device_ids=[RANK])
+    dist.barrier(dist.new_group(device_id=torch.device("npu", RANK)))
 
 
 @case

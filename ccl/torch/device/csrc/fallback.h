@@ -38,17 +38,23 @@ class HostCall {
             call("wait_for_stream", int(second_device_->index()));
         Reference job(is_watched ? begin_job() : nullptr);
         choose_generator();
-        {
-            c10::impl::ExcludeDispatchKeyGuard only_the_kernel(
-                c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset);
-            op_.redispatchBoxed(CPU_KEYS, &stack_);
-        }
+        run_kernel();
         move_results_to_device();
         if (job)
             in_python([&] { object_of(job.get()).attr("finish")(layouts(writes_)); });
     }
 
   private:
+    void run_kernel() try {
+        c10::impl::ExcludeDispatchKeyGuard only_the_kernel(
+            c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset);
+        op_.redispatchBoxed(CPU_KEYS, &stack_);
+    } catch (const c10::Error &error) {
+        if (error.msg().find("DefaultCPUAllocator") == std::string::npos)
+            throw;
+        C10_THROW_ERROR(OutOfMemoryError, "NPU out of memory in " + name_ + ": " + error.msg());
+    }
+
     void move_arguments_to_host() {
         size_t at = first_;
         for (const c10::Argument &parameter : op_.schema().arguments()) {
@@ -133,6 +139,8 @@ class HostCall {
             return has_host_tensor_ && !stack_.back().toBool();
         if (name_ == "aten::index")
             return has_mask_;
+        if (name_ == "aten::repeat_interleave") // Unless it is told the output's size.
+            return stack_[first_ + 1].isNone();
         return op_.hasTag(at::Tag::data_dependent_output) ||
                op_.hasTag(at::Tag::dynamic_output_shape);
     }
@@ -216,8 +224,14 @@ inline void run_on_host(const c10::OperatorHandle &op, torch::jit::Stack *stack)
 inline void change_layout(const c10::OperatorHandle &op, torch::jit::Stack *stack) {
     const at::Tensor &self = stack->end()[-op.schema().arguments().size()].toTensor();
     c10::OptionalDeviceGuard on_its_device(self.device());
-    if (op.schema().name() == "aten::resize_") // It may copy.
-        call("wait_for_stream", int(self.device().index()));
+    if (op.schema().name() == "aten::resize_") { // Here, so that the runtime sees the copy.
+        std::vector<int64_t> size = stack->end()[-2].toIntVector();
+        at::detail::check_size_nonnegative(size);
+        size_t nbytes = at::detail::computeStorageNbytesContiguous(size, self.itemsize(),
+                                                                   self.storage_offset());
+        if (c10::multiply_integers(size) && nbytes > self.storage().nbytes())
+            resize_storage(self.storage(), nbytes);
+    }
     op.redispatchBoxed(CPU_KEYS, stack);
 }
 

@@ -65,6 +65,9 @@ inline void add_casts_for_npu(torch::Library &m) {
 #define FP32_RESULT(...) KERNEL_PRIVATEUSEONE(__VA_ARGS__, fp32_set_opt_dtype)
 #define WIDEST(...) KERNEL_PRIVATEUSEONE(__VA_ARGS__, promote)
     AT_FORALL_LOWER_PRECISION_FP(LOWER)
+    // Torch avoids these two under CUDA's autocast alone.
+    LOWER(_transformer_encoder_layer_fwd)
+    LOWER(_native_multi_head_attention)
     AT_FORALL_FP32(FP32)
     AT_FORALL_FP32_SET_OPT_DTYPE(FP32_RESULT)
     AT_FORALL_DIFFERENT_REDISPATCH_SIGNATURE(KERNEL_DIFFERENT_REDISPATCH_SIGNATURE_PRIVATEUSEONE)

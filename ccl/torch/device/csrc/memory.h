@@ -31,7 +31,6 @@ struct DeviceAllocator final : c10::DeviceAllocator {
     }
 
     void copy_data(void *target, const void *source, size_t nbytes) const override {
-        call("wait_for_stream", int(checked_index(-1)));
         default_copy_data(target, source, nbytes);
     }
 
@@ -87,11 +86,16 @@ struct DeviceAllocator final : c10::DeviceAllocator {
 inline DeviceAllocator &device_allocator = *new DeviceAllocator;
 
 inline void resize_storage(const c10::Storage &storage, size_t nbytes) {
-    TORCH_CHECK(storage.resizable(), "this storage is shared with ccl.npu, and cannot be resized");
+    TORCH_CHECK(storage.resizable(), "cannot resize a storage that came from ccl.npu");
     c10::DeviceGuard on_its_device(storage.device());
     c10::DataPtr moved = device_allocator.allocate(nbytes);
-    if (size_t kept_bytes = std::min(nbytes, storage.nbytes()); kept_bytes && storage.data())
-        device_allocator.copy_data(moved.get(), storage.data(), kept_bytes);
+    const c10::DataPtr &old = storage.data_ptr();
+    if (size_t kept_bytes = std::min(nbytes, storage.nbytes()); kept_bytes && old.get()) {
+        if (old.get_deleter() == give_up)
+            call("before_move", object_of(old.get_context()), object_of(moved.get_context()),
+                 kept_bytes);
+        std::memcpy(moved.get(), old.get(), kept_bytes);
+    }
     storage.set_data_ptr_noswap(std::move(moved));
     storage.set_nbytes(nbytes);
 }
