@@ -15,9 +15,10 @@ if TYPE_CHECKING:
     from ccl import transports as transports
     from ccl.bootstrap.ids import get_unique_id
     from ccl.bootstrap.unique_id import UniqueId
+    from ccl.comm.calls.envelopes import Envelope
     from ccl.comm.calls.group import group
     from ccl.comm.calls.operations import ANY, NOBODY, Peer
-    from ccl.comm.calls.work import Work, wait_any
+    from ccl.comm.calls.work import Work, wait_all, wait_any
     from ccl.comm.communicator import Communicator
     from ccl.comm.create import comm_init_all, comm_init_rank, init
     from ccl.comm.state import State
@@ -42,6 +43,7 @@ __all__ = [
     "ArgumentError",
     "Communicator",
     "Config",
+    "Envelope",
     "Error",
     "MismatchError",
     "Op",
@@ -61,6 +63,7 @@ __all__ = [
     "init",
     "premul_sum",
     "spawn",
+    "wait_all",
     "wait_any",
 ]
 
@@ -73,7 +76,8 @@ _NAMES_BY_MODULE = {
     "comm.calls.group": ["group"],
     "comm.calls.operations": ["ANY", "NOBODY", "Peer"],
     "comm.state": ["State"],
-    "comm.calls.work": ["Work", "wait_any"],
+    "comm.calls.work": ["Work", "wait_all", "wait_any"],
+    "comm.calls.envelopes": ["Envelope"],
     "config": ["Config"],
     "engine.ops": ["Op", "premul_sum"],
     "errors": [name for name in __all__ if name.endswith("Error")],

@@ -27,6 +27,7 @@ VARIABLES = frozenset(
         "CCL_COMM_ID",
         "CCL_DEBUG",
         "CCL_DEBUG_FILE",
+        "CCL_EAGER_BYTES",
         "CCL_HOSTID",
         "CCL_REPLACE",
         "CCL_SOCKET_IFNAME",

@@ -9,10 +9,11 @@ from typing import Any, Literal, Self, TypeAlias
 from ccl import settings
 from ccl.algorithms.topology import Topology
 from ccl.bootstrap.unique_id import UniqueId
-from ccl.comm import lifetime
+from ccl.comm import lifetime, probes
 from ccl.comm.calls.checks import checked_limit
+from ccl.comm.calls.envelopes import Envelope
 from ccl.comm.calls.group import check_not_awaiting_group
-from ccl.comm.calls.operations import Peer, engine_call
+from ccl.comm.calls.operations import ANY, Peer, engine_call
 from ccl.comm.core import Core
 from ccl.comm.lifecycle import is_orderly
 from ccl.comm.membership import grow, shrink, split, subgroup
@@ -259,10 +260,11 @@ class Communicator:
         dst: int | Peer,
         *,
         tag: int = 0,
+        synchronous: bool = False,
         timeout: float | None = None,
         async_op: bool = False,
     ) -> Any:
-        """Send x. It may wait for the matching receive, at any size."""
+        """Send x. Past 64 KiB, or if `synchronous`, it waits for the matching receive."""
 
     @engine_call
     def recv(
@@ -270,8 +272,9 @@ class Communicator:
         x: Any,
         src: int | Peer,
         *,
-        tag: int = 0,
+        tag: int | Peer = 0,
         partial: bool = False,
+        return_envelope: bool = False,
         timeout: float | None = None,
         async_op: bool = False,
     ) -> Any:
@@ -279,6 +282,18 @@ class Communicator:
 
         With `partial`, a shorter message fills the start of x, and the rest stays as it is.
         """
+
+    @engine_call
+    def recv_array(
+        self,
+        src: int | Peer,
+        *,
+        tag: int | Peer = 0,
+        return_envelope: bool = False,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """A new array of the sender's shape and dtype; or a pair of it and its `Envelope`."""
 
     @engine_call
     def sendrecv(
@@ -289,35 +304,83 @@ class Communicator:
         src: int | Peer,
         *,
         tag: int = 0,
+        recv_tag: int | Peer | None = None,
+        partial: bool = False,
+        return_envelope: bool = False,
         timeout: float | None = None,
         async_op: bool = False,
     ) -> Any:
-        """Send x and receive into `out` at once, and return the sender's rank."""
+        """Send x and receive into `out` at once, as `recv` does. `recv_tag` defaults to `tag`."""
+
+    def probe(
+        self, src: int | Peer = ANY, *, tag: int | Peer = ANY, timeout: float | None = None
+    ) -> Envelope | None:
+        """The envelope of the first matching message, which stays unreceived.
+
+        Past `timeout`, or else the config's, it gives None. With 0 it only looks.
+        """
+        return probes.find_envelope(self._core, self._probe, src, tag, timeout)
+
+    @engine_call
+    def _probe(
+        self,
+        src: int | Peer,
+        tag: int | Peer,
+        poll: bool = False,
+        reserve: bool = False,
+        *,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """An envelope, or None from a poll. With `reserve`, also the one tag that now takes it."""
 
     # ---- Python objects ----
 
     @engine_call
-    def broadcast_object(self, obj: Any, root: int = 0, *, timeout: float | None = None) -> Any:
+    def broadcast_object(
+        self, obj: Any, root: int = 0, *, timeout: float | None = None, async_op: bool = False
+    ) -> Any:
         """The root's object."""
 
     @engine_call
-    def all_gather_object(self, obj: Any, *, timeout: float | None = None) -> list[Any]:  # type: ignore[empty-body]
-        """Every rank's object."""
+    def all_gather_object(
+        self, obj: Any, *, timeout: float | None = None, async_op: bool = False
+    ) -> Any:
+        """A list of every rank's object."""
 
     @engine_call
-    def gather_object(self, obj: Any, root: int = 0, *, timeout: float | None = None) -> Any:
+    def gather_object(
+        self, obj: Any, root: int = 0, *, timeout: float | None = None, async_op: bool = False
+    ) -> Any:
         """On the root, a list of every rank's object; elsewhere None."""
 
     @engine_call
     def scatter_object(
-        self, objs: Sequence[Any] | None, root: int = 0, *, timeout: float | None = None
+        self,
+        objs: Sequence[Any] | None,
+        root: int = 0,
+        *,
+        timeout: float | None = None,
+        async_op: bool = False,
     ) -> Any:
         """This rank's item of the root's list."""
 
     @engine_call
+    def all_to_all_object(
+        self, objs: Sequence[Any], *, timeout: float | None = None, async_op: bool = False
+    ) -> Any:
+        """Send each rank its item of the list, and give a list of the items for this one."""
+
+    @engine_call
     def send_object(
-        self, obj: Any, dst: int | Peer, *, tag: int = 0, timeout: float | None = None
-    ) -> None:
+        self,
+        obj: Any,
+        dst: int | Peer,
+        *,
+        tag: int = 0,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Any:
         """Send an object, to be met by `recv_object`."""
 
     @engine_call
@@ -325,11 +388,26 @@ class Communicator:
         self,
         src: int | Peer,
         *,
-        tag: int = 0,
+        tag: int | Peer = 0,
         return_src: bool = False,
+        return_envelope: bool = False,
         timeout: float | None = None,
+        async_op: bool = False,
     ) -> Any:
-        """The object that was sent; with `return_src`, a pair of it and the sender's rank."""
+        """The object that was sent; or a pair of it and the sender's rank, or its `Envelope`."""
+
+    @engine_call
+    def sendrecv_object(
+        self,
+        obj: Any,
+        dst: int | Peer,
+        src: int | Peer,
+        *,
+        tag: int = 0,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Send an object, and give the one that is received meanwhile."""
 
     # ---- Other communicators ----
 

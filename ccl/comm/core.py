@@ -122,6 +122,7 @@ class Core:
                 membership.topology.ranks_per_core > 1,
                 life.config.timeout,
                 membership.seed,
+                life.settings.eager_bytes,
             )
             common = membership, life, engine, lease, lambda: self.parts.peers
             self.links = PluginLinks(*common, self._plugin) if self._plugin else Links(*common)

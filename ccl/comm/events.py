@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ccl import exiting
-from ccl.comm.calls import device, hooks, places
+from ccl.comm.calls import device, hooks, objects, places
 from ccl.comm.calls.notifier import Notifier
 from ccl.comm.calls.operations import Arguments
 from ccl.comm.calls.tensor_calls import Invocation
@@ -77,6 +77,9 @@ class Events:
             life.raise_if_failed(f"Rank {self.rank} was in {describe(run)}.")
         exiting.end_daemon_quietly()
         raise UsageError(f"{life.label} was closed while rank {self.rank} was in {describe(run)}")
+
+    def refuse_pickle(self, call: str, sender: int, error: Exception) -> None:
+        objects.refuse_pickle(self.rank, call, sender, error)
 
     def awaited_ranks(self) -> list[int]:
         return self._core.parts.monitor.stalls.waits_for()

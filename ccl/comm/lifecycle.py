@@ -26,6 +26,7 @@ class Settings(NamedTuple):
     environment: list[bytes]
     """Our variables. While they are the same, so is the outcome of the check."""
     has_plugins: bool
+    eager_bytes: int
 
 
 @dataclasses.dataclass
@@ -42,6 +43,8 @@ class Lifecycle:
     """The list that it was made from."""
     caveat = ""
     """Why some rank may be the wrong process. Every failure mentions it."""
+    fails_on_deadlock = False
+    """Even if no timeout would end the wait."""
     has_independent_subgroups = False
     """They can be made even while it fails, or afterwards."""
 

@@ -37,6 +37,13 @@ FORM_BOTH_COUNTS: int
 FORM_NO_RECV_COUNTS: int
 FORM_NO_OUT: int
 FORM_PARTIAL: int
+FORM_SYNCHRONOUS: int
+BY_INDEX: int
+AS_ELEMENTS: int
+AS_BYTES: int
+EAGER_BYTES: int
+NO_PEER: int
+ANY_TAG: int
 RUN_PENDING: int
 RUN_DONE: int
 RUN_CANCELLED: int
@@ -63,7 +70,9 @@ CALLING_THREADS: set[int]
 
 @final
 class Dtype:
-    def __new__(cls, native: np.dtype[Any], swap_bytes: int, digest: int, /) -> Self: ...
+    def __new__(
+        cls, native: np.dtype[Any], swap_bytes: int, digest: int, description: bytes, /
+    ) -> Self: ...
 
 @final
 class Kernel:
@@ -128,8 +137,10 @@ class _Planner(Protocol):
 class Operation:
     """A kind of call."""
 
-    def __new__(cls, name: str, builder: str, digest: int, /) -> Self: ...
+    def __new__(cls, name: str, builder: str, digest: int, intake: int, /) -> Self: ...
     name: str
+    builder: str
+    intake: int  # Any but BY_INDEX makes it raw: see binding.h.
     is_collective: bool
 
 @final
@@ -166,7 +177,9 @@ class Run:
     order: int  # Among both. 0 until it is submitted.
     peer: int  # The root, or the other end of a message, as the caller gave it.
     sender: int  # Of a receive; ANY_PEER until it is known.
-    tag: int
+    tag: int  # Or ANY_TAG.
+    found_tag: int  # Of a receive's message, once that has stopped the driver or ended the run.
+    operation: Operation
     timeout_s: float
     state: int
     written: object  # The caller's object, or the new tensor, that gets the result.
@@ -262,6 +275,7 @@ class Engine:
         is_crowded: bool,
         timeout_s: float,
         seed: int,
+        eager_bytes: int,
         /,
     ) -> None:
         """`seed` goes into the signature of every collective."""
@@ -282,6 +296,9 @@ class Engine:
 
     def nudge(self) -> None:
         """Make whoever waits on this engine look again."""
+
+    def empty_links(self) -> None:
+        """Take in the messages that nobody has asked for yet, so that their senders have room."""
 
     def abort(self) -> None:
         """Fail every run, present and future."""

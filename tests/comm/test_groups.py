@@ -130,15 +130,15 @@ def test_a_group_that_one_rank_alone_loses_to_a_refusal_is_a_mismatch(comm):
 
 
 @as_ranks(1)
-def test_waiting_and_object_calls_are_refused_inside(comm):
+def test_waiting_is_refused_inside(comm):
     with ccl.group():
         work = comm.all_reduce(4)
         for call in [
             work.wait,
             lambda: ccl.wait_any([work]),
             lambda: next(work.__await__()),
-            lambda: comm.broadcast_object(1),
-            lambda: comm.send_object(1, 0),
+            lambda: ccl.wait_all([work]),
+            comm.probe,
         ]:
             with pytest.raises(ccl.UsageError, match="group"):
                 call()

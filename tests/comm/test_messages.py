@@ -8,7 +8,7 @@ from support import ranks
 from support.oracle import assert_same
 from support.threads import as_ranks, on_threads
 
-EAGER_BYTES, CREDIT_BYTES = 64 << 10, 512 << 10
+EAGER_BYTES, CREDIT_BYTES = 64 << 10, 833 << 10
 over_each_transport = pytest.mark.parametrize("transport", ["shm", "tcp"])
 
 

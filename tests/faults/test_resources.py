@@ -14,7 +14,6 @@ import pytest
 
 import ccl
 from ccl.bootstrap.unique_id import derive_id
-from ccl.comm.calls import objects
 from ccl.settings import MAX_RANKS
 from support.faults import (
     DEADLINE_S,
@@ -148,9 +147,6 @@ def test_limits_are_refused_at_once():
         comm = me.join()
         error = caught(comm._core.parts.peers.send, 1 - me.rank, "ask", padding=bytes(1 << 20))
         check(error, ccl.ArgumentError, None, "limit")
-        objects.MAX_OBJECT_BYTES = 2_000_000
-        error = caught(comm.all_gather_object, bytes(2_000_000))
-        check(error, ccl.ArgumentError, None, "limit is 2000000")
         comm.barrier()
         me.meet()  # Or the abort might find rank 1 still in the barrier.
         if me.rank == 0:  # A reason of any length and encoding still reaches the others.

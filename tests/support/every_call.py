@@ -33,6 +33,7 @@ COLLECTIVES = {
     "all_gather_object": lambda comm: comm.all_gather_object("text"),
     "gather_object": lambda comm: comm.gather_object("text"),
     "scatter_object": lambda comm: comm.scatter_object("abc"),
+    "all_to_all_object": lambda comm: comm.all_to_all_object("abc"),
     "split": lambda comm: comm.split(0),
     "all_reduce async": lambda comm: comm.all_reduce(_x(), async_op=True).wait(),
     "all_reduce grouped": _grouped,
@@ -47,6 +48,8 @@ MESSAGES = {
     "sendrecv": lambda comm: comm.sendrecv(_x(), 2, _x(), 2),
     "send_object": lambda comm: comm.send_object(bytes(1 << 20), 2),
     "recv_object": lambda comm: comm.recv_object(2),
+    "recv_array of any tag": lambda comm: comm.recv_array(2, tag=ccl.ANY),
+    "send synchronous": lambda comm: comm.send(_x(), 2, synchronous=True),
 }
 """These wait for rank 2."""
 

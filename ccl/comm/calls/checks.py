@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from ccl.comm.calls.envelopes import describe_one_axis
 from ccl.comm.calls.kinds import Array, lazy_view_behind
 from ccl.comm.plane.planner import digest_of
 from ccl.config import checked_int
@@ -42,10 +43,10 @@ def describe_dtype(dtype: np.dtype[Any], what: str) -> Dtype:
     """Elements travel in native byte order, but for those that have fields."""
     check_dtype(dtype, what)
     if dtype.isnative or dtype.names:
-        return Dtype(dtype, 0, digest_of(_layout_of(dtype)))
+        return Dtype(dtype, 0, digest_of(_layout_of(dtype)), describe_one_axis(dtype))
     native = dtype.newbyteorder("=")
     swap_bytes = {"c": dtype.itemsize // 2, "U": 4}.get(dtype.kind, dtype.itemsize)
-    return Dtype(native, swap_bytes, digest_of(_layout_of(native)))
+    return Dtype(native, swap_bytes, digest_of(_layout_of(native)), describe_one_axis(native))
 
 
 def _layout_of(dtype: np.dtype[Any]) -> str:

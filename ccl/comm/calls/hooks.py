@@ -12,19 +12,19 @@ from ccl.comm.calls.checks import (
     is_auto,
     sharing_of,
 )
+from ccl.comm.calls.envelopes import Envelope, read_description, shaped
 from ccl.comm.calls.kinds import as_kind, as_kind_of, load_torch_views
 from ccl.comm.calls.objects import (
     PicklePieces,
     checked_pickle,
     describe_shares,
     list_objects,
+    load_with_arrays,
     read_shares,
-    refuse_pickle,
 )
 from ccl.comm.calls.operations import ANY, NOBODY, engine_behind
 from ccl.comm.calls.refusals import (
     refuse,
-    refuse_in_group,
     refuse_operand,
     refuse_reentry,
     refuse_result,

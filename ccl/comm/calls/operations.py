@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar, cast
 
 from ccl.comm.plane.planner import digest_of
-from ccl.engine._engine import Method, Operation
+from ccl.engine._engine import BY_INDEX, Method, Operation
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -24,7 +24,7 @@ class Peer(enum.Enum):
 
 
 ANY = Peer.ANY
-"""As a source: whichever rank sends first."""
+"""As a source: whichever rank sends first. As the tag of a receive: any tag."""
 NOBODY = Peer.NOBODY
 """As a source or a destination: that side of the call does nothing."""
 
@@ -38,9 +38,11 @@ class Arguments(NamedTuple):
     peer: Any = None
     src: Any = None
     tag: Any = None
+    recv_tag: Any = None
     counts: Any = None
     recv_counts: Any = None
     flag: Any = None
+    option: Any = None
     timeout: Any = None
     async_op: Any = None
 
@@ -48,16 +50,18 @@ class Arguments(NamedTuple):
 # The field of each parameter that has none of its own name.
 _FIELDS = {"obj": "x", "objs": "x", "root": "peer", "dst": "peer", "send_counts": "counts"}
 _FIELDS |= dict.fromkeys(("exclusive", "partial", "return_counts", "return_src"), "flag")
+_FIELDS |= {"synchronous": "flag", "poll": "flag", "return_envelope": "option", "reserve": "option"}
 
 
 @functools.cache
-def operation(name: str, builder: str | None = None) -> Operation:
+def operation(name: str, builder: str | None = None, intake: int = BY_INDEX) -> Operation:
     """The kind of call with that name, which by default is that of its builder in the engine."""
-    return Operation(name, builder or name, digest_of(name))
+    return Operation(name, builder or name, digest_of(name), intake)
 
 
-def engine_call(function: _Function) -> _Function:
+def engine_call(function: _Function, kind: Operation | None = None) -> _Function:
     """Replace a method that is only a signature and a docstring by the engine's of that name."""
+    kind = kind or operation(function.__name__.removeprefix("_"))
     code = function.__code__
     names = code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount]
     n_positional, positional_defaults = code.co_argcount - 1, function.__defaults__ or ()
@@ -69,11 +73,11 @@ def engine_call(function: _Function) -> _Function:
     def in_class(self: object, *args: Any, **keywords: Any) -> Any:
         return method(self, *args, **keywords)
 
-    vars(in_class)["__signature__"] = inspect.signature(function)
+    vars(in_class).update(__signature__=inspect.signature(function), operation=kind)
     method = Method(
         function,
         in_class,
-        operation(function.__name__),
+        kind,
         tuple(map(sys.intern, names)),
         bytes(Arguments._fields.index(_FIELDS.get(name, name)) for name in names),
         Arguments(**{_FIELDS.get(name, name): value for name, value in defaults.items()}),

@@ -38,6 +38,11 @@ _TEXTS: dict[str, Callable[..., str]] = {
     "number_as_target": lambda number: (
         f"the number {show(number)} cannot hold a result; pass an array"
     ),
+    "two_details": lambda: "return_src and return_envelope: pass one; an envelope has the sender",
+    "no_memory_order": lambda array, what: (
+        f"the buffer is an array of {array.dtype} with shape {array.shape} and strides "
+        f"{array.strides}; pass a contiguous one of numbers in this machine's byte order"
+    ),
     "out_dtype": lambda out, dtype: f"out has dtype {out.dtype}, expected {dtype} like x",
     "out_size": _out_size,
     "too_few_rows": _too_few_rows,
@@ -97,10 +102,6 @@ def refuse_result(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NoReturn:
         f"cannot allocate a result of shape {shape}, or {math.prod(shape) * dtype.itemsize} bytes; "
         "check the counts, or free some memory"
     )
-
-
-def refuse_in_group(name: str) -> NoReturn:
-    raise UsageError(f"{name} cannot be in a group; call it before or after")
 
 
 def refuse_reentry() -> NoReturn:

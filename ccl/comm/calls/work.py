@@ -3,8 +3,9 @@
 import contextlib
 import math
 from collections.abc import Callable, Generator, Iterable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
+from ccl.comm.calls.checks import checked_limit
 from ccl.comm.diagnosis.call import Call, describe
 from ccl.engine import _engine as native
 from ccl.errors import ArgumentError, UsageError, WaitTimeoutError, name_ranks, show
@@ -119,3 +120,23 @@ def wait_any(works: Iterable[Work], timeout: float | None = None) -> int:
             f"wait_any: works={show(works)}, expected a list of one or more ccl.Work"
         )
     return index
+
+
+def wait_all(works: Iterable[Work], timeout: float | None = None) -> list[Any]:
+    """Block until all the works are done, and give their results in order.
+
+    Past `timeout` seconds in all this raises WaitTimeoutError, and the calls go on.
+    """
+    listed = list(works) if hasattr(works, "__iter__") else [works]
+    if not hasattr(works, "__iter__") or not all(isinstance(work, Work) for work in listed):
+        raise ArgumentError(f"wait_all: works={show(works)}, expected a list of ccl.Work")
+    return _results(cast("list[Work]", listed), checked_limit(timeout))
+
+
+def _results(works: list[Work], limit_s: float) -> list[Any]:
+    for work in works:
+        work._check_waitable("wait_all")
+    if not native.wait([run for work in works for run in work._runs], limit_s):
+        for work in filter(Work._pending_runs, works):
+            work._raise_not_done("wait_all", limit_s)
+    return [work._outcome() for work in works]

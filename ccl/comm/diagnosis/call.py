@@ -13,7 +13,7 @@ from ccl.errors import plain, show
 # No rank can finish one of these unless every rank has made the same call.
 _SYNCHRONISING = frozenset(
     {"all_reduce", "all_gather", "all_gather_object", "reduce_scatter", "all_to_all"}
-    | {"barrier", "split"}
+    | {"all_to_all_object", "barrier", "split"}
 )
 _FORMS = {
     native.FORM_EXCLUSIVE: "exclusive=True",
@@ -21,6 +21,7 @@ _FORMS = {
     native.FORM_NO_RECV_COUNTS: "recv_counts=None",
     native.FORM_NO_OUT: "out=None",
     native.FORM_PARTIAL: "partial=True",
+    native.FORM_SYNCHRONOUS: "synchronous=True",
 }
 
 
@@ -43,8 +44,12 @@ class Call:
     def of(cls, run: Run) -> Self:
         name, dtype, shape, op, form, counts, method = run.description
         remarks, root = [], None
-        if run.is_message:
-            name = ("send" if run.is_send else "recv") + "_object" * (dtype is None)
+        if run.is_message and is_raw(run):
+            peer = "ANY_SOURCE" if run.peer == native.ANY_PEER else run.peer
+            remarks.append(f"{'dest' if run.is_send else 'source'}={peer}")
+        elif run.is_message:
+            if name.startswith("sendrecv"):
+                name = name.replace("sendrecv", "send" if run.is_send else "recv")
             peer = "ccl.ANY" if run.peer == native.ANY_PEER else run.peer
             remarks.append(f"{'dst' if run.is_send else 'src'}={peer}")
         elif run.is_refused:
@@ -58,6 +63,9 @@ class Call:
             remarks.append(f"counts={show(list(counts))}")
         if form in _FORMS:
             remarks.append(_FORMS[form])
+        if run.operation.intake == native.AS_BYTES:
+            is_known = shape and shape[0] != native.RAGGED_AXIS and form != native.FORM_NO_OUT
+            remarks[:0], dtype = [f"{shape[0]} bytes"] if is_known else [], None
         dtype = None if form == native.FORM_NO_OUT else dtype  # Only the root knows it.
         return cls(name, dtype, shape, op, root, ", ".join(remarks), method or "", run.is_refused)
 
@@ -72,11 +80,24 @@ class Call:
         return f"{self.name}({', '.join(part for part in parts if part)})"
 
 
+def is_raw(run: Run) -> bool:
+    """Whether the call came from the MPI layer, whose words it is then shown in."""
+    return run.operation.intake != native.BY_INDEX
+
+
+def takes(receive_tag: int, send_tag: int) -> bool:
+    """A tag below 0 is ANY_TAG, or that of a message which a probe has reserved."""
+    return receive_tag < 0 or receive_tag == send_tag
+
+
 def needs_confirming(engine: Engine) -> bool:
     """Whether the last collective could end here although another rank's differs."""
     for run in engine.recent_runs():
         if run.number == engine.n_collectives and not run.is_message:
-            return run.is_refused or run.description[0] not in _SYNCHRONISING
+            return run.is_refused or not _SYNCHRONISING & {
+                run.operation.name,
+                run.operation.builder,
+            }
     return False
 
 
@@ -91,7 +112,8 @@ def site_of(run: Run) -> str:
 
 def describe(run: Run) -> str:
     """Such as 'all_reduce(float32[8], op=sum), call #3, at train.py:20'."""
-    label = f"tag {run.tag}" if run.is_message else f"call #{run.number}"
+    tag = "any tag" if run.tag < 0 else f"tag {run.tag}"
+    label = tag if run.is_message else f"call #{run.number}"
     return f"{Call.of(run)}, {label}, {site_of(run)}"
 
 

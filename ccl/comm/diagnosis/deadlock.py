@@ -17,7 +17,7 @@ from concurrent.futures import Future
 
 from ccl.comm.control.report import Report, Wait
 from ccl.comm.diagnosis import absence
-from ccl.comm.diagnosis.call import describe
+from ccl.comm.diagnosis.call import describe, takes
 from ccl.comm.diagnosis.evidence import Evidence
 from ccl.comm.diagnosis.position import waits_without_limit
 from ccl.comm.diagnosis.stalls import Stall
@@ -55,12 +55,39 @@ def chain_for(evidence: Evidence, number: int) -> Chain:
 
 def cycle_behind(evidence: Evidence, stall: Stall) -> Chain:
     """The cycle that holds up the stall; empty if there is none."""
+    if stall.standstill:
+        return stall.standstill
     chain = _heard(evidence, stall)
     keys = [wait.key for wait in chain]
     for end, key in enumerate(keys):
         if (start := keys.index(key)) < end:
             return chain[start:end]
     return ()
+
+
+def follow_any_source(evidence: Evidence, stall: Stall, now: float) -> None:
+    """A receive from any rank is in a deadlock only if no rank of the communicator can move.
+
+    That is so once all of them have been blocked in it, in the same waits, for two surveys. Only
+    the first rank that is not known to be blocked is asked, so idle workers cost one question.
+    """
+    waits = list(chain_for(evidence, 0)[:1])
+    own_prefix, since = f"{evidence.membership.hash:x}/", stall.surveyed_at
+    present = [rank for rank in evidence.membership.others if rank not in evidence.peers.left]
+    if not waits or len(present) > _LONGEST_CHAIN:
+        return
+    for rank in present:
+        report = evidence.reports.of(rank, since or stall.since)
+        if not (report and report.chain and report.chain[0].key.startswith(own_prefix)):
+            evidence.reports.ask([rank], 0)
+            if report:
+                stall.surveyed = stall.standstill = ()
+            return
+        waits.append(report.chain[0])
+    keys = [wait.key for wait in waits]
+    stall.standstill = waits if keys == stall.surveyed else ()
+    stall.surveyed, stall.surveyed_at = keys, now
+    evidence.reports.ask(present, 0)
 
 
 def is_certain(cycle: Chain) -> bool:
@@ -91,14 +118,15 @@ def _lacks_its_half(stall: Stall, report: Report) -> bool:
     run = stall.run
     if run.is_receive:
         return not run.is_matched and report.n_sends == stall.n_arrived
-    return not run.is_send or (report.wanted_tags is not None and run.tag not in report.wanted_tags)
+    tags = report.wanted_tags
+    return not run.is_send or (tags is not None and not any(takes(tag, run.tag) for tag in tags))
 
 
 def _cycle_with_itself(evidence: Evidence, stall: Stall) -> Chain:
     """A message to this rank, whose other half the blocked thread cannot now post."""
     run, thread = stall.run, evidence.calling_thread
     has_other_half = any(
-        other.is_message and other.is_send != run.is_send and other.tag == run.tag
+        other.is_message and other.is_send != run.is_send and takes(*sorted([other.tag, run.tag]))
         for other in evidence.engine.recent_runs()
         if other.state == native.RUN_PENDING and other.peer in (run.peer, native.ANY_PEER)
     )

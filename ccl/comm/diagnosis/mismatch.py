@@ -93,15 +93,19 @@ def explain_message(evidence: Evidence, run: Run, sender: int, their_hash: int) 
         report = evidence.reports.survey([sender], 0, _WITNESS_S, everybody=False)[sender]
         sends = report.sends_to(evidence.rank) if report else []
     theirs = next(
-        (f"{s.text}, tag {run.tag}, {s.site}" for s in sends if s[:2] == (run.tag, their_hash)),
+        (
+            f"{s.text}, tag {s.number}, {s.site}"
+            for s in sends
+            if s[:2] == (run.found_tag, their_hash)
+        ),
         "a send of another dtype or length",
     )
     remedy = (
         "A receive needs the sender's dtype and number of elements, or with partial=True at least "
         "as many."
     )
-    if theirs.startswith("send_object") or Call.of(run).name == "recv_object":
-        remedy = "Meet send_object with recv_object, and send with recv."
+    if theirs.startswith("send_object") or Call.of(run).name in ("recv_object", "recv_array"):
+        remedy = "Meet send_object with recv_object, and send with recv or recv_array."
     return MismatchError(
         f"a send and its receive disagree on {evidence.life.label}:\n  rank {sender}: {theirs}\n"
         f"  rank {evidence.rank}: {describe(run)}\n{remedy}",

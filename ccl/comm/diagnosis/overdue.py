@@ -2,7 +2,7 @@
 
 from ccl.comm.control.report import Report
 from ccl.comm.diagnosis import absence, deadlock
-from ccl.comm.diagnosis.call import describe
+from ccl.comm.diagnosis.call import describe, is_raw, takes
 from ccl.comm.diagnosis.evidence import Evidence
 from ccl.comm.diagnosis.stalls import Stall
 from ccl.engine import _engine as native
@@ -27,9 +27,13 @@ def explain(evidence: Evidence, stall: Stall, advice: str = "") -> tuple[str, li
     if stall.run.is_receive:
         lines += _sends_with_other_tags(evidence, reports)
     if cycle := deadlock.cycle_behind(evidence, stall):
-        lines.append(f"{_verdict(cycle)} In this cycle, each waits for the next:")
+        heading = (
+            "Every rank waits" if stall.standstill else "In this cycle, each waits for the next"
+        )
+        lines.append(f"{_verdict(cycle)} {heading}:")
         lines += [f"  {wait.line}" for wait in cycle]
-        lines.append("Make the calls in one order everywhere, or use async_op or ccl.group().")
+        overlapping = "nonblocking calls" if is_raw(stall.run) else "async_op or ccl.group()"
+        lines.append(f"Make the calls in one order everywhere, or use {overlapping}.")
         if absence.absent_ranks(evidence, stall):
             lines.append("All the members of a subgroup must list the same ranks.")
     if not deadlock.is_certain(cycle):
@@ -94,7 +98,7 @@ def _sends_with_other_tags(evidence: Evidence, reports: dict[int, Report | None]
         f"  check the tags: rank {rank} made {send.text}, tag {send.number}, {send.site}"
         for rank, report in reports.items()
         for send in (report.sends_to(evidence.rank) if report else ())
-        if send.number not in asked_for
+        if not any(takes(tag, send.number) for tag in asked_for)
     ][-_MOST_LINES:]
 
 

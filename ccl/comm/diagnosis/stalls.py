@@ -6,6 +6,7 @@ import dataclasses
 import time
 from collections.abc import Sequence
 
+from ccl.comm.control.report import Wait
 from ccl.engine import _engine as native
 from ccl.engine._engine import Run
 
@@ -29,6 +30,11 @@ class Stall:
     """How many of the peer's sends have ever reached this rank."""
     n_warnings: int = 0
     cycle_is_reported: bool = False
+    surveyed: Sequence[str] = ()
+    """For a receive from any rank: the keys of all ranks' waits, at the last survey."""
+    surveyed_at: float = 0.0
+    standstill: Sequence[Wait] = ()
+    """Those waits, if they were the same the time before."""
 
     @property
     def number(self) -> int:

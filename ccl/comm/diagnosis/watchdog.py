@@ -31,8 +31,8 @@ _LONGEST_GAP_S = 1.0  # Past this between ticks, we were stopped ourselves: nobo
 
 Queue = tuple[Run, int, float, bool, int]
 """Its first run, its moves, its shortest timeout, and a Stall's `has_begun` and `n_arrived`."""
-BlockedPort = tuple[int, int, bool, bool]
-"""Peer, lane, and whether reading and writing are broken."""
+BlockedPort = tuple[int, int, bool, bool, bool]
+"""Peer, lane, whether reading and writing are broken, and whether a write is what waits."""
 
 
 class Watchdog:
@@ -48,7 +48,9 @@ class Watchdog:
             for stall in evidence.stalls.table.values():
                 stall.since += stopped_s
         self._last_tick = now
-        evidence.links.ask_for_room((peer, lane) for peer, lane, *_ in blocked_ports)
+        evidence.links.ask_for_room(
+            (peer, lane) for peer, lane, *_, writes in blocked_ports if writes
+        )
         timed_stalls = self._update(queues, blocked_ports, now)
         stalls = sorted(timed_stalls, key=lambda stall: stall.run.order)
         if error := self._find_dead_end(stalls) or self._find_timeout(timed_stalls, now):
@@ -73,7 +75,7 @@ class Watchdog:
         """The stalls, each with the shortest timeout in its queue."""
         self._breaks = {
             (peer, lane): Break(self._breaks.get((peer, lane), (now,))[0], cannot_read)
-            for peer, lane, cannot_read, cannot_write in ports
+            for peer, lane, cannot_read, cannot_write, _ in ports
             if cannot_read or cannot_write
         }
         blocking_ranks = sorted({peer for peer, lane, *_ in ports if lane != native.MESSAGE_LANE})
@@ -128,6 +130,7 @@ class Watchdog:
         if timeout_s == math.inf:  # A run behind it may have one.
             timeout_s = shortest_timeout_s
         if timeout_s == math.inf:
+            self._fail_on_deadlock(stall, age_s)
             return
         is_due = age_s >= min(_WARN_AFTER_S, timeout_s / 2) * 2**stall.n_warnings
         may_find_cycle = age_s >= _CYCLE_AFTER_S and not stall.cycle_is_reported
@@ -140,6 +143,22 @@ class Watchdog:
             text, _ = overdue.explain(evidence, stall)
             if self._still_stands(stall) and not evidence.life.abort.error:  # A failure says more.
                 logger.warning("%s\nIt gives up after %g s.", text, timeout_s)
+
+    def _fail_on_deadlock(self, stall: Stall, age_s: float) -> None:
+        """For a wait that no timeout will end. A daemon thread still might, so it only warns."""
+        evidence = self._evidence
+        if not evidence.life.fails_on_deadlock or age_s < _CYCLE_AFTER_S or stall.cycle_is_reported:
+            return
+        if not deadlock.is_certain(cycle := deadlock.cycle_behind(evidence, stall)):
+            return
+        text, late = overdue.explain(evidence, stall)  # It asks again.
+        if not self._still_stands(stall) or deadlock.cycle_behind(evidence, stall) != cycle:
+            return
+        stall.cycle_is_reported = True
+        if any(wait.has_daemons for wait in cycle):
+            logger.warning("%s", text)
+        else:
+            evidence.life.abort.set(WaitTimeoutError(text, late))
 
     def _ask_around(self, stalls: list[Stall], now: float) -> None:
         slow = [stall for stall in stalls if now - stall.since >= _ASK_AFTER_S]
@@ -155,3 +174,5 @@ class Watchdog:
             if not stall.waits_for:
                 for rank in evidence.membership.others:
                     evidence.peers.watch(rank)
+                if not stall.number and now - stall.since >= _CYCLE_AFTER_S / 2:
+                    deadlock.follow_any_source(evidence, stall, now)

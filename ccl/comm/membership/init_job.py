@@ -28,11 +28,13 @@ from ccl.comm.events import Events
 from ccl.comm.lifecycle import Fate, Settings
 from ccl.comm.plane.planner import Planner, Plans, shared_plans
 from ccl.comm.table import Identity, Member, Membership, read_table, topology_of
-from ccl.config import Config, resolve_config
+from ccl.config import Config, checked_int, resolve_config
+from ccl.engine import _engine as native
 from ccl.errors import Error, TransportError
 from ccl.log import logger
 from ccl.npu import devices, external
 from ccl.plugins import PATIENT, Supervisor
+from ccl.settings import parse_size, read
 from ccl.threads import POLL_INTERVAL_S, start_thread
 from ccl.transports.registry import AUTOMATIC, find_transport, load_transport
 from ccl.version import VERSION
@@ -73,7 +75,13 @@ def check_config(config: Config | None, inherited: Settings | None = None) -> Se
     agreed: dict[str, object] = {"ccl version": VERSION, **{f: getattr(config, f) for f in fields}}
     agreed |= check_settings(config.algorithm, config.tuner, supervisor)
     has_plugins = _has_plugin_transport(config) or names_plugins(config.algorithm, config.tuner)
-    return Settings(config, agreed, environment, has_plugins)
+    return Settings(config, agreed, environment, has_plugins, _read_eager_bytes())
+
+
+def _read_eager_bytes() -> int:
+    text = read("CCL_EAGER_BYTES")
+    nbytes = native.EAGER_BYTES if text is None else parse_size(text, "CCL_EAGER_BYTES")
+    return checked_int(nbytes, "CCL_EAGER_BYTES", 0, native.EAGER_BYTES)
 
 
 def _has_plugin_transport(config: Config) -> bool:

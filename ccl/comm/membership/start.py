@@ -47,7 +47,7 @@ class Making(functools.partial[Sequence[Core]]):
     def settings(self, config: Config | None, parent: Core | None = None) -> Settings:
         """Checked; by default the parent's. After an interrupt, any that load no plugin."""
         if self.interrupt:
-            return Settings(Config(), parent.life.settings.agreed if parent else {}, [], False)
+            return Settings(Config(), parent.life.settings.agreed if parent else {}, [], False, 0)
         return init_job.check_config(config, parent.life.settings if parent else None)
 
     def once(self, source: Iterator[_T]) -> _T:

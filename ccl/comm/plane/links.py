@@ -119,12 +119,15 @@ class Links:
         key = peer, lane
         return peer in self._peers.left and not self._is_meeting(key) and key not in self.open
 
-    def ask_for_room(self, blocked: Iterable[Key]) -> None:
-        """A socket may be full of what other communicators sent, while no thread there reads it."""
-        for key in blocked:
-            link, peer = self.open.get(key), key[0]
-            is_full = link and link.connection and link.connection.is_full
-            if is_full and peer not in self._asked_for_room:
+    def ask_for_room(self, unwritable: Iterable[Key]) -> None:
+        """No thread there may be reading. A socket can be full of what other communicators sent,
+        and a queue of more short messages than it has slots, although we have credit for them."""
+        for peer, lane in unwritable:
+            link = self.open.get((peer, lane))
+            is_full = link and (
+                lane == MESSAGE_LANE or (link.connection and link.connection.is_full)
+            )
+            if is_full and peer != self._rank and peer not in self._asked_for_room:
                 self._asked_for_room.add(peer)
                 self._peers.send(peer, "make room")
 
@@ -147,6 +150,7 @@ class Links:
 
     def _on_make_room(self, peer: int, *_: object) -> None:
         self._connections.clean_up()
+        self._engine.empty_links()
         self._peers.send(peer, "made room")
 
     def _on_made_room(self, peer: int, *_: object) -> None:

@@ -15,9 +15,10 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, TypeGuard, TypeVar, cast
 
 from ccl import settings
+from ccl.comm.calls.envelopes import Envelope
 from ccl.comm.calls.group import Group, open_group
 from ccl.comm.calls.work import Work, when_over
 from ccl.comm.core import Core
@@ -30,12 +31,16 @@ from ccl.npu.tensors import Tensor
 from ccl.threads import start_thread
 
 MAKERS = ("split", "subgroup", "shrink", "grow")
-MESSAGES = ("send", "recv", "sendrecv", "send_object", "recv_object")
+MESSAGES = (
+    *("send", "recv", "sendrecv", "recv_array", "probe"),
+    *("send_object", "recv_object", "sendrecv_object"),
+)
 ENDINGS = ("abort", "close")
 COLLECTIVES = (
     *("all_reduce", "reduce", "scan", "broadcast", "all_gather", "gather", "reduce_scatter"),
     *("scatter", "all_to_all", "barrier"),
     *("broadcast_object", "all_gather_object", "gather_object", "scatter_object"),
+    "all_to_all_object",
 )
 
 _Communicator = TypeVar("_Communicator")
@@ -133,7 +138,7 @@ class _Tracer:
         if name in MAKERS:  # The child's init, if this thread ran that.
             for pending in list(_in_flight)[-1:]:
                 pending.end_if_over()
-        if name.endswith("_object") or not isinstance(result, Work):
+        if record["mode"] == "blocking" or not isinstance(result, Work):
             call.settle = lambda: self._outcome_of_blocking(record, result, n_before)
             call.end()
         elif group:
@@ -221,14 +226,18 @@ class _Tracer:
     def _outcome_of_blocking(self, record: Record, result: object, n_before: int) -> Record:
         if record["name"] in COLLECTIVES:
             return self._algorithm(record, n_before)
-        if record["arguments"].get("src") != "ccl.ANY":
+        if record["name"] == "probe":
+            found = result[0] if type(result) is tuple else result  # With a reserved tag.
+            return (
+                {"sender": found.src, "tag": found.tag} if _is_found(found) else {"withdrawn": True}
+            )
+        if not any(
+            record["arguments"].get(name) == "ccl.ANY" for name in ("src", "tag", "recv_tag")
+        ):
             return {}
-        if record["name"] != "recv_object":
-            return {"sender": result}
-        runs = [
-            run for run in self._core.engine.recent_runs() if Call.of(run).name == "recv_object"
-        ]
-        return self._outcome_of_runs(sorted(runs, key=lambda run: run.order)[-1:])
+        runs = [run for run in self._core.engine.recent_runs() if run.is_receive]
+        ours = [run for run in runs if run.state == native.RUN_DONE and run.site == record["site"]]
+        return self._outcome_of_runs(sorted(ours, key=lambda run: run.order)[-1:])
 
     def _algorithm(self, record: Record, n_before: int) -> Record:
         """Like calls are run alike, so the engine's history is searched for the first one only."""
@@ -246,8 +255,12 @@ class _Tracer:
             return {"withdrawn": True}
         if any(run.state == native.RUN_FAILED for run in runs):
             return _method_of(runs) | _failure(self._core.life.abort.error)
-        senders = [run.sender for run in runs if run.is_receive]
-        return {"sender": senders[0]} if senders else _method_of(runs)
+        found = [{"sender": run.sender, "tag": run.found_tag} for run in runs if run.is_receive]
+        return found[0] if found else _method_of(runs)
+
+
+def _is_found(envelope: object) -> TypeGuard[Envelope]:
+    return isinstance(envelope, Envelope) and type(envelope.src) is int and envelope.src >= 0
 
 
 def _method_of(runs: Sequence[native.Run]) -> Record:

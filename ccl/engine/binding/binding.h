@@ -34,7 +34,7 @@ typedef struct {
 
 extern _Thread_local ThreadState this_thread;
 extern unsigned fork_generation;
-extern PyObject *hooks, *any_peer, *nobody, *premul_sum_class, *work_class;
+extern PyObject *hooks, *any_peer, *nobody, *envelope_class, *premul_sum_class, *work_class;
 extern PyObject *calling_threads; /* The ids of all that have made a call. */
 extern PyObject *segment_spans;   /* ccl.segment.SPANS */
 /* Errors never cite code in the first, and code in the second only if they find no other. */
@@ -85,6 +85,7 @@ typedef struct {
     PyArray_Descr *native; /* In which the elements travel. */
     size_t swap_bytes;
     uint64_t digest;
+    PyObject *description;          /* Of an array with one axis. */
     Answers kernels[N_TERM_COUNTS]; /* Each by op. */
 } DtypeObject;
 
@@ -126,7 +127,8 @@ void forget_decisions(EngineObject *);
 
 /* All that any call takes. Each uses some, and the rest are None. */
 typedef struct {
-    PyObject *x, *out, *op, *peer, *src, *tag, *counts, *recv_counts, *flag, *timeout, *async_op;
+    PyObject *x, *out, *op, *peer, *src, *tag, *recv_tag, *counts, *recv_counts;
+    PyObject *flag, *option, *timeout, *async_op;
 } Arguments;
 
 enum { N_ARGUMENTS = sizeof(Arguments) / sizeof(PyObject *) };
@@ -141,7 +143,12 @@ typedef struct {
     OperandKind kind;
 } Operand;
 
+/* How an operation takes arrays. Any but the first makes it *raw*: one of a layer that has MPI's
+ * rules, where a receive may be too short, and numbers below 0 stand for ccl.ANY and ccl.NOBODY. */
+typedef enum { BY_INDEX, AS_ELEMENTS, AS_BYTES } Intake;
+
 /* intake.c */
+PyObject *in_memory_order(PyObject *value, Intake, const char *what);
 bool view_operand(Operand *, PyObject *value, const char *what);
 DtypeObject *take_operand(EngineObject *, Operand *, PyObject *value, const char *what);
 void drop_operand(Operand *);
@@ -202,9 +209,10 @@ typedef bool Builder(RunObject *, const Arguments *);
 
 typedef struct {
     PyObject_HEAD
-    PyObject *name;
+    PyObject *name, *builder_name;
     uint64_t digest;
     Builder *build;
+    Intake intake;
     bool is_collective, takes_objects;
 } OperationObject;
 
@@ -217,6 +225,7 @@ typedef enum {
     FORM_NO_RECV_COUNTS,
     FORM_NO_OUT,
     FORM_PARTIAL,
+    FORM_SYNCHRONOUS,
 } Form;
 
 typedef enum {
@@ -225,6 +234,10 @@ typedef enum {
     RESULT_OUT,
     RESULT_START_OF_OUT,
     RESULT_SENDER,
+    RESULT_ENVELOPE,
+    RESULT_RESERVED_TAG,
+    RESULT_COUNTS,
+    RESULT_NEW_ARRAY,
     RESULT_OBJECT,
     RESULT_OBJECTS,
 } ResultKind;
@@ -252,14 +265,13 @@ struct RunObject {
     uint64_t order;  /* Among both. 0 until it is submitted. */
 
     /* What it holds until it is over, and its result has been taken. */
-    uint8_t result;
+    uint8_t result, detail; /* With the second, the caller gets a pair. */
     bool is_emptied;
     bool is_claimed;   /* Somebody may still ask for the result. */
-    bool adds_detail;  /* The counts, or the sender, come with it. */
     bool counts_write; /* On a device tensor, which no stream does for it. */
     Operand x, out, *written;
     PyObject *extra;    /* A factor, a pickle, a list of counts, or the name of a kind. */
-    size_t *lengths;    /* Room for two ragged cuts. */
+    size_t *lengths;    /* Room for two ragged cuts, or for the layout of a pickle. */
     RunObject *partner; /* Submitted just before it: the send of a sendrecv, for one. */
 
     /* While it is in the engine. */
@@ -363,6 +375,7 @@ void forget_waits(void);
 
 /* events.c */
 void leave_engine(Engine *, int urgency);
+void make_one_pass(Engine *, bool thorough);
 bool serve_event(EngineObject *); /* For the driver. */
 bool attend(EngineObject *, bool ticks, int urgency);
 bool take_loop_error(Engine *);

@@ -132,10 +132,10 @@ bool bind_program(RunObject *self, Collective collective, unsigned needs) {
     return true;
 }
 
-/* Its records are zeros. After them lies room for as many again, for an exchange to send. */
+/* Its records are zeros. An exchange has room for as many records and starts again, to send. */
 Payload *add_payload(RunObject *self, Collective collective, size_t n_records,
                      size_t record_bytes) {
-    size_t starts_bytes = (n_records + 1) * sizeof(size_t);
+    size_t starts_bytes = (n_records + 1) * sizeof(size_t) * (1 + (collective == ALL_TO_ALL));
     size_t records_bytes = n_records * record_bytes * (1 + (collective == ALL_TO_ALL));
     Payload *payload = allocate_zeros(1, sizeof *payload + starts_bytes + records_bytes);
     if (!payload)

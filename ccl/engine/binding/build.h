@@ -12,12 +12,20 @@ Builder build_all_reduce, build_reduce, build_scan, build_broadcast, build_barri
 Builder build_all_gather, build_gather, build_reduce_scatter, build_scatter, build_all_to_all;
 
 /* messages.c */
-Builder build_send, build_recv, build_sendrecv, build_send_object, build_recv_object;
+Builder build_send, build_recv, build_sendrecv, build_recv_array, build_probe;
+Builder build_send_object, build_recv_object, build_sendrecv_object;
 
 /* objects.c */
 Builder build_broadcast_object, build_all_gather_object, build_gather_object, build_scatter_object;
+Builder build_all_to_all_object;
+bool broadcast_bytes(RunObject *, PyObject *pickle_at_root);
+
+/* pickles.c */
 PyObject *dumps(PyObject *);
-bool broadcast_bytes(RunObject *, PyObject *bytes_at_root);
+size_t bytes_in(PyObject *pickle);
+bool send_extra(RunObject *, Buffer *source);
+PyObject *block_of(RunObject *, npy_intp nbytes);
+PyObject *loads(RunObject *, const char *bytes, size_t nbytes, size_t block_bytes, int sender);
 
 /* ---- Their common steps (build.c) ---- */
 
@@ -52,6 +60,10 @@ static inline EngineObject *engine_of(const RunObject *self) {
 
 static inline bool is_root(const RunObject *self) {
     return self->peer == engine_of(self)->rank;
+}
+
+static inline bool is_raw(const RunObject *self) {
+    return self->operation->intake != BY_INDEX;
 }
 
 PyObject *tuple_of_shape(Shape);

@@ -21,13 +21,21 @@ static bool ignores_x(RunObject *self, const Arguments *arguments) {
     return self->operation->build == build_scatter && read_root(self, arguments) && !is_root(self);
 }
 
+static DtypeObject *take(RunObject *self, Operand *operand, PyObject *value, const char *what) {
+    if (!is_raw(self))
+        return take_operand(engine_of(self), operand, value, what);
+    PyObject *flat = in_memory_order(value, self->operation->intake, what);
+    DtypeObject *dtype = flat ? take_operand(engine_of(self), operand, flat, what) : NULL;
+    Py_XDECREF(flat);
+    return dtype;
+}
+
 static bool take_operands(RunObject *self, const Arguments *arguments) {
-    EngineObject *owner = engine_of(self);
     if (arguments->x != Py_None && !ignores_x(self, arguments) &&
-        (PyErr_Occurred() || !(self->dtype = take_operand(owner, &self->x, arguments->x, "x"))))
+        (PyErr_Occurred() || !(self->dtype = take(self, &self->x, arguments->x, "x"))))
         return false;
     if (arguments->out != Py_None) {
-        DtypeObject *dtype = take_operand(owner, &self->out, arguments->out, "out");
+        DtypeObject *dtype = take(self, &self->out, arguments->out, "out");
         if (!dtype)
             return false;
         if (self->dtype)
@@ -117,8 +125,6 @@ PyObject *make_call(PyObject *communicator, EngineObject *owner, OperationObject
     if (!check_usable(owner, operation, thread))
         return NULL;
     bool is_grouped = thread.group;
-    if (operation->takes_objects && is_grouped)
-        return CALL_HOOK("refuse_in_group", "O", operation->name);
     if (!operation->takes_objects &&
         (needs_scheduling(owner, arguments->x) || needs_scheduling(owner, arguments->out)))
         return schedule(communicator, owner, operation, arguments);

@@ -27,6 +27,7 @@ static PyObject *running_code(int *instruction) {
 }
 #endif
 
+enum { N_KNOWN_FILES = 61 };
 typedef enum { LIBRARY_CODE, INSTALLED_CODE, USERS_CODE } CodeKind;
 
 static bool lies_in(PyObject *file, PyObject *folders) {
@@ -38,13 +39,19 @@ static bool lies_in(PyObject *file, PyObject *folders) {
 
 static CodeKind kind_of_code(PyObject *code) {
     static PyObject *latest_file; /* That was found to be the user's. */
+    static PyObject *library_files[N_KNOWN_FILES];
     if (!code || !PyCode_Check(code))
         return LIBRARY_CODE;
     PyObject *file = ((PyCodeObject *)code)->co_filename;
     if (file == latest_file)
         return USERS_CODE;
-    if (lies_in(file, library_folders))
+    PyObject **known = &library_files[((uintptr_t)file >> 4) % N_KNOWN_FILES];
+    if (file == *known)
         return LIBRARY_CODE;
+    if (lies_in(file, library_folders)) {
+        Py_XSETREF(*known, Py_NewRef(file));
+        return LIBRARY_CODE;
+    }
     if (lies_in(file, installed_folders))
         return INSTALLED_CODE;
     Py_XSETREF(latest_file, Py_NewRef(file));

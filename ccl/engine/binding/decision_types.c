@@ -25,13 +25,15 @@ static int hold(PyObject *object, PyObject **place) {
 
 static PyObject *dtype_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     DtypeObject *self = (DtypeObject *)type->tp_alloc(type, 0);
-    return kept_if(self && PyArg_ParseTuple(args, "O&nK", PyArray_DescrConverter, &self->native,
-                                            &self->swap_bytes, &self->digest),
+    return kept_if(self &&
+                       PyArg_ParseTuple(args, "O&nKO&", PyArray_DescrConverter, &self->native,
+                                        &self->swap_bytes, &self->digest, hold, &self->description),
                    self);
 }
 
 static void dtype_dealloc(DtypeObject *self) {
     Py_XDECREF(self->native);
+    Py_XDECREF(self->description);
     for (int i = 0; i < N_TERM_COUNTS; i++)
         forget_answers(&self->kernels[i]);
     Py_TYPE(self)->tp_free(self);

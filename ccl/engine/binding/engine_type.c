@@ -90,8 +90,9 @@ static PyObject *engine_join(EngineObject *self, PyObject *args) {
     PyObject *device;
     if (self->message_ports) /* An init job that was interrupted runs again. */
         Py_RETURN_NONE;
-    if (!PyArg_ParseTuple(args, "iiiOpdK", &self->engine.doorbell, &self->rank, &self->size,
-                          &device, &is_crowded, &self->timeout_s, &self->signature) ||
+    if (!PyArg_ParseTuple(args, "iiiOpdKn", &self->engine.doorbell, &self->rank, &self->size,
+                          &device, &is_crowded, &self->timeout_s, &self->signature,
+                          &self->engine.eager_bytes) ||
         !(self->message_ports = allocate_zeros(self->size, sizeof(PortObject *))))
         return NULL;
     self->device = Py_NewRef(device);
@@ -156,6 +157,11 @@ static PyObject *engine_prepare_refusal(EngineObject *self, PyObject *args) {
 static PyObject *engine_nudge(EngineObject *self, PyObject *Py_UNUSED(ignored)) {
     ring_doorbell(&self->engine);
     request_progress(&self->engine, PROGRESS_NOW);
+    Py_RETURN_NONE;
+}
+
+static PyObject *engine_empty_links(EngineObject *self, PyObject *Py_UNUSED(ignored)) {
+    make_one_pass(&self->engine, true);
     Py_RETURN_NONE;
 }
 
@@ -230,6 +236,7 @@ static PyMethodDef methods[] = {
     METHOD(prepare, METH_VARARGS),
     METHOD(prepare_refusal, METH_VARARGS),
     METHOD(nudge, METH_NOARGS),
+    METHOD(empty_links, METH_NOARGS),
     METHOD(abort, METH_NOARGS),
     METHOD(close, METH_NOARGS),
     METHOD(watch, METH_O),

@@ -14,6 +14,15 @@ void leave_engine(Engine *engine, int urgency) {
     request_progress(engine, urgency);
 }
 
+/* Unless somebody is driving, or it would keep the GIL for long. */
+void make_one_pass(Engine *engine, bool thorough) {
+    if (calls_python(engine) || !try_role(engine, CALLER_DRIVES))
+        return;
+    if (!has_long_work(engine))
+        advance(engine, thorough);
+    leave_engine(engine, engine->event.kind ? PROGRESS_NOW : PROGRESS_SOON);
+}
+
 static bool serve_payload(EngineObject *owner, Event event) {
     RunObject *run = object_of(event.run);
     trim_choices(owner); /* The only run that could be in its second phase has yet to begin it. */
@@ -70,9 +79,10 @@ static PyObject *list_blocked_ports(Engine *engine) {
     FOR_EACH_PORT (port, engine) {
         if (!rows || !port->wants)
             continue;
-        PyObject *row = Py_BuildValue("iiNN", port->peer, port->lane,
+        PyObject *row = Py_BuildValue("iiNNN", port->peer, port->lane,
                                       PyBool_FromLong(port->wants & port->broken & WANT_READ),
-                                      PyBool_FromLong(port->wants & port->broken & WANT_WRITE));
+                                      PyBool_FromLong(port->wants & port->broken & WANT_WRITE),
+                                      PyBool_FromLong(port->wants & WANT_WRITE));
         if (!row || PyList_Append(rows, row) < 0)
             Py_CLEAR(rows);
         Py_XDECREF(row);

@@ -74,6 +74,35 @@ bool view_operand(Operand *operand, PyObject *value, const char *what) {
            refuse_operand(value, what);
 }
 
+/* For a raw call: one axis over the same memory. Strided bytes are left as they are. */
+OFF_PATH PyObject *in_memory_order(PyObject *value, Intake intake, const char *what) {
+    PyArrayObject *array = (PyArrayObject *)value;
+    bool is_bytes = PyBytes_CheckExact(value);
+    if (!is_bytes && !PyArray_CheckExact(value))
+        return Py_NewRef(value);
+    if (!is_bytes) {
+        bool is_whole = PyArray_ISONESEGMENT(array), has_bytes = PyArray_TYPE(array) == NPY_UINT8;
+        if (!PyArray_ISNOTSWAPPED(array) || PyDataType_REFCHK(PyArray_DESCR(array)) ||
+            !(is_whole || has_bytes))
+            return (void)REFUSE("no_memory_order", "Os", value, what), NULL;
+        if (!is_whole || (PyArray_NDIM(array) == 1 && (has_bytes || intake == AS_ELEMENTS)))
+            return Py_NewRef(value);
+    }
+    bool keeps_dtype = !is_bytes && intake == AS_ELEMENTS;
+    npy_intp length = is_bytes      ? (size_t)PyBytes_GET_SIZE(value)
+                      : keeps_dtype ? size_of(array)
+                                    : nbytes_of(array);
+    PyArray_Descr *dtype = keeps_dtype ? (PyArray_Descr *)Py_NewRef(PyArray_DESCR(array))
+                                       : PyArray_DescrFromType(NPY_UINT8);
+    PyObject *flat =
+        PyArray_NewFromDescr(&PyArray_Type, dtype, 1, &length, NULL,
+                             is_bytes ? PyBytes_AS_STRING(value) : PyArray_DATA(array),
+                             is_bytes ? 0 : PyArray_FLAGS(array) & NPY_ARRAY_WRITEABLE, NULL);
+    if (flat && PyArray_SetBaseObject((PyArrayObject *)flat, Py_NewRef(value)) < 0)
+        Py_CLEAR(flat);
+    return flat;
+}
+
 /* Axes that continue one another become one, and the innermost of them are the stretch. */
 OFF_PATH static Layout *layout_of(PyArrayObject *array, size_t swap_bytes) {
     Axis merged[NPY_MAXDIMS + 1] = {{PyArray_ITEMSIZE(array), 1}};
@@ -90,7 +119,7 @@ OFF_PATH static Layout *layout_of(PyArrayObject *array, size_t swap_bytes) {
     Layout *layout = allocate_zeros(1, sizeof *layout + last * sizeof(Axis));
     if (!layout)
         return NULL;
-    *layout = (Layout){merged[0].length, swap_bytes, last};
+    *layout = (Layout){.stretch_bytes = merged[0].length, .swap_bytes = swap_bytes, .n_axes = last};
     for (int axis = 0; axis < last; axis++)
         layout->axes[axis] = merged[last - axis];
     return layout;

@@ -13,36 +13,43 @@ static const struct {
     Builder *build;
     bool is_collective, takes_objects;
 } builders[] = {
-    ARRAYS(all_reduce, true), ARRAYS(reduce, true),         ARRAYS(scan, true),
-    ARRAYS(broadcast, true),  ARRAYS(barrier, true),        ARRAYS(all_gather, true),
-    ARRAYS(gather, true),     ARRAYS(reduce_scatter, true), ARRAYS(scatter, true),
-    ARRAYS(all_to_all, true), ARRAYS(send, false),          ARRAYS(recv, false),
-    ARRAYS(sendrecv, false),  OBJECTS(broadcast, true),     OBJECTS(all_gather, true),
-    OBJECTS(gather, true),    OBJECTS(scatter, true),       OBJECTS(send, false),
-    OBJECTS(recv, false),
+    ARRAYS(all_reduce, true),  ARRAYS(reduce, true),         ARRAYS(scan, true),
+    ARRAYS(broadcast, true),   ARRAYS(barrier, true),        ARRAYS(all_gather, true),
+    ARRAYS(gather, true),      ARRAYS(reduce_scatter, true), ARRAYS(scatter, true),
+    ARRAYS(all_to_all, true),  ARRAYS(send, false),          ARRAYS(recv, false),
+    ARRAYS(sendrecv, false),   OBJECTS(broadcast, true),     OBJECTS(all_gather, true),
+    OBJECTS(gather, true),     OBJECTS(scatter, true),       OBJECTS(send, false),
+    OBJECTS(recv, false),      OBJECTS(sendrecv, false),     OBJECTS(all_to_all, true),
+    ARRAYS(recv_array, false), ARRAYS(probe, false),
 };
 
 static PyObject *operation_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
-    PyObject *name;
-    const char *builder;
+    PyObject *name, *builder;
     unsigned long long digest;
-    if (!PyArg_ParseTuple(args, "UsK", &name, &builder, &digest))
+    int intake;
+    if (!PyArg_ParseTuple(args, "UUKi", &name, &builder, &digest, &intake))
         return NULL;
     for (size_t i = 0; i < Py_ARRAY_LENGTH(builders); i++) {
-        if (strcmp(builders[i].name, builder))
+        if (PyUnicode_CompareWithASCIIString(builder, builders[i].name))
             continue;
         OperationObject *self = (OperationObject *)type->tp_alloc(type, 0);
         if (self)
-            *self = (OperationObject){
-                self->ob_base,     Py_NewRef(name),           digest,
-                builders[i].build, builders[i].is_collective, builders[i].takes_objects};
+            *self = (OperationObject){self->ob_base,
+                                      Py_NewRef(name),
+                                      Py_NewRef(builder),
+                                      digest,
+                                      builders[i].build,
+                                      intake,
+                                      builders[i].is_collective,
+                                      builders[i].takes_objects};
         return (PyObject *)self;
     }
-    return PyErr_Format(PyExc_ValueError, "there is no builder for %s", builder);
+    return PyErr_Format(PyExc_ValueError, "there is no builder for %U", builder);
 }
 
 static void operation_dealloc(OperationObject *self) {
     Py_DECREF(self->name);
+    Py_DECREF(self->builder_name);
     Py_TYPE(self)->tp_free(self);
 }
 
@@ -54,6 +61,8 @@ PyTypeObject OperationType = {
     .tp_members =
         (PyMemberDef[]){
             {"name", T_OBJECT, offsetof(OperationObject, name), READONLY, NULL},
+            {"builder", T_OBJECT, offsetof(OperationObject, builder_name), READONLY, NULL},
+            {"intake", T_INT, offsetof(OperationObject, intake), READONLY, NULL},
             {"is_collective", T_BOOL, offsetof(OperationObject, is_collective), READONLY, NULL},
             {0}},
 };

@@ -4,7 +4,7 @@
 
 _Thread_local ThreadState this_thread;
 unsigned fork_generation;
-PyObject *hooks, *any_peer, *nobody, *premul_sum_class, *work_class;
+PyObject *hooks, *any_peer, *nobody, *envelope_class, *premul_sum_class, *work_class;
 PyObject *calling_threads, *segment_spans, *library_folders, *installed_folders;
 
 PyObject *take_exception(void) {
@@ -85,6 +85,7 @@ static PyObject *module_set_hooks(PyObject *Py_UNUSED(module), PyObject *namespa
     Py_XSETREF(hooks, Py_NewRef(namespace));
     if (!(any_peer = PyObject_GetAttrString(hooks, "ANY")) ||
         !(nobody = PyObject_GetAttrString(hooks, "NOBODY")) ||
+        !(envelope_class = PyObject_GetAttrString(hooks, "Envelope")) ||
         !(premul_sum_class = PyObject_GetAttrString(hooks, "PremulSum")) ||
         !(work_class = PyObject_GetAttrString(hooks, "Work")))
         return NULL;
@@ -166,6 +167,11 @@ static const struct {
     CONSTANT(FORM_NO_RECV_COUNTS),
     CONSTANT(FORM_NO_OUT),
     CONSTANT(FORM_PARTIAL),
+    CONSTANT(FORM_SYNCHRONOUS),
+    CONSTANT(BY_INDEX),
+    CONSTANT(AS_ELEMENTS),
+    CONSTANT(AS_BYTES),
+    CONSTANT(EAGER_BYTES),
     CONSTANT(RUN_PENDING),
     CONSTANT(RUN_DONE),
     CONSTANT(RUN_CANCELLED),
@@ -176,6 +182,8 @@ static const struct {
     CONSTANT(WAY_MAPPED),
     CONSTANT(BYPASS_CACHE),
     CONSTANT(ANY_PEER),
+    CONSTANT(NO_PEER),
+    {"ANY_TAG", -1},
     CONSTANT(NO_ROOT),
     CONSTANT(RAGGED_AXIS),
     CONSTANT(MESSAGE_LANE),

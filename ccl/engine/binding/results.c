@@ -1,8 +1,6 @@
 /* A call's result: the caller's own object, or a new one of the kind that it passed. */
 #include "build.h"
 
-enum { MIN_VIEWED_BYTES = 448 }; /* A shorter pickle is sooner copied than given a memoryview. */
-
 static bool allocate_on_device(RunObject *self, Shape shape) {
     PyObject *tensor = CALL_HOOK("empty_on", "ONO", engine_of(self)->device, tuple_of_shape(shape),
                                  self->dtype->native);
@@ -69,40 +67,39 @@ OFF_PATH static PyObject *present_start_of_out(RunObject *self) {
     return start;
 }
 
-static PyObject *loads(RunObject *self, const char *bytes, size_t nbytes, int sender) {
-    static PyObject *function;
-    if (!function && !(function = PyObject_GetAttrString(hooks, "loads")))
-        return NULL;
-    PyObject *view = nbytes < MIN_VIEWED_BYTES
-                         ? PyBytes_FromStringAndSize(bytes, nbytes)
-                         : PyMemoryView_FromMemory((char *)bytes, nbytes, PyBUF_READ);
-    PyObject *object = view ? PyObject_CallOneArg(function, view) : NULL;
-    Py_XDECREF(view);
-    if (object || !PyErr_ExceptionMatches(PyExc_Exception))
-        return object;
-    PyObject *cause = take_exception();
-    return CALL_HOOK("refuse_pickle", "iOiN", engine_of(self)->rank, self->operation->name, sender,
-                     cause);
+/* ---- Objects ---- */
+
+/* The root of a broadcast has no target, unless it is to get a copy of its own object. */
+static bool receive_from_itself(RunObject *self, Payload *payload) {
+    const Buffer *source = &payload->buffers[REGION_SOURCE];
+    Buffer *target = &payload->buffers[REGION_TARGET];
+    if (!(target->data = self->run.owned[REGION_TARGET] = allocate_bytes(target->cut.n_elems)))
+        return PyErr_NoMemory();
+    layout_pack(source->layout, source->data, 0, target->data, target->cut.n_elems);
+    return true;
 }
 
 static PyObject *load_record(RunObject *self, size_t record, int sender) {
-    const Payload *payload = self->run.payload;
+    Payload *payload = self->run.payload;
     const uint64_t *count = count_in(payload, record);
     if (*count <= inline_bytes(payload))
-        return loads(self, (const char *)(count + 1), *count, sender);
+        return loads(self, (const char *)(count + 1), *count, 0, sender);
     const Buffer *target = &payload->buffers[REGION_TARGET];
+    if (!target->data && !receive_from_itself(self, payload))
+        return NULL;
     return loads(self, target->data + (target->cut.starts ? target->cut.starts[record] : 0), *count,
-                 sender);
+                 target->cut.n_elems, sender);
 }
 
 static int sender_of(RunObject *self) {
-    return atomic_load_explicit(&self->run.sender, memory_order_relaxed); /* As in `accept`. */
+    return atomic_load_explicit(&self->run.sender, memory_order_relaxed); /* See `note_message`. */
 }
 
 OFF_PATH static PyObject *present_object(RunObject *self) {
     Run *run = &self->run;
     if (is_message(run))
-        return loads(self, run->buffers[REGION_TARGET].data, run->nbytes, sender_of(self));
+        return loads(self, run->buffers[REGION_TARGET].data, run->nbytes, run->nbytes,
+                     sender_of(self));
     return load_record(self, run->payload->own_record, self->peer);
 }
 
@@ -118,12 +115,54 @@ OFF_PATH static PyObject *present_objects(RunObject *self) {
     return objects;
 }
 
+/* ---- Messages ---- */
+
 static PyObject *present_sender(RunObject *self) {
-    return self->peer == NO_PEER ? Py_NewRef(nobody) : PyLong_FromLong(sender_of(self));
+    const Run *run = &self->run;
+    if (run->fit == FIT_PARTLY_OR_ASIDE && run->owned[REGION_TARGET])
+        return CALL_HANDLER(engine_of(self), "refuse_truncated", "On", self, run->nbytes);
+    return self->peer == NO_PEER && !is_raw(self) ? Py_NewRef(nobody)
+                                                  : PyLong_FromLong(sender_of(self));
 }
 
-static PyObject *present_alone(RunObject *self) {
-    switch (self->result) {
+OFF_PATH static PyObject *present_envelope(RunObject *self) {
+    const Run *run = &self->run;
+    bool has_message = run->found_tag != ANY_TAG;
+    if (!has_message && self->peer != NO_PEER)
+        Py_RETURN_NONE; /* A poll. */
+    PyObject *form = run->description ? CALL_HOOK("read_description", "y#n", run->description,
+                                                  run->description_bytes, run->nbytes)
+                                      : PyTuple_Pack(2, Py_None, Py_None);
+    PyTypeObject *type = (PyTypeObject *)envelope_class;
+    PyObject *envelope = form ? type->tp_alloc(type, 5) : NULL;
+    for (int i = 0; envelope && i < 5; i++) {
+        PyObject *field = i == 0   ? present_sender(self)
+                          : i == 1 ? has_message || is_raw(self)
+                                         ? PyLong_FromLongLong(run->found_tag)
+                                         : Py_NewRef(any_peer)
+                          : i == 2 ? PyLong_FromSize_t(run->nbytes)
+                                   : Py_NewRef(PyTuple_GET_ITEM(form, i - 3));
+        PyTuple_SET_ITEM(envelope, i, field);
+        if (!field)
+            Py_CLEAR(envelope);
+    }
+    Py_XDECREF(form);
+    return envelope;
+}
+
+/* A raw message has no description, and a short one is sooner copied than given an array. */
+OFF_PATH static PyObject *present_new_array(RunObject *self) {
+    const Run *run = &self->run;
+    if (!run->description && run->nbytes <= EAGER_BYTES)
+        return PyBytes_FromStringAndSize(run->buffers[REGION_TARGET].data, run->nbytes);
+    PyObject *block = block_of(self, run->nbytes);
+    return block && run->description
+               ? CALL_HOOK("shaped", "Oy#", block, run->description, run->description_bytes)
+               : Py_XNewRef(block);
+}
+
+static PyObject *present_as(RunObject *self, ResultKind kind) {
+    switch (kind) {
     case RESULT_X:
         return present_x(&self->x);
     case RESULT_OUT:
@@ -132,6 +171,14 @@ static PyObject *present_alone(RunObject *self) {
         return present_start_of_out(self);
     case RESULT_SENDER:
         return present_sender(self);
+    case RESULT_ENVELOPE:
+        return present_envelope(self);
+    case RESULT_RESERVED_TAG:
+        return PyLong_FromLongLong(self->run.ticket);
+    case RESULT_COUNTS:
+        return self->run.payload ? list_of_records(self->run.payload) : Py_NewRef(self->extra);
+    case RESULT_NEW_ARRAY:
+        return present_new_array(self);
     case RESULT_OBJECT:
         return present_object(self);
     case RESULT_OBJECTS:
@@ -142,13 +189,9 @@ static PyObject *present_alone(RunObject *self) {
 }
 
 PyObject *present(RunObject *self) {
-    PyObject *result = present_alone(self);
-    if (!result || !self->adds_detail)
-        return result;
-    PyObject *detail = !self->operation->is_collective ? present_sender(self)
-                       : self->run.payload             ? list_of_records(self->run.payload)
-                                                       : Py_NewRef(self->extra);
-    return Py_BuildValue("NN", result, detail);
+    PyObject *result = present_as(self, self->result);
+    return result && self->detail ? Py_BuildValue("NN", result, present_as(self, self->detail))
+                                  : result;
 }
 
 PyObject *finish(RunObject *self) {

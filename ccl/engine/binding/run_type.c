@@ -60,8 +60,7 @@ void let_go(RunObject *self) {
     self->is_emptied = true;
     self->partner = NULL;
     self->written = NULL;
-    self->result = RESULT_NONE;
-    self->adds_detail = false;
+    self->result = self->detail = RESULT_NONE;
     for (char **owned = run->owned; owned < run->owned + 2; owned++)
         if (*owned) {
             free(*owned);
@@ -131,7 +130,7 @@ static PyObject *run_discard(RunObject *self, PyObject *Py_UNUSED(ignored)) {
 
 static PyObject *run_present(RunObject *self, PyObject *Py_UNUSED(ignored)) {
     const Run *run = &self->run;
-    bool is_late = is_message(run) ? self->peer == ANY_PEER
+    bool is_late = is_message(run) ? self->peer == ANY_PEER || self->result == RESULT_ENVELOPE
                                    : run->kind == RUN_COLLECTIVE && run->payload &&
                                          (run->payload->key.collective != SCATTER || self->partner);
     return is_late ? Py_NewRef(Py_NotImplemented) : present(self);
@@ -176,7 +175,9 @@ GETTER(is_refused, PyBool_FromLong(run->kind == RUN_VOID))
 GETTER(is_matched, PyBool_FromLong(run->kind == RUN_RECEIVE && PEEK(run->claim) == MATCHED))
 GETTER(has_two_phases, PyBool_FromLong(self->has_two_phases))
 GETTER(sender, PyLong_FromLong(run->kind == RUN_RECEIVE ? PEEK(run->sender) : ANY_PEER))
-GETTER(tag, PyLong_FromUnsignedLongLong(is_message(run) ? run->tag : 0))
+GETTER(tag, PyLong_FromLongLong(is_message(run) ? run->tag : 0))
+GETTER(found_tag, PyLong_FromLongLong(run->kind == RUN_RECEIVE ? run->found_tag : ANY_TAG))
+GETTER(operation, Py_NewRef(self->operation))
 GETTER(written, or_none(self->written ? self->written->original : NULL))
 
 #define GETSET(field) {.name = #field, .get = (getter)run_get_##field}
@@ -212,6 +213,8 @@ PyTypeObject RunType = {
                                  GETSET(has_two_phases),
                                  GETSET(sender),
                                  GETSET(tag),
+                                 GETSET(found_tag),
+                                 GETSET(operation),
                                  GETSET(written),
                                  {0}},
 };

@@ -89,12 +89,12 @@ static size_t row_bytes_of(const RunObject *self, Shape shape) {
 
 static bool read_return_counts(RunObject *self, const Arguments *arguments) {
     int is_wanted = read_flag(arguments->flag);
-    self->adds_detail = is_wanted > 0;
+    self->detail = is_wanted > 0 ? RESULT_COUNTS : RESULT_NONE;
     return is_wanted >= 0;
 }
 
 static bool keep_counts_to_return(RunObject *self, Shares shares) {
-    return !self->adds_detail || (self->extra = list_of_shares(self, shares));
+    return !self->detail || (self->extra = list_of_shares(self, shares));
 }
 
 /* Give the run its buffers, once the result has been provided. */

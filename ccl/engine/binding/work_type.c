@@ -1,8 +1,6 @@
 /* The C half of ccl.Work: a caller's handle on a call that has not been waited for. */
 #include "build.h"
 
-#include "../core/progress.h"
-
 static bool may_hold_objects(const Operand *operand) {
     return operand->original && !PyArray_CheckExact(operand->original);
 }
@@ -128,20 +126,12 @@ static PyObject *work_wait(WorkObject *self, PyObject *timeout) {
     return status < 0 ? NULL : outcome_of(self, NULL);
 }
 
-/* A caller that polls is here anyway, so it need not wait for the background's next look. */
-static void make_one_pass(Engine *engine) {
-    if (calls_python(engine) || !try_role(engine, CALLER_DRIVES))
-        return;
-    if (!has_long_work(engine))
-        advance(engine, false);
-    leave_engine(engine, engine->event.kind ? PROGRESS_NOW : PROGRESS_SOON);
-}
-
 static PyObject *work_done(WorkObject *self, PyObject *Py_UNUSED(ignored)) {
     if (self->is_discarded)
         Py_RETURN_TRUE;
+    /* A caller that polls is here anyway, so it need not wait for the background's next look. */
     if (first_pending(self) && may_call_here(self))
-        make_one_pass(self->call->run.engine);
+        make_one_pass(self->call->run.engine, false);
     if (first_pending(self))
         Py_RETURN_FALSE;
     for (size_t i = 0; i < self->n_runs; i++)

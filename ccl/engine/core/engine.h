@@ -27,6 +27,8 @@ typedef struct {
     char *packed;
     Run *receiver; /* Where the incoming message goes: one of these two. */
     Arrival *arrival;
+    uint64_t description_key; /* Of the latest that we sent. */
+    Arrival *description;     /* The latest that came. */
 } Exchange;
 
 struct Port {
@@ -87,9 +89,9 @@ typedef struct {
 
 /* Receives that wait for a message, and messages that wait for a receive. */
 typedef struct {
-    Index posted, arrived;
-    uint64_t n_posted;
-    size_t n_from_any;
+    Index posted, probing, arrived;
+    uint64_t n_posted, n_reserved;
+    size_t n_from_any, n_of_any_tag;
 } Matcher;
 
 typedef enum { NO_DRIVER, CALLER_DRIVES, BACKGROUND_DRIVES } Driver;
@@ -97,8 +99,9 @@ enum { COLLECTIVE_PORTS, MESSAGE_PORTS };
 
 struct Engine {
     /* Fixed before its first run. */
-    int doorbell;    /* The process's. */
-    bool is_crowded; /* Ranks outnumber cores. */
+    int doorbell;       /* The process's. */
+    bool is_crowded;    /* Ranks outnumber cores. */
+    size_t eager_bytes; /* The longest send that need not wait for its receive; with 0, none. */
 
     ChoiceTable choices;
     _Atomic(Port *) ports[2];

@@ -69,6 +69,23 @@ static void swap_units(char *bytes, size_t nbytes, size_t unit_bytes) {
         }
 }
 
+const char *layout_locate(const Layout *layout, size_t offset_bytes, size_t *nbytes) {
+    const Piece *piece = layout->pieces;
+    for (size_t n_left = layout->n_pieces; n_left > 1; n_left -= n_left / 2)
+        if (piece[n_left / 2 - 1].end_bytes <= offset_bytes)
+            piece += n_left / 2;
+    if (*nbytes > piece->end_bytes - offset_bytes)
+        *nbytes = piece->end_bytes - offset_bytes;
+    return piece->data + (offset_bytes - (piece == layout->pieces ? 0 : piece[-1].end_bytes));
+}
+
+static void join_pieces(const Layout *layout, size_t offset_bytes, char *plain, size_t nbytes) {
+    for (size_t done = 0, part_bytes; (part_bytes = nbytes - done); done += part_bytes) {
+        const char *part = layout_locate(layout, offset_bytes + done, &part_bytes);
+        cached_copy(plain + done, part, part_bytes);
+    }
+}
+
 void layout_pack(const Layout *layout, const char *array, size_t offset_bytes, char *plain,
                  size_t nbytes) {
     if (!nbytes)
@@ -77,7 +94,10 @@ void layout_pack(const Layout *layout, const char *array, size_t offset_bytes, c
         cached_copy(plain, array + offset_bytes, nbytes);
         return;
     }
-    walk(layout, (char *)array, offset_bytes, plain, nbytes, true);
+    if (layout->pieces)
+        join_pieces(layout, offset_bytes, plain, nbytes);
+    else
+        walk(layout, (char *)array, offset_bytes, plain, nbytes, true);
     if (layout->swap_bytes)
         swap_units(plain, nbytes, layout->swap_bytes);
 }

@@ -12,8 +12,16 @@ typedef struct {
     ptrdiff_t stride_bytes;
 } Axis;
 
-/* Stretches of contiguous bytes, laid out along axes, the outermost first. */
 typedef struct {
+    const char *data;
+    size_t end_bytes; /* With all the pieces before it. */
+} Piece;
+
+/* Stretches of contiguous bytes, laid out along axes, the outermost first. Or, for a source only,
+ * pieces that lie anywhere. */
+typedef struct {
+    const Piece *pieces;
+    size_t n_pieces;
     size_t stretch_bytes;
     size_t swap_bytes; /* If not 0, each unit of this size is stored in reverse. */
     int n_axes;
@@ -26,5 +34,8 @@ void layout_pack(const Layout *, const char *array, size_t offset_bytes, char *p
                  size_t nbytes);
 void layout_unpack(const Layout *, char *array, size_t offset_bytes, const char *plain,
                    size_t nbytes);
+
+/* Where that plain byte of the pieces is. `nbytes` is lowered to what lies together there. */
+const char *layout_locate(const Layout *, size_t offset_bytes, size_t *nbytes);
 
 #endif

@@ -3,7 +3,9 @@
  * A small message goes at once (EAGER) while the sender has credit, and waits at the receiver if
  * it is early. Any other is first an OFFER; the matching receive answers with a GRANT, and only
  * then does its DATA follow. So the receiver can always empty the link, which is why one tag never
- * blocks another, and what it holds for a peer is bounded by that peer's credit. */
+ * blocks another, and what it holds for a peer is bounded by that peer's credit.
+ *
+ * Before an array of another dtype or shape than the last comes its DESCRIPTION. */
 #include "match.h"
 
 #include <errno.h>
@@ -16,12 +18,15 @@ typedef enum {
     GRANT,     /* word: the ticket. */
     DATA,      /* The next part of the oldest send that was granted. */
     CREDIT,    /* word: how many bytes of credit come back. */
+    DESCRIPTION,
 } MessageKind;
 
 enum {
-    EAGER_BYTES = 64 << 10,
-    CREDIT_BYTES = 512 << 10,
+    PROMISED_BYTES = 512 << 10, /* While the receiver holds less, the sender has credit. */
+    RETURNED_BYTES = 256 << 10, /* Credit comes back once this much is owed. */
     CREDIT_PER_MESSAGE_BYTES = 128,
+    CREDIT_BYTES = PROMISED_BYTES + RETURNED_BYTES + EAGER_BYTES + CREDIT_PER_MESSAGE_BYTES,
+    MOST_DESCRIPTION_BYTES = 64 << 20,
     DATA_BYTES = 1 << 20,
     PACKED_BYTES = 128 << 10,
     MOST_MESSAGES_PER_PASS = 256,
@@ -42,27 +47,50 @@ static void finish(Engine *engine, Run *run, RunState state) {
     retire(run, state);
 }
 
-/* ---- Receives ---- */
+/* Whether a caller that holds the GIL should leave it to a thread that does not. */
+static bool is_long(const Run *run) {
+    return run->nbytes > EAGER_BYTES;
+}
 
-/* Tie a receive to a message. If they do not fit, Python fails the communicator. */
-static bool accept(Engine *engine, Run *receive, Port *port, uint64_t signature, size_t nbytes) {
-    port->exchange.n_runs += !receive->port;
-    receive->port = port;
+/* ---- Receives and probes ---- */
+
+/* Tell a receive or a probe of its message. */
+static bool note_message(Engine *engine, Run *run, Port *port, const Header *header,
+                         const Arrival *description) {
+    port->exchange.n_runs += !run->port;
+    run->port = port;
+    run->found_tag = header->word;
     /* Relaxed: before the run is retired, it is only shown to people. */
-    atomic_store_explicit(&receive->sender, port->peer, memory_order_relaxed);
+    atomic_store_explicit(&run->sender, port->peer, memory_order_relaxed);
+    if (!run->wants_description || !description || header->signature == PICKLE_SIGNATURE)
+        return true;
+    run->description_bytes = description->header.nbytes;
+    if ((run->owned[REGION_SOURCE] = allocate_bytes(run->description_bytes)))
+        run->description =
+            memcpy(run->owned[REGION_SOURCE], description->payload, run->description_bytes);
+    else
+        raise_event(engine, EVENT_NO_MEMORY, port, run, run->description_bytes);
+    return run->description;
+}
+
+/* Give a receive room for its message. If they do not fit, Python fails the communicator. */
+static bool accept(Engine *engine, Run *receive, uint64_t signature, size_t nbytes) {
+    bool has_room = receive->fit != FIT_ANY_LENGTH && nbytes <= receive->nbytes;
     bool fits = receive->fit == FIT_EXACTLY  ? nbytes == receive->nbytes
-                : receive->fit == FIT_PARTLY ? nbytes <= receive->nbytes
+                : receive->fit == FIT_PARTLY ? has_room
                                              : true;
-    if (signature != receive->signature || !fits) {
-        raise_event(engine, EVENT_MISMATCH, port, receive, mix(signature, nbytes));
+    if (!fits || (receive->takes_any_dtype ? signature == PICKLE_SIGNATURE
+                                           : signature != receive->signature)) {
+        raise_event(engine, EVENT_MISMATCH, receive->port, receive, mix(signature, nbytes));
         return false;
     }
     receive->nbytes = nbytes;
-    if (receive->fit != FIT_ANY_LENGTH ||
-        (receive->buffers[REGION_TARGET].data = receive->owned[REGION_TARGET] =
-             allocate_bytes(nbytes)))
+    if (has_room)
         return true;
-    raise_event(engine, EVENT_NO_MEMORY, port, receive, nbytes);
+    receive->buffers[REGION_TARGET] = (Buffer){.data = allocate_bytes(nbytes)};
+    if ((receive->owned[REGION_TARGET] = receive->buffers[REGION_TARGET].data))
+        return true;
+    raise_event(engine, EVENT_NO_MEMORY, receive->port, receive, nbytes);
     return false;
 }
 
@@ -77,34 +105,72 @@ static void finish_eager(Engine *engine, Run *receive) {
     finish(engine, receive, RUN_DONE);
 }
 
+/* The length of the message, and of an offer its ticket. */
+static size_t read_offer(const Arrival *arrival, uint64_t *ticket) {
+    uint64_t offer[2] = {arrival->header.nbytes};
+    if (arrival->header.kind == OFFER)
+        memcpy(offer, arrival->payload, sizeof offer);
+    *ticket = offer[1];
+    return offer[0];
+}
+
 static void deliver(Engine *engine, Arrival *arrival, Run *receive) {
     const Header *header = &arrival->header;
-    uint64_t offer[2] = {header->nbytes};
-    if (header->kind == OFFER)
-        memcpy(offer, arrival->payload, sizeof offer);
-    if (accept(engine, receive, arrival->port, header->signature, offer[0])) {
+    if (note_message(engine, receive, arrival->port, header, arrival->description) &&
+        accept(engine, receive, header->signature, read_offer(arrival, &receive->ticket))) {
         if (header->kind == OFFER) {
-            receive->ticket = offer[1];
             queue_push(&receive->port->exchange.to_grant, receive);
-            engine->n_streaming++;
+            engine->n_streaming += is_long(receive);
             count_progress(engine, arrival->port);
         } else {
             store(receive, arrival->payload, header->nbytes);
             finish_eager(engine, receive);
         }
     }
-    free(arrival);
+    free_arrival(arrival);
+}
+
+/* End a probe. False if the message is no longer there for others. */
+static bool show(Engine *engine, Arrival *arrival, Run *probe) {
+    bool reserves = probe->fit == FIT_RESERVING;
+    if (!note_message(engine, probe, arrival->port, &arrival->header, arrival->description))
+        return false;
+    probe->nbytes = read_offer(arrival, &probe->ticket);
+    if (reserves && !reserve_arrival(&engine->matcher, arrival)) {
+        raise_event(engine, EVENT_NO_MEMORY, NULL, probe, sizeof(Bucket));
+        free_arrival(arrival);
+        return false;
+    }
+    probe->ticket = arrival->tag;
+    finish(engine, probe, RUN_DONE);
+    return !reserves;
+}
+
+static void take_queued(Engine *engine, Arrival *arrival, Run *receive) {
+    Port *port = arrival->port;
+    forget_arrival(&engine->matcher, arrival);
+    deliver(engine, arrival, receive);
+    if (port->exchange.owed_bytes >= RETURNED_BYTES) /* This may be the last call for long. */
+        write_messages(engine, port);
 }
 
 static void post_receive(Engine *engine, Run *run) {
-    Arrival *arrival = take_arrival(&engine->matcher, run);
+    Arrival *arrival = find_arrival(&engine->matcher, run);
+    if (!arrival && run->is_poll) {
+        advance_messages(engine, true);
+        arrival = find_arrival(&engine->matcher, run);
+    }
     if (run->trial) /* All methods agree on whether to bypass the cache. */
         run->method = run->trial->methods[0];
     /* Relaxed: such a cancel came before the run was handed over. */
     if (atomic_load_explicit(&run->claim, memory_order_relaxed) == CANCELLED_BEFORE_SUBMISSION)
         finish(engine, run, RUN_CANCELLED);
+    else if (arrival && is_probe(run))
+        show(engine, arrival, run);
     else if (arrival)
-        deliver(engine, arrival, run);
+        take_queued(engine, arrival, run);
+    else if (run->is_poll)
+        finish(engine, run, RUN_DONE);
     else if (!keep_receive(&engine->matcher, run))
         raise_event(engine, EVENT_NO_MEMORY, NULL, run, sizeof(Bucket));
 }
@@ -135,7 +201,7 @@ static bool take_grant(Engine *engine, Port *port, uint64_t ticket) {
         return false;
     index_remove(&engine->offered, key, node);
     queue_push(&port->exchange.to_stream, CONTAINER_OF(node, Run, node));
-    engine->n_streaming++;
+    engine->n_streaming += is_long(CONTAINER_OF(node, Run, node));
     count_progress(engine, port);
     return true;
 }
@@ -154,22 +220,28 @@ static bool route(Engine *engine, Port *port, const Header *header) {
         run = exchange->receiver = exchange->granted.head;
         return run && header->nbytes <= run->nbytes - run->done_bytes;
     case EAGER:
-        if (header->nbytes > EAGER_BYTES)
+        if (header->nbytes > EAGER_BYTES || header->word > INT64_MAX)
             return false;
         if ((run = exchange->receiver = take_receive(&engine->matcher, port->peer, header->word))) {
-            accept(engine, run, port, header->signature, header->nbytes);
+            if (note_message(engine, run, port, header, exchange->description))
+                accept(engine, run, header->signature, header->nbytes);
             return true;
         }
         break;
     case OFFER:
-        if (header->nbytes != sizeof exchange->offer)
+        if (header->nbytes != sizeof exchange->offer || header->word > INT64_MAX)
+            return false;
+        break;
+    case DESCRIPTION:
+        if (!header->nbytes || header->nbytes > MOST_DESCRIPTION_BYTES)
             return false;
         break;
     default:
         return false;
     }
     if ((exchange->arrival = malloc(sizeof(Arrival) + header->nbytes)))
-        *exchange->arrival = (Arrival){.port = port, .header = *header};
+        *exchange->arrival =
+            (Arrival){.port = port, .header = *header, .tag = header->word, .n_users = 1};
     else
         raise_event(engine, EVENT_NO_MEMORY, port, NULL, header->nbytes);
     return true;
@@ -199,6 +271,24 @@ static LinkStatus read_some(Link *link, Exchange *exchange) {
     return link->ops->consume(link, nbytes);
 }
 
+static void match_arrival(Engine *engine, Arrival *arrival) {
+    Matcher *matcher = &engine->matcher;
+    Port *port = arrival->port;
+    if ((arrival->description = port->exchange.description))
+        arrival->description->n_users++;
+    Run *run = take_receive(matcher, port->peer, arrival->tag);
+    if (run) {
+        deliver(engine, arrival, run);
+    } else if (keep_arrival(matcher, arrival)) {
+        while ((run = take_probe(matcher, port->peer, arrival->tag)) &&
+               show(engine, arrival, run)) {
+        }
+    } else {
+        raise_event(engine, EVENT_NO_MEMORY, port, NULL, sizeof(Bucket));
+        free_arrival(arrival);
+    }
+}
+
 static void finish_reading(Engine *engine, Port *port, MessageKind kind) {
     Exchange *exchange = &port->exchange;
     Run *run = exchange->receiver;
@@ -206,15 +296,15 @@ static void finish_reading(Engine *engine, Port *port, MessageKind kind) {
     exchange->receiver = NULL;
     exchange->arrival = NULL;
     exchange->n_arrived += kind == EAGER || kind == OFFER;
-    if (arrival && (run = take_receive(&engine->matcher, port->peer, arrival->header.word))) {
-        deliver(engine, arrival, run);
-    } else if (arrival && !keep_arrival(&engine->matcher, arrival)) {
-        raise_event(engine, EVENT_NO_MEMORY, port, NULL, sizeof(Bucket));
-        free(arrival);
+    if (kind == DESCRIPTION) {
+        free_arrival(exchange->description);
+        exchange->description = arrival;
+    } else if (arrival) {
+        match_arrival(engine, arrival);
     } else if (run && kind == EAGER) {
         finish_eager(engine, run);
     } else if (run && run->done_bytes == run->nbytes) {
-        engine->n_streaming--;
+        engine->n_streaming -= is_long(run);
         finish(engine, queue_pop(&exchange->granted), RUN_DONE);
     }
 }
@@ -259,8 +349,8 @@ static void read_messages(Engine *engine, Port *port, bool unasked) {
 
 /* ---- Writing ---- */
 
-static bool is_eager_size(const Run *send) {
-    return send->nbytes <= EAGER_BYTES;
+static bool may_be_eager(const Engine *engine, const Run *send) {
+    return !send->is_synchronous && engine->eager_bytes && send->nbytes <= engine->eager_bytes;
 }
 
 static bool has_credit(const Exchange *exchange, const Run *send) {
@@ -276,6 +366,11 @@ static bool compose_payload(Engine *engine, Port *port, Run *run, Header header)
     if (!source->layout) {
         exchange->outgoing =
             message_from(run, REGION_SOURCE, source->data + run->done_bytes, header);
+    } else if (source->layout->pieces && header.kind == DATA) {
+        size_t nbytes = header.nbytes;
+        const char *piece = layout_locate(source->layout, run->done_bytes, &nbytes);
+        header.nbytes = nbytes;
+        exchange->outgoing = message_from(run, REGION_SCRATCH, piece, header);
     } else if (exchange->packed || (exchange->packed = malloc(PACKED_BYTES))) {
         header.nbytes = min_size(header.nbytes, PACKED_BYTES);
         layout_pack(source->layout, source->data, run->done_bytes, exchange->packed, header.nbytes);
@@ -309,13 +404,18 @@ static bool compose(Engine *engine, Port *port) {
     if ((run = exchange->to_grant.head)) {
         exchange->outgoing = (Message){.header = {.kind = GRANT, .word = run->ticket}};
         queue_push(&exchange->granted, queue_pop(&exchange->to_grant));
-    } else if (exchange->owed_bytes >= CREDIT_BYTES / 2) {
+    } else if (exchange->owed_bytes >= RETURNED_BYTES) {
         exchange->outgoing = (Message){.header = {.kind = CREDIT, .word = exchange->owed_bytes}};
         exchange->owed_bytes = 0;
-    } else if ((run = exchange->to_offer.head)) {
-        if (is_eager_size(run) && !has_credit(exchange, run))
+    } else if ((run = exchange->to_offer.head) && run->description &&
+               run->description_key != exchange->description_key) {
+        Header header = {.kind = DESCRIPTION, .nbytes = run->description_bytes};
+        exchange->outgoing = (Message){.header = header, .payload = run->description};
+        exchange->description_key = run->description_key;
+    } else if (run) {
+        if (may_be_eager(engine, run) && !has_credit(exchange, run))
             read_messages(engine, port, false); /* Some may have come back. */
-        if (!is_eager_size(run) || !has_credit(exchange, run))
+        if (!may_be_eager(engine, run) || !has_credit(exchange, run))
             return compose_offer(engine, port, run);
         exchange->borrowed_bytes += run->nbytes + CREDIT_PER_MESSAGE_BYTES;
         return compose_payload(engine, port, run,
@@ -338,7 +438,7 @@ static void finish_writing(Engine *engine, Exchange *exchange) {
         trial_end_tile(queue->head->trial, header->nbytes);
     if ((queue->head->done_bytes += header->nbytes) < queue->head->nbytes)
         return;
-    engine->n_streaming -= header->kind == DATA;
+    engine->n_streaming -= is_long(queue->head);
     queue_push(&exchange->unflushed, queue_pop(queue));
 }
 
@@ -399,7 +499,8 @@ void free_messages(Engine *engine) {
     free_matcher(&engine->matcher);
     index_clear(&engine->offered);
     for (Port *port = first_port(engine, MESSAGE_PORTS); port; port = port->next) {
-        free(port->exchange.arrival);
+        free_arrival(port->exchange.arrival);
+        free_arrival(port->exchange.description);
         free(port->exchange.packed);
         port->exchange = (Exchange){0};
     }

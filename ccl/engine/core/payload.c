@@ -42,7 +42,8 @@ OFF_PATH PayloadStatus bind_payload(Engine *engine, Run *run) {
         return stall(engine, EVENT_NEEDS_RESULT, run, 0);
     if (!cut_by_records(payload))
         return stall(engine, EVENT_NO_MEMORY, run, MAX_PAYLOAD_BYTES);
-    if (inline_bytes(payload) && !payload->starts[payload->n_records])
+    bool all_see_all_records = payload->key.collective != ALL_TO_ALL;
+    if (inline_bytes(payload) && all_see_all_records && !payload->starts[payload->n_records])
         return PAYLOAD_ARRIVED;
     if (!fits_target(payload, target->cut.n_elems))
         return stall(engine, EVENT_MISFIT, run, target->cut.n_elems);

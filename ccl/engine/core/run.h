@@ -63,10 +63,21 @@ static inline size_t inline_bytes(const Payload *payload) {
 
 typedef enum { RUN_VOID, RUN_COLLECTIVE, RUN_SEND, RUN_RECEIVE } RunKind;
 typedef enum { RUN_PENDING, RUN_DONE, RUN_CANCELLED, RUN_FAILED } RunState;
-typedef enum { FIT_EXACTLY, FIT_PARTLY, FIT_ANY_LENGTH } Fit;
 typedef enum { UNCLAIMED, MATCHED, CANCELLED_BEFORE_SUBMISSION, CANCELLED } Claim;
 
-enum { ANY_PEER = -1 };
+/* How a receive takes a message. */
+typedef enum {
+    FIT_EXACTLY,
+    FIT_PARTLY,
+    FIT_PARTLY_OR_ASIDE, /* One that is too long is no mismatch, and goes to a target of its own. */
+    FIT_ANY_LENGTH,
+    FIT_LOOKING,   /* A probe leaves it where it is. */
+    FIT_RESERVING, /* And this one hides it from all but the receive that the caller will make. */
+} Fit;
+
+enum { ANY_PEER = -1, EAGER_BYTES = 64 << 10 };
+static const uint64_t ANY_TAG = -1, FIRST_RESERVED_TAG = -((uint64_t)1 << 32); /* Then downward. */
+static const uint64_t PICKLE_SIGNATURE = 1;
 
 struct Run {
     Engine *engine;
@@ -80,7 +91,7 @@ struct Run {
     uint64_t signature; /* Of a collective and all before it; of a message, its dtype. */
     Buffer buffers[2];
     Trial *trial;
-    char *owned[2]; /* A copy of the source, and a target of a length that nobody knew. */
+    char *owned[2]; /* A copy of the source or of a description; a target that nobody gave. */
     union {
         struct { /* Of a collective. */
             const Choice *choice;
@@ -95,7 +106,12 @@ struct Run {
             atomic_int sender; /* Or ANY_PEER, likewise. */
             atomic_int claim;  /* Decides between a match and a cancel. */
             Fit fit;
+            bool is_synchronous, is_poll, takes_any_dtype, wants_description;
             uint64_t tag, ticket;
+            uint64_t found_tag;      /* Of a receive's message; ANY_TAG while it has none. */
+            const char *description; /* Of an array's dtype and shape; or NULL. */
+            size_t description_bytes;
+            uint64_t description_key; /* A send's hash of that. */
             size_t nbytes, done_bytes;
             Node node;
             Run *next_cancelled;
@@ -105,6 +121,10 @@ struct Run {
 
 static inline bool is_message(const Run *run) {
     return run->kind >= RUN_SEND;
+}
+
+static inline bool is_probe(const Run *receive) {
+    return receive->fit >= FIT_LOOKING;
 }
 
 typedef struct {

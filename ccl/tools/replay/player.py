@@ -186,6 +186,8 @@ class _Player:
                 keywords["color"] = tuple(keywords["color"])
             child = self._children.get(call)
             keywords["config"] = child and self._script.configs[child.id]
+        elif call.name == "probe":  # One that found nothing is not replayed, so this one may wait.
+            keywords.pop("timeout", None)
         elif call.name == "abort":
             keywords["reason"] = "it did so in the recording"
         elif is_async:

@@ -52,12 +52,13 @@ def match_messages(job: Job) -> Iterator[tuple[Call, Call]]:
     """Each send with its receive."""
     sends, receives = collections.defaultdict(list), collections.defaultdict(list)
     for call in job.calls():
-        if call.name in MESSAGES and call.was_made and not call.is_refused:
-            member, arguments = call.member, call.arguments
-            scope = member.communicator, str(arguments.get("tag", 0))
+        if call.name in MESSAGES and call.name != "probe" and call.was_made and not call.is_refused:
+            arguments, scope, rank = call.arguments, call.member.communicator, call.member.rank
+            tag = arguments.get("tag", 0)
+            found_tag = arguments.get("recv_tag", tag) if call.found_tag is None else call.found_tag
             sender = arguments.get("src") if call.sender is None else call.sender
-            sends[scope, str(member.rank), str(arguments.get("dst"))].append(call)
-            receives[scope, str(sender), str(member.rank)].append(call)
+            sends[scope, str(tag), str(rank), str(arguments.get("dst"))].append(call)
+            receives[scope, str(found_tag), str(sender), str(rank)].append(call)
     for key, calls in sends.items():
         yield from zip(calls, receives[key], strict=False)
 

@@ -63,6 +63,7 @@ class Call:
     ended_line: int | None = None
     algorithm: str = ""
     sender: int | None = None
+    found_tag: int | None = None
     error: tuple[str, str] | None = None
     is_withdrawn: bool = False
 
@@ -210,6 +211,7 @@ def _add(process: Process, record: Record, line: int) -> None:
         call.ended_ns, call.ended_line = _field(record, "ns", int), line
         call.algorithm = _optional(record, "algorithm", str) or ""
         call.sender = _optional(record, "sender", int)
+        call.found_tag = _optional(record, "tag", int)
         call.is_withdrawn = bool(record.get("withdrawn"))
         if record.get("error"):
             error_name, message = record["error"]
