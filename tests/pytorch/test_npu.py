@@ -65,6 +65,28 @@ def test_operators_have_the_cpus_bits(step, n_samples):
     assert int(re.findall(r"(\d+) of \d+ entries are equal", result.out)[0]) > 650 / step
 
 
+EXIT_AFTER_BACKWARD = """
+import ctypes, os, sys, torch, ccl.torch.npu
+sleep_with_the_gil = ctypes.PyDLL(None).usleep
+weights = torch.ones(3, device="npu:1", requires_grad=True)
+weights.sum().backward()
+core = min(os.sched_getaffinity(0))
+for thread in map(int, os.listdir("/proc/self/task")):  # Autograd's run only while we wait.
+    os.sched_setaffinity(thread, {core})
+    if thread != os.getpid():
+        os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
+sys.setswitchinterval(5)
+weights.sum().backward()
+sleep_with_the_gil(100_000)
+"""
+
+
+@pytest.mark.slow  # Beside other tests, its idle threads would starve.
+def test_exit_while_autograd_still_drops_a_backward():
+    (result,) = run_together((*PYTHON, "-c", EXIT_AFTER_BACKWARD))
+    assert (result.status, result.err) == (0, "")
+
+
 def test_the_example_of_a_stream_bug(checked):
     example = (*PYTHON, EXAMPLES / "catch_stream_bug.py")
     wrong, mended = run_together(example, (*example, "--mended"))

@@ -2,6 +2,7 @@
 
 import importlib.machinery
 import inspect
+import os
 import sys
 import types
 
@@ -9,7 +10,7 @@ import torch
 from torch.utils import backend_registration
 
 import _ccl_autoload
-from ccl import log
+from ccl import exiting, log
 from ccl.errors import UsageError
 from ccl.replacements import is_ours
 
@@ -43,6 +44,8 @@ def load() -> None:
     allocator.collectors.append(native.collect)
     queues.fast_path_blockers.add(native)  # It changes a thread's stream, and tells nobody.
     creation.adopters.append((sharing.is_on_device, sharing.as_ccl))
+    exiting.at_exit(native.drain_autograd)
+    os.register_at_fork(after_in_child=lambda: exiting.forget(native.drain_autograd))
     ordering.make_group_streams = collectives.GroupStreams
     _ccl_autoload.register_for_npu()
     _stand_in_for_torch_npu(vendor, module)

@@ -103,8 +103,10 @@ def autocast_and_loss_scaling():
             assert (y.dtype, y.softmax(0).dtype, y.sum().dtype) == (dtype, *[torch.float32] * 2)
         same(y, nn.functional.linear(x.to(dtype), layer.weight.to(dtype), layer.bias.to(dtype)))
     encoder = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).eval().npu()
-    with torch.autocast("npu"), torch.no_grad():
-        assert encoder(layer(x[None])).dtype == torch.float16
+    with torch.autocast("npu"):
+        unfused = encoder(layer(x[None]))
+        with torch.no_grad():  # Torch 2.13 then takes its fused kernel, whose result is float16.
+            assert torch.allclose(encoder(layer(x[None])).float(), unfused, atol=0.02)
     scaler, optimizer = torch.npu.amp.GradScaler(2.0**40), torch.optim.SGD(layer.parameters(), 1)
     before = layer.weight.detach().clone()
     with torch.npu.amp.autocast():

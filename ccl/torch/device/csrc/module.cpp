@@ -6,6 +6,9 @@
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <torch/csrc/autograd/engine.h>
 
+#include <future>
+#include <thread>
+
 namespace ccl {
 namespace {
 
@@ -65,6 +68,26 @@ struct Autograd : torch::autograd::Engine {
     static bool has_run() {
         return bool(get_default_engine().*&Autograd::thread_pool_shared_);
     }
+
+    // A device's thread may still be dropping a backward that has returned. That takes the GIL,
+    // which aborts the process once Python is finalizing. So each thread is given one more, which
+    // holds nothing of Python's. The wait has a limit, since a daemon's backward may never end.
+    static void drain_threads() {
+        if (!has_run() || !has_started())
+            return;
+        std::packaged_task<void()> visit_each([] {
+            for (int index = 0; index < start(); index++) {
+                at::Tensor leaf = at::empty({0}, c10::Device(NPU, index)).requires_grad_();
+                leaf.backward(at::empty_like(leaf));
+            }
+        });
+        std::future<void> visited = visit_each.get_future();
+        std::thread visitor(std::move(visit_each));
+        if (visited.wait_for(std::chrono::seconds(10)) == std::future_status::ready)
+            visitor.join();
+        else
+            visitor.detach();
+    }
 };
 
 torch::Library &library(const char *space, c10::DispatchKey key) {
@@ -110,6 +133,7 @@ c10::Storage wrap_storage(py::object storage) {
 PYBIND11_MODULE(_ccl_torch_npu, module) {
     using namespace ccl;
     module.def("has_autograd_run", Autograd::has_run);
+    module.def("drain_autograd", Autograd::drain_threads, py::call_guard<py::gil_scoped_release>());
     module.def("install", install);
     module.def("collect", collect);
     module.def("default_generator", [](int index) { return default_generator(index); });
