@@ -314,10 +314,13 @@ class Agreement:
             attempt.outcome = outcome
             return
         if attempt and sender in attempt.notes:
-            attempt.silent.add(sender)
-            has_list = attempt.request.exclude is not None
-            if isinstance(outcome.error, AbortedError) and has_list and not attempt.accepted:
-                attempt.fail(outcome.error)  # It is not lost, and this says what it is.
+            error, has_list = outcome.error, attempt.request.exclude is not None
+            if not (isinstance(error, AbortedError) and has_list and not attempt.accepted):
+                attempt.silent.add(sender)
+            elif own_ticket or self._rank in error.ranks:
+                del attempt.notes[sender]  # Late news of an abort that ended our earlier call.
+            else:
+                attempt.fail(error)  # It is not lost, and this says what it is.
         if not outcome.error and (not own_ticket or own_ticket in self._failed_tickets):
             others = set(outcome.ranks) - {self._rank}
             self._went_on |= others
