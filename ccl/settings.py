@@ -46,7 +46,7 @@ VARIABLES = frozenset(
     }
 )
 
-REPLACEABLE = ("gloo", "torch_npu")
+REPLACEABLE = ("gloo", "mpi4py", "torch_npu")
 """What ccl can stand in for, in programs that were written for it."""
 
 _OURS_BY_NCCL_NAME = {

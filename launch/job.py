@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import functools
+import importlib.util
 import math
 import os
 import resource
@@ -116,7 +117,7 @@ class _Attempt:
         env.setdefault("PYTHONFAULTHANDLER", "1")  # A traceback for a segmentation fault too.
         env.setdefault("PYTHONUNBUFFERED", "1")  # No line is lost in a crash, under a wrapper too.
         env.pop("TORCHELASTIC_ERROR_FILE", None)
-        if folders := replacements.search_path(spec.replaced):
+        if folders := replacements.search_path(self._redirected()):
             env["PYTHONPATH"] = os.pathsep.join(filter(None, [*folders, env.get("PYTHONPATH")]))
         env |= {
             "CCL_REPLACE": ",".join(spec.replaced),
@@ -140,6 +141,11 @@ class _Attempt:
                     "such as #!/bin/sh that names a program that exists, with Unix line ends"
                 ) from None
             raise cannot_start(rank, error) from None
+
+    def _redirected(self) -> set[str]:
+        """An mpi4py that is not replaced would make each rank a job of its own, so it must warn."""
+        must_warn = self._placement.size > 1 and importlib.util.find_spec("mpi4py")
+        return {*self._spec.replaced, *(["mpi4py"] if must_warn else [])}
 
     def _exited(self, rank: int, tail: Tail, process: Process) -> None:
         status = process.status or 0

@@ -136,6 +136,8 @@ def explain(failures: Sequence[Failure]) -> str:
     how = "failed, and hung until it was stopped" if cause.stopped else describe_exit(cause.status)
     lines = [f"first cause: rank {cause.rank} on {cause.host} (pid {cause.pid}) {how}"]
     lines += [f"    {line}" for line in cause.last_words.splitlines()]
+    if "No module named 'mpi4py'" in cause.last_words:
+        lines.append("  pass --replace mpi4py to run it on ccl, which needs no mpi4py and no MPI")
     ranks_by_end: dict[str, list[int]] = {}
     for failure in sorted(failures):
         if failure is not cause:

@@ -46,7 +46,7 @@ class Setting(NamedTuple):
     def bare_twins(self):
         """For each of ours, the bare loops on the same kind of memory, if they can run this."""
         can_run = set(self.collectives.split(",")) <= BARE_COLLECTIVES
-        if not can_run or self.nranks > (2 if self.tcp else 16):
+        if not can_run or "ccl-mpi4py" in self.ours or self.nranks > (2 if self.tcp else 16):
             return {}
         bare = "bare-tcp" if self.tcp else "bare"
         return {name: name.partition("@")[0].replace("ccl", bare) for name in self.ours}
@@ -60,7 +60,8 @@ SETTINGS = {
     "tcp": Setting(("ccl",), ("Open MPI", "Gloo"), tcp=True),
     "gloo": Setting(("ccl",), ("Gloo",), collectives="all_reduce"),
     "others": Setting(("ccl",), MPIS, collectives="reduce,reduce_scatter,all_to_all,ping_pong"),
-    "patterns": Setting(("ccl",), MPIS, collectives=ALL_PATTERNS),
+    "mpi4py": Setting(("ccl-mpi4py",), MPIS),
+    "patterns": Setting(("ccl", "ccl-mpi4py"), MPIS, collectives=ALL_PATTERNS),
     "patterns-4-ranks": Setting(("ccl",), ("Open MPI", "Intel MPI"), 4, ALL_PATTERNS),
     "patterns-tcp": Setting(("ccl",), ("Open MPI",), collectives=ALL_PATTERNS, tcp=True),
 }

@@ -51,6 +51,8 @@ def command(contender, nranks, tcp, script):
         library, _, revision = contender.partition("@")
         python = install(contender) / "python" if revision else sys.executable
         launcher = [python, "-P", "-m", "ccl", "run", "--bind", "none"]
+        if library == "ccl-mpi4py":  # The program that the MPIs run.
+            library, launcher = "mpi", [*launcher, "--replace", "mpi4py"]
         return [*launcher, "-n", nranks, script, library], env
 
     folder = install(contender)

@@ -15,6 +15,11 @@ def ramp(rank, n_elems):
     return np.resize(np.arange(1021, dtype=np.float32) + 3 * rank + 1, n_elems)
 
 
+def bind_as_ccl_run_would():
+    if cpus := json.loads(os.environ.get("RANKS_CPUS", "null")):
+        os.sched_setaffinity(0, cpus[int(os.environ["RANK"])])
+
+
 class Library:
     rank: int
     size: int
@@ -28,8 +33,7 @@ class Ccl(Library):
     def __init__(self):
         import ccl
 
-        if cpus := json.loads(os.environ["RANKS_CPUS"]):
-            os.sched_setaffinity(0, cpus[int(os.environ["RANK"])])
+        bind_as_ccl_run_would()
         self.ccl, self.comm = ccl, ccl.init()
         self.rank, self.size = self.comm.rank, self.comm.size
 
@@ -83,6 +87,7 @@ class CclDevice(Ccl):
 
 class Mpi(Library):
     def __init__(self):
+        bind_as_ccl_run_would()  # Under mpiexec it does nothing.
         from mpi4py import MPI
 
         self.mpi, self.comm = MPI, MPI.COMM_WORLD

@@ -1,11 +1,19 @@
-"""What a layer on top, such as the PyTorch backend, needs of a communicator, and users do not."""
+"""What a layer on top, for PyTorch or for MPI, needs of a communicator, and users do not."""
 
+import inspect
 import itertools
-from collections.abc import Iterable
-from typing import NoReturn
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn, TypeVar, cast
 
+from ccl.comm.calls.operations import engine_call, operation
+from ccl.comm.calls.work import Work
 from ccl.comm.communicator import Communicator
+from ccl.comm.events import Events
+from ccl.engine._engine import ANY_TAG, AS_BYTES, AS_ELEMENTS, NO_PEER
 from ccl.errors import ArgumentError
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+_Calls = TypeVar("_Calls", bound=Communicator)
 
 
 def keep_place(comm: Communicator, name: str, reason: str) -> None:
@@ -32,3 +40,51 @@ def number_subgroup(comm: Communicator, ranks: Iterable[int], number: int) -> No
     """
     # The gap leaves room for the unnumbered subgroups that follow, which count on from here.
     comm._core.subgroup_counters[tuple(sorted(ranks))] = itertools.count(number << 32)
+
+
+# ---- Raw calls, which follow MPI ----
+#
+# Arrays pair in the order of memory, whatever their shapes. A receive takes a shorter message, and
+# a longer one raises and fails nothing. The engine's own numbers stand for ANY and NOBODY.
+
+
+def as_bytes(name: str, method: _Method) -> _Method:
+    """A method of the communicator's as a raw call under another name, which ignores dtypes."""
+    return _raw(name, method, AS_BYTES)
+
+
+def as_elements(name: str, method: _Method) -> _Method:
+    """The same for a reduction, which needs them."""
+    return _raw(name, method, AS_ELEMENTS)
+
+
+def _raw(name: str, method: _Method, intake: int) -> _Method:
+    function: _Method = inspect.unwrap(method)
+    return engine_call(function, operation(name, function.__name__.removeprefix("_"), intake))
+
+
+def make_raw(comm: Communicator, calls: type[_Calls], events: type[Events]) -> _Calls:
+    """Give a new communicator the class that has the raw calls, and the layer's own handler."""
+    core = comm._core
+    core.life.follows_mpi = True
+    core.engine.handler = events(core)
+    if type(comm) is not Communicator:
+        from ccl.comm.trace.recorder import traced
+
+        calls = cast("type[_Calls]", traced(cast(type, calls)))
+    comm.__class__ = calls
+    return cast(_Calls, comm)
+
+
+def envelope_of(work: Work) -> tuple[int, int, int] | None:
+    """The sender, tag and bytes of a receive that has been waited for. None for any other call."""
+    run = work._call
+    if run.peer == NO_PEER:
+        return NO_PEER, ANY_TAG, 0
+    return (run.sender, run.found_tag, run.nbytes) if run.found_tag != ANY_TAG else None
+
+
+def close_when_idle(comm: Communicator) -> None:
+    """If calls are under way, their works hold it, and it closes as the last of them is dropped."""
+    if not comm._engine.is_busy:
+        comm.close()

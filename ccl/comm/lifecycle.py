@@ -43,8 +43,8 @@ class Lifecycle:
     """The list that it was made from."""
     caveat = ""
     """Why some rank may be the wrong process. Every failure mentions it."""
-    fails_on_deadlock = False
-    """Even if no timeout would end the wait."""
+    follows_mpi = False
+    """A deadlock fails it with no timeout, and a rank's orderly end fails only those who wait."""
     has_independent_subgroups = False
     """They can be made even while it fails, or afterwards."""
 

@@ -178,6 +178,7 @@ class Run:
     peer: int  # The root, or the other end of a message, as the caller gave it.
     sender: int  # Of a receive; ANY_PEER until it is known.
     tag: int  # Or ANY_TAG.
+    nbytes: int  # Of a message; for a receive, once it is over.
     found_tag: int  # Of a receive's message, once that has stopped the driver or ended the run.
     operation: Operation
     timeout_s: float
@@ -358,6 +359,7 @@ def open_group() -> Group | None: ...
 def is_waiting() -> bool:
     """Whether this thread is inside a wait, as it is in a signal handler that interrupts one."""
 
+def threads_awaiting_any() -> dict[int, tuple[Run, ...]]: ...
 def blocked_threads() -> dict[int, Run]:
     """The threads that have been waiting with no time limit, each with a run that it needs."""
 

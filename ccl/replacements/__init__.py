@@ -9,7 +9,7 @@ _FOLDER = os.path.dirname(__file__)
 
 def search_path(names: Iterable[str]) -> list[str]:
     """What belongs at the front of PYTHONPATH."""
-    return list(filter(os.path.isdir, (os.path.join(_FOLDER, name) for name in names)))
+    return list(filter(os.path.isdir, (os.path.join(_FOLDER, name) for name in sorted(names))))
 
 
 def is_ours(module: ModuleType) -> bool:

@@ -25,6 +25,7 @@ from ccl.comm.calls.objects import (
 from ccl.comm.calls.operations import ANY, NOBODY, engine_behind
 from ccl.comm.calls.refusals import (
     refuse,
+    refuse_memory_order,
     refuse_operand,
     refuse_reentry,
     refuse_result,

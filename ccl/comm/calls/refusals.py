@@ -16,6 +16,10 @@ class ResultTooLargeError(ArgumentError, MemoryError):
     """The counts of a call ask for a result that cannot be allocated."""
 
 
+class MemoryOrderError(ArgumentError, BufferError):
+    """A raw call was given an array that is no plain stretch of memory."""
+
+
 def _out_size(out: Array, shape: tuple[int, ...]) -> str:
     return (
         f"out has shape {out.shape}, or {out.size} elements; expected {math.prod(shape)}, "
@@ -39,10 +43,6 @@ _TEXTS: dict[str, Callable[..., str]] = {
         f"the number {show(number)} cannot hold a result; pass an array"
     ),
     "two_details": lambda: "return_src and return_envelope: pass one; an envelope has the sender",
-    "no_memory_order": lambda array, what: (
-        f"the buffer is an array of {array.dtype} with shape {array.shape} and strides "
-        f"{array.strides}; pass a contiguous one of numbers in this machine's byte order"
-    ),
     "out_dtype": lambda out, dtype: f"out has dtype {out.dtype}, expected {dtype} like x",
     "out_size": _out_size,
     "too_few_rows": _too_few_rows,
@@ -94,6 +94,13 @@ def refuse_operand(value: object, what: str, cause: Exception | None) -> NoRetur
     raise ArgumentError(
         f"{what}={show(value)} is not an array; pass a numpy array, a tensor, a number, or "
         "an object with DLPack or the buffer protocol, or use one of the calls that end in _object"
+    )
+
+
+def refuse_memory_order(array: Array) -> NoReturn:
+    raise MemoryOrderError(
+        f"the buffer is an array of {array.dtype} with shape {array.shape} and strides "
+        f"{array.strides}; pass a contiguous one of numbers in this machine's byte order"
     )
 
 

@@ -8,7 +8,8 @@ from ccl.comm.control.report import Report
 from ccl.comm.diagnosis import absence, mismatch
 from ccl.comm.diagnosis.call import describe
 from ccl.comm.diagnosis.evidence import Evidence
-from ccl.comm.diagnosis.stalls import Stall
+from ccl.comm.diagnosis.stalls import Stall, queue_of
+from ccl.engine import _engine as native
 from ccl.engine._engine import MESSAGE_LANE
 from ccl.errors import Error, RankLostError, TransportError
 
@@ -44,6 +45,23 @@ def find(evidence: Evidence, stall: Stall, breaks: Breaks) -> Error | None:
     else:
         error = _in_receive_from_any(evidence, stall, breaks)
     return error or absence.never_comes(evidence, stall) or _broken_link(evidence, stall, breaks)
+
+
+def may_linger(evidence: Evidence, stall: Stall) -> bool:
+    """In MPI no rank ends before all do, so a program may leave a receive posted, and cancel it."""
+    have_left = evidence.peers.left.keys() >= set(stall.waits_for)
+    return evidence.life.follows_mpi and stall.run.is_receive and have_left
+
+
+def awaited_in_vain(evidence: Evidence, errors_by_queue: Mapping[object, Error]) -> Error | None:
+    """The error of such a receive, if a thread has nothing else to wait for."""
+    waits = [(run,) for run in native.blocked_threads().values()]
+    for runs in [*waits, *native.threads_awaiting_any().values()]:
+        ours = [run for run in runs if run.engine is evidence.engine]
+        errors = [errors_by_queue.get(queue_of(r)) for r in ours if r.state == native.RUN_PENDING]
+        if len(errors) == len(runs) and all(errors):
+            return errors[0]
+    return None
 
 
 def _in_collective(evidence: Evidence, stall: Stall, breaks: Breaks) -> Error | None:

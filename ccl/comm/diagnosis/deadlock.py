@@ -20,7 +20,7 @@ from ccl.comm.diagnosis import absence
 from ccl.comm.diagnosis.call import describe, takes
 from ccl.comm.diagnosis.evidence import Evidence
 from ccl.comm.diagnosis.position import waits_without_limit
-from ccl.comm.diagnosis.stalls import Stall
+from ccl.comm.diagnosis.stalls import Stall, queue_of
 from ccl.engine import _engine as native
 from ccl.npu.queues import WORKER_PREFIX
 from ccl.threads import THREAD_PREFIX
@@ -43,6 +43,8 @@ def chain_for(evidence: Evidence, number: int) -> Chain:
         stalls = [stall for stall in evidence.stalls.live() if 0 < stall.number <= number]
         return _heard(evidence, stalls[0]) if stalls else ()
     thread = evidence.calling_thread
+    if stall := stall_awaited_with_others(evidence):
+        return [_wait(evidence, stall, thread)]  # No one rank holds it up.
     run = native.blocked_threads().get(thread)
     other = evidence_by_engine.get(run.engine) if run else None
     stall = other.stalls.behind(run) if run and other else None
@@ -51,6 +53,16 @@ def chain_for(evidence: Evidence, number: int) -> Chain:
     wait, heard = _wait(other, stall, thread), _heard(other, stall)
     keys = [each.key for each in heard]
     return [wait, *heard[: keys.index(wait.key) + 1 if wait.key in keys else _LONGEST_CHAIN]]
+
+
+def stall_awaited_with_others(evidence: Evidence) -> Stall | None:
+    """If the caller waits for any of several runs, and all are stalled: the one that moved last."""
+    runs = native.threads_awaiting_any().get(evidence.calling_thread, ())
+    if not evidence.life.follows_mpi or any(run.engine is not evidence.engine for run in runs):
+        return None
+    stalls = [stall for run in runs if (stall := evidence.stalls.table.get(queue_of(run)))]
+    is_stuck = len(stalls) == len(runs) and all(run.state == native.RUN_PENDING for run in runs)
+    return max(stalls, key=lambda stall: stall.since, default=None) if is_stuck else None
 
 
 def cycle_behind(evidence: Evidence, stall: Stall) -> Chain:
@@ -66,7 +78,7 @@ def cycle_behind(evidence: Evidence, stall: Stall) -> Chain:
 
 
 def follow_any_source(evidence: Evidence, stall: Stall, now: float) -> None:
-    """A receive from any rank is in a deadlock only if no rank of the communicator can move.
+    """A wait for any rank is in a deadlock only if no rank of the communicator can move.
 
     That is so once all of them have been blocked in it, in the same waits, for two surveys. Only
     the first rank that is not known to be blocked is asked, so idle workers cost one question.

@@ -96,11 +96,14 @@ class Watchdog:
         return timed_stalls
 
     def _find_dead_end(self, stalls: list[Stall]) -> Error | None:
+        lingering: dict[object, Error] = {}
         for stall in stalls:
             error = dead_ends.find(self._evidence, stall, self._breaks)
             if error and self._still_stands(stall):
-                return error
-        return None
+                if not dead_ends.may_linger(self._evidence, stall):
+                    return error
+                lingering[queue_of(stall.run)] = error
+        return dead_ends.awaited_in_vain(self._evidence, lingering) if lingering else None
 
     def _find_timeout(self, timed_stalls: dict[Stall, float], now: float) -> Error | None:
         evidence, default_s = self._evidence, self._evidence.life.config.timeout
@@ -147,7 +150,7 @@ class Watchdog:
     def _fail_on_deadlock(self, stall: Stall, age_s: float) -> None:
         """For a wait that no timeout will end. A daemon thread still might, so it only warns."""
         evidence = self._evidence
-        if not evidence.life.fails_on_deadlock or age_s < _CYCLE_AFTER_S or stall.cycle_is_reported:
+        if not evidence.life.follows_mpi or age_s < _CYCLE_AFTER_S or stall.cycle_is_reported:
             return
         if not deadlock.is_certain(cycle := deadlock.cycle_behind(evidence, stall)):
             return
@@ -167,6 +170,7 @@ class Watchdog:
         evidence = self._evidence
         youngest_s = now - max(stall.since for stall in slow)
         self._next_ask = now + min(max(_ASK_AFTER_S, youngest_s / 8), _MOST_ASK_INTERVAL_S)
+        among_others = deadlock.stall_awaited_with_others(evidence)
         # A rank is asked one question at a time, and the one about a collective says the most.
         for stall in sorted(slow, key=lambda stall: not stall.number):
             evidence.reports.ask(dead_ends.witnesses(evidence, stall), stall.number)
@@ -174,5 +178,6 @@ class Watchdog:
             if not stall.waits_for:
                 for rank in evidence.membership.others:
                     evidence.peers.watch(rank)
-                if not stall.number and now - stall.since >= _CYCLE_AFTER_S / 2:
-                    deadlock.follow_any_source(evidence, stall, now)
+            is_for_any = stall is among_others or not (stall.waits_for or stall.number)
+            if is_for_any and now - stall.since >= _CYCLE_AFTER_S / 2:
+                deadlock.follow_any_source(evidence, stall, now)

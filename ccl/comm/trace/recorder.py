@@ -17,9 +17,12 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeGuard, TypeVar, cast
 
+import numpy as np
+
 from ccl import settings
 from ccl.comm.calls.envelopes import Envelope
 from ccl.comm.calls.group import Group, open_group
+from ccl.comm.calls.operations import ANY, NOBODY
 from ccl.comm.calls.work import Work, when_over
 from ccl.comm.core import Core
 from ccl.comm.diagnosis.call import Call
@@ -281,7 +284,8 @@ def traced(base: type[_Communicator]) -> Callable[[Core], _Communicator]:
         cast(Any, base).__init__(self, core)
         self._tracer = _Tracer(core, TraceFile.in_folder(settings.read("CCL_TRACE") or "."))
 
-    names = (*COLLECTIVES, *MESSAGES, *MAKERS, *ENDINGS)
+    names = [*COLLECTIVES, *MESSAGES, *MAKERS, *ENDINGS]
+    names += [name for name, method in vars(base).items() if _intake_of(method) != native.BY_INDEX]
     methods = {name: _traced(getattr(base, name)) for name in names}
     return type("TracedCommunicator", (base,), methods | {"__init__": initialize})
 
@@ -293,8 +297,29 @@ def _listed(value: Any) -> object:
     return list(itertools.islice(value, settings.MAX_RANKS + 1))
 
 
+def _intake_of(method: Any) -> int:
+    return method.operation.intake if hasattr(method, "operation") else native.BY_INDEX
+
+
+def _unraw(name: str, intake: int, arguments: dict[str, Any]) -> dict[str, Any]:
+    """The arguments with which the public call does what a raw one does, so that it replays."""
+    for key, value in arguments.items():
+        if key in ("x", "out") and isinstance(value, bytes | np.ndarray):
+            array = np.frombuffer(value, np.uint8) if isinstance(value, bytes) else value
+            if array.flags.forc and not array.dtype.hasobject:
+                array = array.ravel("K")
+                arguments[key] = array.view(np.uint8) if intake == native.AS_BYTES else array
+        elif key in ("src", "dst", "tag", "recv_tag") and type(value) is int and value < 0:
+            arguments[key] = NOBODY if value == native.NO_PEER else ANY
+    if name == "probe":
+        arguments.pop("reserve", None)
+        arguments["timeout"] = 0 if arguments.pop("poll", False) else None
+    return arguments | {"partial": True} if name in ("recv", "sendrecv") else arguments
+
+
 def _traced(method: Callable[..., Any]) -> Callable[..., Any]:
-    name, parameters = method.__name__, list(inspect.signature(method).parameters)[1:]
+    name, intake = method.__name__.removeprefix("_"), _intake_of(method)
+    parameters = list(inspect.signature(method).parameters)[1:]
 
     @functools.wraps(method)
     def record(self: Any, *args: Any, **keywords: Any) -> Any:
@@ -309,6 +334,8 @@ def _traced(method: Callable[..., Any]) -> Callable[..., Any]:
                 args = tuple(map(_listed, args))
                 keywords = {key: _listed(value) for key, value in keywords.items()}
             arguments = dict(zip(parameters, args, strict=False)) | keywords
+            if intake != native.BY_INDEX:
+                arguments = _unraw(name, intake, arguments)
             return self._tracer.trace(name, arguments, make)
         except BaseException as error:
             if not (begun or isinstance(error, Exception)):  # The peers would wait for the call.

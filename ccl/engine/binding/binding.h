@@ -148,7 +148,7 @@ typedef struct {
 typedef enum { BY_INDEX, AS_ELEMENTS, AS_BYTES } Intake;
 
 /* intake.c */
-PyObject *in_memory_order(PyObject *value, Intake, const char *what);
+PyObject *in_memory_order(PyObject *value, Intake);
 bool view_operand(Operand *, PyObject *value, const char *what);
 DtypeObject *take_operand(EngineObject *, Operand *, PyObject *value, const char *what);
 void drop_operand(Operand *);
@@ -371,6 +371,7 @@ PyObject *find_overdue(EngineObject *, PyObject *args);
 int wait_for_runs(Run *const *runs, size_t n_runs, bool submits, bool needs_all, double timeout_s);
 void submit(Run *, bool is_driver);
 PyObject *blocked_threads(PyObject *module, PyObject *ignored);
+PyObject *threads_awaiting_any(PyObject *module, PyObject *ignored);
 void forget_waits(void);
 
 /* events.c */

@@ -24,7 +24,7 @@ static bool ignores_x(RunObject *self, const Arguments *arguments) {
 static DtypeObject *take(RunObject *self, Operand *operand, PyObject *value, const char *what) {
     if (!is_raw(self))
         return take_operand(engine_of(self), operand, value, what);
-    PyObject *flat = in_memory_order(value, self->operation->intake, what);
+    PyObject *flat = in_memory_order(value, self->operation->intake);
     DtypeObject *dtype = flat ? take_operand(engine_of(self), operand, flat, what) : NULL;
     Py_XDECREF(flat);
     return dtype;

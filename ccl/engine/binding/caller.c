@@ -1,32 +1,6 @@
 /* Notes which line of the user's program made a call. Only an error turns that into text. */
 #include "binding.h"
 
-/* The code that this thread is running, or NULL. The stable way to it makes an object of the
- * frame, which costs a sixth of a small call if the caller is a short function. */
-#if PY_VERSION_HEX < 0x030C0000
-#include <internal/pycore_frame.h>
-
-static PyObject *running_code(int *instruction) {
-    _PyInterpreterFrame *frame = PyThreadState_Get()->cframe->current_frame;
-    if (!frame)
-        return NULL;
-    *instruction = _PyInterpreterFrame_LASTI(frame) * sizeof(_Py_CODEUNIT);
-    return Py_NewRef(frame->f_code);
-}
-#else
-static PyObject *running_code(int *instruction) {
-#if PY_VERSION_HEX < 0x030D0000
-    struct _PyInterpreterFrame *frame = PyThreadState_Get()->cframe->current_frame;
-#else
-    struct _PyInterpreterFrame *frame = PyThreadState_Get()->current_frame;
-#endif
-    if (!frame)
-        return NULL;
-    *instruction = PyUnstable_InterpreterFrame_GetLasti(frame);
-    return PyUnstable_InterpreterFrame_GetCode(frame);
-}
-#endif
-
 enum { N_KNOWN_FILES = 61 };
 typedef enum { LIBRARY_CODE, INSTALLED_CODE, USERS_CODE } CodeKind;
 
@@ -57,6 +31,34 @@ static CodeKind kind_of_code(PyObject *code) {
     Py_XSETREF(latest_file, Py_NewRef(file));
     return USERS_CODE;
 }
+
+/* The code that this thread is running, or NULL; on 3.11, outside our own. The stable way makes an
+ * object of each frame, which costs a sixth of a small call if the caller is a short function. */
+#if PY_VERSION_HEX < 0x030C0000
+#include <internal/pycore_frame.h>
+
+static PyObject *running_code(int *instruction) {
+    _PyInterpreterFrame *frame = PyThreadState_Get()->cframe->current_frame;
+    while (frame && kind_of_code((PyObject *)frame->f_code) == LIBRARY_CODE)
+        frame = frame->previous;
+    if (!frame)
+        return NULL;
+    *instruction = _PyInterpreterFrame_LASTI(frame) * sizeof(_Py_CODEUNIT);
+    return Py_NewRef(frame->f_code);
+}
+#else
+static PyObject *running_code(int *instruction) {
+#if PY_VERSION_HEX < 0x030D0000
+    struct _PyInterpreterFrame *frame = PyThreadState_Get()->cframe->current_frame;
+#else
+    struct _PyInterpreterFrame *frame = PyThreadState_Get()->current_frame;
+#endif
+    if (!frame)
+        return NULL;
+    *instruction = PyUnstable_InterpreterFrame_GetLasti(frame);
+    return PyUnstable_InterpreterFrame_GetCode(frame);
+}
+#endif
 
 /* The innermost frame of the user's, from this one outward. If the program is itself installed,
  * the innermost of installed code; else None. */

@@ -75,7 +75,7 @@ bool view_operand(Operand *operand, PyObject *value, const char *what) {
 }
 
 /* For a raw call: one axis over the same memory. Strided bytes are left as they are. */
-OFF_PATH PyObject *in_memory_order(PyObject *value, Intake intake, const char *what) {
+OFF_PATH PyObject *in_memory_order(PyObject *value, Intake intake) {
     PyArrayObject *array = (PyArrayObject *)value;
     bool is_bytes = PyBytes_CheckExact(value);
     if (!is_bytes && !PyArray_CheckExact(value))
@@ -84,7 +84,7 @@ OFF_PATH PyObject *in_memory_order(PyObject *value, Intake intake, const char *w
         bool is_whole = PyArray_ISONESEGMENT(array), has_bytes = PyArray_TYPE(array) == NPY_UINT8;
         if (!PyArray_ISNOTSWAPPED(array) || PyDataType_REFCHK(PyArray_DESCR(array)) ||
             !(is_whole || has_bytes))
-            return (void)REFUSE("no_memory_order", "Os", value, what), NULL;
+            return CALL_HOOK("refuse_memory_order", "(O)", value);
         if (!is_whole || (PyArray_NDIM(array) == 1 && (has_bytes || intake == AS_ELEMENTS)))
             return Py_NewRef(value);
     }

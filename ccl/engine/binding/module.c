@@ -119,6 +119,7 @@ static PyMethodDef functions[] = {
     {"wait_any", wait_any, METH_VARARGS, NULL},
     {"open_group", module_open_group, METH_NOARGS, NULL},
     {"is_waiting", module_is_waiting, METH_NOARGS, NULL},
+    {"threads_awaiting_any", threads_awaiting_any, METH_NOARGS, NULL},
     {"blocked_threads", blocked_threads, METH_NOARGS, NULL},
     {"users_frame", users_frame, METH_O, NULL},
     {0},

@@ -1,8 +1,41 @@
 /* Objects as bytes. objects.py has the format of one whose arrays lie outside its pickle. */
 #include "build.h"
 
+#include <endian.h>
+
 enum { PICKLE_PROTOCOL = 5, PICKLE_STOP = '.' };
 enum { MIN_VIEWED_BYTES = 448 }; /* A shorter pickle is sooner copied than given a memoryview. */
+
+/* ---- Numbers ----
+ * Most objects in collectives are one, and making a Pickler takes longer than the whole call. */
+
+enum { PICKLE_FLOAT = 'G', PICKLE_INT32 = 'J', FLOAT_PICKLE_BYTES = 10, INT32_PICKLE_BYTES = 6 };
+
+/* 0 if it is no such number. */
+static size_t dump_number(PyObject *object, char pickle[FLOAT_PICKLE_BYTES]) {
+    if (PyFloat_CheckExact(object)) {
+        *pickle = PICKLE_FLOAT;
+        PyFloat_Pack8(PyFloat_AS_DOUBLE(object), pickle + 1, false);
+        pickle[FLOAT_PICKLE_BYTES - 1] = PICKLE_STOP;
+        return FLOAT_PICKLE_BYTES;
+    }
+    int overflow = !PyLong_CheckExact(object);
+    int64_t value = overflow ? 0 : PyLong_AsLongLongAndOverflow(object, &overflow);
+    if (overflow || value != (int32_t)value)
+        return 0;
+    *pickle = PICKLE_INT32;
+    memcpy(pickle + 1, &(uint32_t){htole32(value)}, sizeof(uint32_t));
+    pickle[INT32_PICKLE_BYTES - 1] = PICKLE_STOP;
+    return INT32_PICKLE_BYTES;
+}
+
+static PyObject *load_number(const char *pickle) {
+    if (*pickle == PICKLE_FLOAT)
+        return PyFloat_FromDouble(PyFloat_Unpack8(pickle + 1, false));
+    uint32_t value;
+    memcpy(&value, pickle + 1, sizeof value);
+    return PyLong_FromLong((int32_t)le32toh(value));
+}
 
 /* ---- Sending ---- */
 
@@ -25,6 +58,10 @@ static bool dump_into(PyObject *object, PyObject *pieces) {
 /* Bytes, or a list of memoryviews. The hook gets what pickle refuses, or writes in pieces. */
 PyObject *dumps(PyObject *object) {
     static PyObject *pieces_type;
+    char number[FLOAT_PICKLE_BYTES];
+    size_t number_bytes = dump_number(object, number);
+    if (number_bytes)
+        return PyBytes_FromStringAndSize(number, number_bytes);
     if (!pieces_type && !(pieces_type = PyObject_GetAttrString(hooks, "PicklePieces")))
         return NULL;
     PyObject *pieces = PyObject_CallNoArgs(pieces_type), *pickle = NULL;
@@ -101,6 +138,9 @@ PyObject *block_of(RunObject *self, npy_intp nbytes) {
 
 static PyObject *load_plain(const char *bytes, size_t nbytes) {
     static PyObject *function;
+    if ((nbytes == FLOAT_PICKLE_BYTES && *bytes == PICKLE_FLOAT) ||
+        (nbytes == INT32_PICKLE_BYTES && *bytes == PICKLE_INT32))
+        return load_number(bytes);
     if (!function && !(function = PyObject_GetAttrString(hooks, "loads")))
         return NULL;
     PyObject *view = nbytes < MIN_VIEWED_BYTES

@@ -176,6 +176,7 @@ GETTER(is_matched, PyBool_FromLong(run->kind == RUN_RECEIVE && PEEK(run->claim) 
 GETTER(has_two_phases, PyBool_FromLong(self->has_two_phases))
 GETTER(sender, PyLong_FromLong(run->kind == RUN_RECEIVE ? PEEK(run->sender) : ANY_PEER))
 GETTER(tag, PyLong_FromLongLong(is_message(run) ? run->tag : 0))
+GETTER(nbytes, PyLong_FromSize_t(run->nbytes))
 GETTER(found_tag, PyLong_FromLongLong(run->kind == RUN_RECEIVE ? run->found_tag : ANY_TAG))
 GETTER(operation, Py_NewRef(self->operation))
 GETTER(written, or_none(self->written ? self->written->original : NULL))
@@ -214,6 +215,7 @@ PyTypeObject RunType = {
                                  GETSET(sender),
                                  GETSET(tag),
                                  GETSET(found_tag),
+                                 GETSET(nbytes),
                                  GETSET(operation),
                                  GETSET(written),
                                  {0}},

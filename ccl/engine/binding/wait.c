@@ -42,6 +42,7 @@ typedef struct SlowWait {
     struct SlowWait *next;
     unsigned long thread;
     Run *const *runs, *const *end;
+    bool needs_all;
 } SlowWait;
 
 static SlowWait *slow_waits;
@@ -61,6 +62,8 @@ void forget_waits(void) {
 PyObject *blocked_threads(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored)) {
     PyObject *blocked = PyDict_New();
     for (SlowWait *wait = slow_waits; blocked && wait; wait = wait->next) {
+        if (!wait->needs_all)
+            continue;
         while (wait->runs < wait->end && run_state(*wait->runs) != RUN_PENDING)
             wait->runs++;
         PyObject *thread = PyLong_FromUnsignedLong(wait->thread);
@@ -70,6 +73,23 @@ PyObject *blocked_threads(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignor
         Py_XDECREF(thread);
     }
     return blocked;
+}
+
+PyObject *threads_awaiting_any(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored)) {
+    PyObject *waits = PyDict_New();
+    for (SlowWait *wait = slow_waits; waits && wait; wait = wait->next) {
+        if (wait->needs_all)
+            continue;
+        PyObject *thread = PyLong_FromUnsignedLong(wait->thread);
+        PyObject *runs = thread ? PyTuple_New(wait->end - wait->runs) : NULL;
+        for (Py_ssize_t i = 0; runs && i < PyTuple_GET_SIZE(runs); i++)
+            PyTuple_SET_ITEM(runs, i, Py_NewRef(object_of(wait->runs[i])));
+        if (!runs || PyDict_SetItem(waits, thread, runs) < 0)
+            Py_CLEAR(waits);
+        Py_XDECREF(thread);
+        Py_XDECREF(runs);
+    }
+    return waits;
 }
 
 /* ---- The loop ---- */
@@ -104,8 +124,8 @@ static bool attend_all(Waiter *waiter, WaitOutcome outcome) {
 
 OFF_PATH static int wait_slowly(Waiter *waiter) {
     SlowWait wait = {slow_waits, PyThread_get_thread_ident(), waiter->runs,
-                     waiter->runs + waiter->n_runs};
-    if (waiter->needs_all && waiter->timeout_s == INFINITY) /* Any other may yet end by itself. */
+                     waiter->runs + waiter->n_runs, waiter->needs_all};
+    if (waiter->timeout_s == INFINITY) /* Any other may yet end by itself. */
         slow_waits = &wait;
     bool was_waiting = this_thread.is_waiting;
     this_thread.is_waiting = true;
