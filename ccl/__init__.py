@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from ccl.comm.communicator import Communicator
     from ccl.comm.create import comm_init_all, comm_init_rank, init
     from ccl.comm.state import State
+    from ccl.comm.window import Window
     from ccl.config import Config
     from ccl.engine.ops import Op, premul_sum
     from ccl.errors import (
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
         WaitTimeoutError,
     )
     from ccl.launch.spawn import spawn
+    from ccl.shareable import empty, zeros
 
 __all__ = [
     "ANY",
@@ -54,10 +56,12 @@ __all__ = [
     "UniqueId",
     "UsageError",
     "WaitTimeoutError",
+    "Window",
     "Work",
     "__version__",
     "comm_init_all",
     "comm_init_rank",
+    "empty",
     "get_unique_id",
     "group",
     "init",
@@ -65,6 +69,7 @@ __all__ = [
     "spawn",
     "wait_all",
     "wait_any",
+    "zeros",
 ]
 
 _SUBPACKAGES = ("algorithms", "npu", "transports")
@@ -78,10 +83,12 @@ _NAMES_BY_MODULE = {
     "comm.state": ["State"],
     "comm.calls.work": ["Work", "wait_all", "wait_any"],
     "comm.calls.envelopes": ["Envelope"],
+    "comm.window": ["Window"],
     "config": ["Config"],
     "engine.ops": ["Op", "premul_sum"],
     "errors": [name for name in __all__ if name.endswith("Error")],
     "launch.spawn": ["spawn"],
+    "shareable": ["empty", "zeros"],
 }
 _MODULE_BY_NAME = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
 

@@ -1,4 +1,4 @@
-/* System calls that some builds of Python lack, and a mapping that holds no descriptor. */
+/* System calls that some builds of Python lack, a mapping that holds no descriptor, and buffers. */
 #include <Python.h>
 
 #include <fcntl.h>
@@ -62,6 +62,15 @@ static PyObject *mapping_blank(Mapping *self, PyObject *Py_UNUSED(ignored)) {
     Py_RETURN_NONE;
 }
 
+static PyObject *mapping_drop_pages(Mapping *self, PyObject *args) {
+    Py_ssize_t offset_bytes, nbytes;
+    if (!PyArg_ParseTuple(args, "nn", &offset_bytes, &nbytes))
+        return NULL;
+    if (madvise(self->start + offset_bytes, nbytes, MADV_REMOVE) < 0)
+        return PyErr_SetFromErrno(PyExc_OSError);
+    Py_RETURN_NONE;
+}
+
 static PyObject *mapping_address(Mapping *self, void *Py_UNUSED(closure)) {
     return PyLong_FromVoidPtr(self->start);
 }
@@ -76,10 +85,27 @@ static PyTypeObject MappingType = {
     .tp_new = mapping_new,
     .tp_dealloc = (destructor)mapping_dealloc,
     .tp_as_buffer = &(PyBufferProcs){.bf_getbuffer = (getbufferproc)mapping_get_buffer},
-    .tp_methods = (PyMethodDef[]){{"blank", (PyCFunction)mapping_blank, METH_NOARGS, NULL}, {0}},
+    .tp_methods =
+        (PyMethodDef[]){{"blank", (PyCFunction)mapping_blank, METH_NOARGS, NULL},
+                        {"drop_pages", (PyCFunction)mapping_drop_pages, METH_VARARGS, NULL},
+                        {0}},
     .tp_getset = (PyGetSetDef[]){{.name = "address", .get = (getter)mapping_address},
                                  {.name = "nbytes", .get = (getter)mapping_nbytes},
                                  {0}},
+};
+
+/* Before Python 3.12, only C can have the buffer protocol. */
+static int exporter_get_buffer(PyObject *self, Py_buffer *view, int flags) {
+    PyObject *memory = PyObject_CallMethod(self, "tomemory", NULL);
+    int status = memory ? PyObject_GetBuffer(memory, view, flags) : -1;
+    Py_XDECREF(memory);
+    return status;
+}
+
+static PyTypeObject ExporterType = {
+    .ob_base = PyVarObject_HEAD_INIT(NULL, 0).tp_name = "ccl._os.Exporter",
+    .tp_flags = Py_TPFLAGS_BASETYPE,
+    .tp_as_buffer = &(PyBufferProcs){.bf_getbuffer = exporter_get_buffer},
 };
 
 static PyObject *memory_file(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -131,7 +157,9 @@ static struct PyModuleDef definition = {
 
 PyMODINIT_FUNC PyInit__os(void) {
     PyObject *module = PyModule_Create(&definition);
-    if (module && PyModule_AddType(module, &MappingType) < 0)
+    ExporterType.tp_new = PyBaseObject_Type.tp_new;
+    if (module &&
+        (PyModule_AddType(module, &MappingType) < 0 || PyModule_AddType(module, &ExporterType) < 0))
         Py_CLEAR(module);
     return module;
 }

@@ -13,6 +13,14 @@ class Mapping:
     def blank(self) -> None:
         """Let go of the file but keep the addresses, as zeros: safe while a thread reads them."""
 
+    def drop_pages(self, offset_bytes: int, nbytes: int, /) -> None:
+        """Give whole pages of the file back to the system. They read as zeros afterwards."""
+
+class Exporter:
+    """A base class whose buffer is that of its method `tomemory()`."""
+
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
 def memory_file(name: str, nbytes: int, /) -> int:
     """The descriptor of a new nameless file in memory, whose size cannot change."""
 

@@ -47,6 +47,10 @@ class ArgumentError(Error, ValueError):
     _tidy = staticmethod(plain_line)  # Any line end comes from that value.
 
 
+class TooLargeError(ArgumentError, MemoryError):
+    """The arguments ask for an array that cannot be allocated."""
+
+
 class UsageError(Error, RuntimeError):
     """The call is not allowed here or now, or what it received cannot be unpickled here.
 

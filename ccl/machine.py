@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ccl.errors import UsageError
 
+MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 
 

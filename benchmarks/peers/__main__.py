@@ -25,6 +25,7 @@ MPIS = ("Open MPI", "MPICH", "Intel MPI")
 BOTH_KINDS = ("ccl", "ccl-device")
 BARE_COLLECTIVES = {"all_reduce", "broadcast", "all_gather"}
 ALL_PATTERNS = ",".join(PATTERNS)
+ACCESSES = "put_signal,get,fetch_add"
 APART = "subgroup"
 """It times the making of a communicator, so it is left out of the mean of the calls."""
 
@@ -37,11 +38,13 @@ class Setting(NamedTuple):
     sizes: str = "8,1K,64K,1M,16M,128M"
     tcp: bool = False
     rewrite: bool = False
+    on_two_hosts: bool = False
 
     def cells(self):
         sizes = [parse_size(size, "--sizes") for size in self.sizes.split(",")]
         for name in self.collectives.split(","):
-            yield from ((name, nbytes) for nbytes in ([0] if name in PATTERNS else sizes))
+            own_sizes = [0] if name in PATTERNS else [8] if name == "fetch_add" else sizes
+            yield from ((name, nbytes) for nbytes in own_sizes)
 
     def bare_twins(self):
         """For each of ours, the bare loops on the same kind of memory, if they can run this."""
@@ -60,6 +63,10 @@ SETTINGS = {
     "tcp": Setting(("ccl",), ("Open MPI", "Gloo"), tcp=True),
     "gloo": Setting(("ccl",), ("Gloo",), collectives="all_reduce"),
     "others": Setting(("ccl",), MPIS, collectives="reduce,reduce_scatter,all_to_all,ping_pong"),
+    "windows": Setting(("ccl",), MPIS, collectives=ACCESSES, sizes="8,1K,64K,1M,16M"),
+    "windows-tcp": Setting(
+        ("ccl",), ("Open MPI",), 2, ACCESSES, "8,1K,64K,1M,16M", on_two_hosts=True
+    ),
     "mpi4py": Setting(("ccl-mpi4py",), MPIS),
     "patterns": Setting(("ccl", "ccl-mpi4py"), MPIS, collectives=ALL_PATTERNS),
     "patterns-4-ranks": Setting(("ccl",), ("Open MPI", "Intel MPI"), 4, ALL_PATTERNS),
@@ -72,7 +79,7 @@ def run_round(setting, number):
     speed can change threefold from one second to the next."""
     with contextlib.ExitStack() as stack:
         jobs = {
-            name: stack.enter_context(Job(name, setting.nranks, setting.tcp))
+            name: stack.enter_context(Job(name, setting))
             for name in dict.fromkeys(
                 (*setting.ours, *setting.bare_twins().values(), *setting.peers)
             )

@@ -69,6 +69,25 @@ def make_cell(library, collective, nbytes):
     return cell([call], result, lambda: np.concatenate(list(shares)))
 
 
+def make_access(library, access, nbytes):
+    """A put with a signal goes back and forth. The other two leave rank 1 out of it."""
+    rank, n_elems = library.rank, nbytes // 4
+    window, x = library.window(ramp(rank, n_elems)), ramp(rank + 2, n_elems)
+    if access == "put_signal":
+        calls = [window.put_signal(x, 1 - rank), window.wait_signal(1 - rank)]
+        return Cell(
+            calls[::-1] if rank else calls,
+            x,
+            lambda: not rank or np.array_equal(window.local, ramp(2, n_elems)),
+        )
+    if rank:
+        return Cell([lambda: None], x, lambda: True)
+    call = window.get(x, 1) if access == "get" else window.fetch_add(1)
+    if access == "get":
+        return Cell([call], x, lambda: np.array_equal(x, ramp(1, n_elems)))
+    return Cell([call], x, lambda: int(call()) == ramp(1, 2).view(np.int64)[0] + 1)
+
+
 def time_batch(library, cell, calls, rewrite):
     """The slowest rank's mean seconds per call, less the time of any rewriting."""
     clock, rewriting_s = time.perf_counter, 0.0
@@ -106,7 +125,8 @@ def checked_pattern(library, name):
 def checked_cell(library, collective, nbytes):
     if collective in PATTERNS:
         return checked_pattern(library, collective)
-    cell = make_cell(library, collective, nbytes)
+    make = make_access if collective in ("put_signal", "get", "fetch_add") else make_cell
+    cell = make(library, collective, nbytes)
     cell.calls[0]()
     if not cell.check():
         sys.exit(f"wrong result on rank {library.rank}: {collective} of {nbytes} B")
@@ -130,6 +150,7 @@ def measure(library, collective, nbytes, rewrite):
         library, calls[: MOST_SINGLE_CALLS // len(cell.calls) * len(cell.calls)]
     )
     checked_cell(library, collective, nbytes)  # Again, now that it may have chosen another method.
+    library.barrier()  # Over TCP, an MPI serves a window only inside a call.
     return {"median_s": float(np.median(means_s)), "p99_s": float(np.percentile(singles_s, 99))}
 
 
@@ -138,6 +159,7 @@ def main():
     with Client(sys.argv[2]) as requests:
         while request := requests.recv():
             requests.send(measure(library, *request))
+    library.close_window()
     library.barrier()
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from ccl.launch.cores import claim_cores
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ccl-benchmarks"
+TWO_HOSTS = Path(__file__).with_name("two_hosts.sh")
 PACKAGES = {
     "Open MPI": ["openmpi", "mpi4py"],
     "MPICH": ["mpich", "mpi4py"],
@@ -39,10 +40,14 @@ def install(peer):
     return home / "bin"
 
 
-def command(contender, nranks, tcp, script):
+def command(contender, setting, script):
     """The command and the environment that run `script LIBRARY` on the contender's ranks."""
     env = {name: value for name, value in os.environ.items() if not name.startswith("CCL_")}
     env |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    env |= {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+    nranks, tcp = setting.nranks, setting.tcp
+    if setting.on_two_hosts:
+        return _on_two_hosts(contender, script, env)
     if contender.startswith(("ccl", "bare")):
         env |= {"CCL_TRANSPORT": "tcp"} if tcp else {}
         # Only the first of several live jobs would be bound, so all bind themselves as it would be.
@@ -65,7 +70,6 @@ def command(contender, nranks, tcp, script):
     crowded = nranks > len(os.sched_getaffinity(0))
     flags = ["-localhost", "127.0.0.1"]
     if contender == "Open MPI":
-        env |= {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
         links = "self,tcp --mca btl_tcp_if_include lo" if tcp else "self,sm"
         flags = f"--mca pml ob1 --mca btl {links}".split() + ["--oversubscribe"] * crowded
     elif contender == "MPICH":
@@ -74,6 +78,19 @@ def command(contender, nranks, tcp, script):
         env["I_MPI_FABRICS"] = "shm"
         env |= {"I_MPI_THREAD_YIELD": "2", "I_MPI_SPIN_COUNT": "1"} if crowded else {}
     return [folder / "mpiexec", *flags, "-n", nranks, folder / "python", script, "mpi"], env
+
+
+def _on_two_hosts(contender, script, env):
+    env["RANKS_CPUS"] = json.dumps([[cpu] for cpu in sorted(os.sched_getaffinity(0))])
+    if contender == "ccl":
+        return [TWO_HOSTS, "both", sys.executable, script, "ccl"], env
+    folder = install(contender)
+    env["PATH"] = f"{folder}:{env['PATH']}"
+    flags = (
+        "--host 10.0.0.1,10.0.0.2 --bind-to none --mca pml ob1 --mca btl self,tcp --mca osc rdma"
+    )
+    launcher = [folder / "mpiexec", "--prtemca", "plm_ssh_agent", TWO_HOSTS, *flags.split()]
+    return [TWO_HOSTS, "near", *launcher, "-n", 2, folder / "python", script, "mpi"], env
 
 
 def _free_port():

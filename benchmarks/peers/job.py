@@ -14,11 +14,11 @@ DEADLINE_S = 300
 
 
 class Job:
-    def __init__(self, contender, nranks, tcp):
+    def __init__(self, contender, setting):
         self._contender = contender
         self._output = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self._ranks = []
-        argv, env = command(contender, nranks, tcp, Path(__file__).with_name("cells.py"))
+        argv, env = command(contender, setting, Path(__file__).with_name("cells.py"))
         with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
             listener.bind(f"{folder}/requests")
             listener.listen()
@@ -29,7 +29,7 @@ class Job:
                 stdout=self._output,
                 stderr=subprocess.STDOUT,
             )
-            for _ in range(nranks):
+            for _ in range(setting.nranks):
                 self._await(listener)
                 self._ranks.append(Connection(listener.accept()[0].detach()))
 

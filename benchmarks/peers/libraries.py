@@ -17,7 +17,9 @@ def ramp(rank, n_elems):
 
 def bind_as_ccl_run_would():
     if cpus := json.loads(os.environ.get("RANKS_CPUS", "null")):
-        os.sched_setaffinity(0, cpus[int(os.environ["RANK"])])
+        os.sched_setaffinity(
+            0, cpus[int(os.environ.get("RANK") or os.environ["OMPI_COMM_WORLD_RANK"])]
+        )
 
 
 class Library:
@@ -28,8 +30,78 @@ class Library:
         """A buffer of the library's own kind, and a numpy view of it."""
         return values, values
 
+    def window(self, values):
+        """It replaces the last one."""
+        self.close_window()
+        self._window = self.Window(self, values)
+        self.barrier()
+        return self._window
+
+    def close_window(self):
+        if window := vars(self).pop("_window", None):
+            window.close()
+
+
+class CclWindow:
+    def __init__(self, library, values):
+        self._bytes = win = library.comm.window(values.nbytes, np.uint8)
+        self.local, self.close = win.local.view(values.dtype), win.close
+        self.local[:] = values
+
+    def put_signal(self, x, peer):
+        call, x = self._bytes.put, x.view(np.uint8)
+        return lambda: call(x, peer, signal=True)
+
+    def wait_signal(self, peer):
+        call = self._bytes.wait_signal
+        return lambda: call(peer)
+
+    def get(self, out, peer):
+        call, out = self._bytes.get, out.view(np.uint8)
+        return lambda: call(out, peer)
+
+    def fetch_add(self, peer):
+        call, dtype = self._bytes.fetch_add, np.dtype(np.int64)
+        return lambda: call(1, peer, dtype=dtype)
+
+
+class MpiWindow:
+    """It stays in one passive epoch. MPI has no signal, so an empty message stands for one."""
+
+    def __init__(self, library, values):
+        self._comm, self._win = (
+            library.comm,
+            library.mpi.Win.Allocate(values.nbytes, comm=library.comm),
+        )
+        self.local = np.frombuffer(self._win.tomemory(), values.dtype)
+        self.local[:] = values
+        self._win.Lock_all()
+
+    def close(self):
+        self._win.Unlock_all()
+        self._win.Free()
+
+    def put_signal(self, x, peer):
+        put, flush, send = self._win.Put, self._win.Flush, self._comm.Send
+        return lambda: put(x, peer) or flush(peer) or send(b"", peer)
+
+    def wait_signal(self, peer):
+        call, nothing = self._comm.Recv, bytearray()
+        return lambda: call(nothing, peer)
+
+    def get(self, out, peer):
+        get, flush = self._win.Get, self._win.Flush_local
+        return lambda: get(out, peer) or flush(peer)
+
+    def fetch_add(self, peer):
+        add, flush = self._win.Fetch_and_op, self._win.Flush_local
+        one, old = np.ones(1, np.int64), np.zeros((), np.int64)
+        return lambda: add(one, old, peer) or flush(peer) or old
+
 
 class Ccl(Library):
+    Window = CclWindow
+
     def __init__(self):
         import ccl
 
@@ -86,8 +158,10 @@ class CclDevice(Ccl):
 
 
 class Mpi(Library):
+    Window = MpiWindow
+
     def __init__(self):
-        bind_as_ccl_run_would()  # Under mpiexec it does nothing.
+        bind_as_ccl_run_would()  # Unless mpiexec has.
         from mpi4py import MPI
 
         self.mpi, self.comm = MPI, MPI.COMM_WORLD

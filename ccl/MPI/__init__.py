@@ -86,6 +86,7 @@ from ccl.MPI.ops import (
 from ccl.MPI.pickles import Pickle, pickle
 from ccl.MPI.requests import REQUEST_NULL, Prequest, Request
 from ccl.MPI.status import Status
+from ccl.MPI.windows import WIN_NULL, Win
 
 Exception = _errors.MpiError
 memory = buffer
@@ -108,7 +109,6 @@ def _typealign(datatype: Datatype) -> int | None:
     return datatype._map.alignment if datatype.is_named else None
 
 
-Win = _errors.lacking_class("Win", "one-sided communication")
 File = _errors.lacking_class("File", "parallel files")
 Session = _errors.lacking_class("Session", "sessions")
 Grequest = _errors.lacking_class("Grequest", "generalized requests")
@@ -119,7 +119,7 @@ Publish_name = Unpublish_name = Lookup_name = Open_port
 Add_error_class = Add_error_code = _errors.lacking("error classes of the program's own")
 Add_error_string = Remove_error_class = Remove_error_code = Remove_error_string = Add_error_class
 Register_datarep = _errors.lacking("external data representations")
-WIN_NULL = FILE_NULL = SESSION_NULL = None
+FILE_NULL = SESSION_NULL = None
 BottomType = InPlaceType = BufferAutomaticType = type(BOTTOM)
 
 

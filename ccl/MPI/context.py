@@ -53,6 +53,7 @@ class Calls(Communicator):
     alltoall = as_bytes("alltoall", _OF.all_to_all_object)
     reduce_objects = as_bytes("reduce", _OF.gather_object)
     allreduce = as_bytes("allreduce", _OF.all_gather_object)
+    allocate_window = as_bytes("Win.Allocate", _OF.all_gather_object)
     scan_objects = as_bytes("scan", _OF.all_gather_object)
 
 

@@ -14,6 +14,7 @@ from ccl.MPI import constants
 from ccl.MPI.comms import COMM_SELF, COMM_WORLD
 from ccl.MPI.context import WORLD, Context
 from ccl.MPI.errors import MpiError
+from ccl.MPI.windows import free_all
 from ccl.version import VERSION
 
 _main_thread: int | None = None
@@ -48,7 +49,8 @@ def initialize_unless_declined() -> None:
 
 
 def Finalize() -> None:
-    """It waits for no other rank. The end of the process does the same."""
+    """It waits for no other rank, but for a window's sake. The process's end does the same."""
+    free_all()
     contexts = COMM_SELF._context, WORLD._context
     COMM_SELF._delete_attributes()
     for handle in COMM_SELF, COMM_WORLD, WORLD:

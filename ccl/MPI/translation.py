@@ -23,6 +23,7 @@ _CODES_BY_KIND: dict[type, int] = {
 }
 _CODES_BY_ARGUMENT = {"root": constants.ERR_ROOT, "tag": constants.ERR_TAG}
 _CODES_BY_ARGUMENT |= dict.fromkeys(("dest", "source"), constants.ERR_RANK)
+_CODES_BY_ARGUMENT["offset"] = constants.ERR_RMA_RANGE
 _WORDS = {"dst=": "dest=", "src=": "source=", "ccl.ANY": "ANY_SOURCE", "ccl.NOBODY": "PROC_NULL"}
 _WORDS |= {": x ": ": the buffer ", ": out ": ": the receive buffer ", "like x": "like the other"}
 
@@ -31,7 +32,7 @@ def translated(error: errors.Error) -> MpiError:
     text, code = str(error), _CODES_BY_KIND.get(type(error), constants.ERR_OTHER)
     if code == constants.ERR_ARG:
         text = re.sub("|".join(map(re.escape, _WORDS)), lambda found: _WORDS[found[0]], text)
-        if argument := re.search(r": (root|tag|dest|source)=", text):
+        if argument := re.search(r"(?::| at) (root|tag|dest|source|offset)=", text):
             code = _CODES_BY_ARGUMENT[argument[1]]
     twin = _twin_of(cast(type, type(error)))(code, text)
     vars(twin).update(vars(error))

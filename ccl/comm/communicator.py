@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from types import TracebackType
 from typing import Any, Literal, Self, TypeAlias
 
+from numpy.typing import DTypeLike
+
 from ccl import settings
 from ccl.algorithms.topology import Topology
 from ccl.bootstrap.unique_id import UniqueId
@@ -16,14 +18,16 @@ from ccl.comm.calls.group import check_not_awaiting_group
 from ccl.comm.calls.operations import ANY, Peer, engine_call
 from ccl.comm.core import Core
 from ccl.comm.lifecycle import is_orderly
-from ccl.comm.membership import grow, shrink, split, subgroup
+from ccl.comm.membership import exposure, grow, shrink, split, subgroup
 from ccl.comm.membership.split import Color
 from ccl.comm.membership.start import Making
 from ccl.comm.state import State
 from ccl.comm.table import Identity, Membership
+from ccl.comm.window import Window
 from ccl.config import Config, checked_int
 from ccl.engine.ops import OpLike
 from ccl.errors import Error, UsageError, WaitTimeoutError
+from ccl.shareable import ShapeLike
 
 CountsLike: TypeAlias = Sequence[int] | None
 
@@ -408,6 +412,21 @@ class Communicator:
         async_op: bool = False,
     ) -> Any:
         """Send an object, and give the one that is received meanwhile."""
+
+    # ---- Windows ----
+
+    def window(self, shape: ShapeLike, dtype: DTypeLike, *, timeout: float | None = None) -> Window:
+        """Give each rank an array of zeros that the others can read and write unaided.
+
+        Every rank must call this. Their shapes may differ on axis 0.
+        """
+        try:
+            return Window(exposure.expose(self._core, shape, dtype, timeout), self)
+        except Error:
+            raise
+        except BaseException as error:
+            self._core.interrupt_call(error)
+            raise
 
     # ---- Other communicators ----
 

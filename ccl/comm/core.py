@@ -92,6 +92,7 @@ class Core:
         self.lease = Lease()
         self.pending_children: dict[Core, None] = {}
         """Those whose init jobs use this rank's engine or mailbox."""
+        self._windows: list[Core] = []
         self.subgroup_counters: dict[tuple[int, ...], Iterator[int]] = {}
         self.engine = native.Engine()
         self._plugin, self._parent = plugin, parent
@@ -194,6 +195,10 @@ class Core:
 
     # ---- Use ----
 
+    def adopt_window(self, window: "Core") -> None:
+        """It is closed with this, since peers may need it after its handle has been dropped."""
+        self._windows = [*(each for each in self._windows if not each.life.is_freed), window]
+
     @property
     def notifier(self) -> Notifier:
         if not self._notifier:
@@ -261,8 +266,8 @@ class Core:
                 return
             if not life.settled.is_set():
                 self.abort_for("it was closed before init had ended")
-            life.is_closed, self.engine.is_open = True, False
-            self._finish_work()
+            for core in (self, *self._windows):
+                core._finish_work()
             failure = life.abort.error
             self._free(remark, may_wait=True)
         if failure and not life.fate.is_known:
@@ -290,6 +295,9 @@ class Core:
             self.lease.connections.clean_up_soon()
 
     def _finish_work(self) -> None:
+        if self.life.is_closed:
+            return
+        self.life.is_closed, self.engine.is_open = True, False
         if not self.life.settled.is_set():
             self.run_init_job()
         if not self.planner:
@@ -316,6 +324,11 @@ class Core:
             with contextlib.suppress(UsageError):  # Its init has not begun, and now never can.
                 check_not_awaiting_group(child, "close")
                 child.run_init_job()
+        for window in self._windows:
+            with window._closing:
+                if window in _live:
+                    window.life.is_closed, window.engine.is_open = True, False
+                    window._free(remark, may_wait)
         # First of all, so that peers know why the links close.
         if parts := self._parts:
             parts.peers.close(remark, _FAREWELL_S)

@@ -109,6 +109,14 @@ class Events:
         else:
             self._core.life.abort.set(mismatch.explain_collective(evidence, run.number, peer))
 
+    def on_bad_request(self, peer: int, offset_bytes: int) -> None:
+        life = self._core.life
+        text = (
+            f"rank {self.rank} refused a request from rank {peer} that does not fit its part of "
+            f"{life.label} (at byte {offset_bytes}); check that all ranks run the same build of ccl"
+        )
+        life.abort.set(TransportError(text, [peer]))
+
     def on_no_memory(self, nbytes: int) -> None:
         self._lack_memory(f"{nbytes} bytes")
 

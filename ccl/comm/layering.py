@@ -9,11 +9,14 @@ from ccl.comm.calls.operations import engine_call, operation
 from ccl.comm.calls.work import Work
 from ccl.comm.communicator import Communicator
 from ccl.comm.events import Events
+from ccl.comm.membership import exposure
+from ccl.comm.window import Window
 from ccl.engine._engine import ANY_TAG, AS_BYTES, AS_ELEMENTS, NO_PEER
 from ccl.errors import ArgumentError
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 _Calls = TypeVar("_Calls", bound=Communicator)
+_Window = TypeVar("_Window", bound=Window)
 
 
 def keep_place(comm: Communicator, name: str, reason: str) -> None:
@@ -49,7 +52,7 @@ def number_subgroup(comm: Communicator, ranks: Iterable[int], number: int) -> No
 
 
 def as_bytes(name: str, method: _Method) -> _Method:
-    """A method of the communicator's as a raw call under another name, which ignores dtypes."""
+    """A method of a communicator or a window, as a raw call of this name that ignores dtypes."""
     return _raw(name, method, AS_BYTES)
 
 
@@ -74,6 +77,17 @@ def make_raw(comm: Communicator, calls: type[_Calls], events: type[Events]) -> _
         calls = cast("type[_Calls]", traced(cast(type, calls)))
     comm.__class__ = calls
     return cast(_Calls, comm)
+
+
+def window_of_bytes(
+    comm: Communicator, nbytes: int, calls: type[_Window], is_contiguous: bool = False
+) -> _Window:
+    """As `comm.window`. If `is_contiguous`, the parts on one host follow each other with no gap."""
+    try:
+        return calls(exposure.expose(comm._core, nbytes, "u1", None, is_contiguous), comm)
+    except KeyboardInterrupt as error:
+        comm._core.interrupt_call(error)
+        raise
 
 
 def envelope_of(work: Work) -> tuple[int, int, int] | None:

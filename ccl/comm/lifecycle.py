@@ -31,7 +31,7 @@ class Settings(NamedTuple):
 
 @dataclasses.dataclass
 class Fate:
-    """Whether a communicator has failed. With `split_share`, its children have the same one."""
+    """Whether a communicator has failed. Its windows share it; with `split_share`, all children."""
 
     abort: AbortFlag = dataclasses.field(default_factory=AbortFlag)
     is_known: bool = False
@@ -41,6 +41,8 @@ class Fate:
 class Lifecycle:
     subgroup: tuple[int, ...] | None = None
     """The list that it was made from."""
+    title = ""
+    """What it is called, if it is a window's."""
     caveat = ""
     """Why some rank may be the wrong process. Every failure mentions it."""
     follows_mpi = False
@@ -60,6 +62,8 @@ class Lifecycle:
 
     @property
     def label(self) -> str:
+        if self.title:
+            return self.title
         number = f"{self.identity.hash if self.identity else 0:016x}"
         origin = f" (subgroup {show(list(self.subgroup))})" if self.subgroup else ""
         return f"communicator {repr(self.config.name) if self.config.name else number}{origin}"

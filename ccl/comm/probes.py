@@ -6,17 +6,16 @@ from typing import Any, cast
 
 from ccl.comm.calls.checks import checked_limit
 from ccl.comm.calls.envelopes import Envelope
+from ccl.comm.calls.group import refuse_in_group
 from ccl.comm.calls.operations import ANY, Peer
 from ccl.comm.core import Core
 from ccl.engine import _engine as native
-from ccl.errors import UsageError
 
 
 def find_envelope(
     core: Core, probe: Callable[..., Any], src: int | Peer, tag: int | Peer, timeout: float | None
 ) -> Envelope | None:
-    if native.open_group():
-        raise UsageError("probe cannot be in a group; call it before or after")
+    refuse_in_group("probe")
     limit_s = core.life.config.timeout if timeout is None else checked_limit(timeout)
     envelope: Envelope | None = probe(src, tag, True)
     if envelope is None and _have_left(core, src):

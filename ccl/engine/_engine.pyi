@@ -42,6 +42,7 @@ BY_INDEX: int
 AS_ELEMENTS: int
 AS_BYTES: int
 EAGER_BYTES: int
+COUNTER_BYTES: int
 NO_PEER: int
 ANY_TAG: int
 RUN_PENDING: int
@@ -187,6 +188,7 @@ class Run:
     is_message: bool
     is_send: bool
     is_receive: bool
+    is_in_window: bool  # Then a send is an access, and a receive waits for signals.
     is_refused: bool
     is_matched: bool
     is_held: bool
@@ -254,6 +256,7 @@ class _Handler(Protocol):
     def on_mapping_needed(self, peer: int, lane: int, segment_id: int, /) -> None: ...
     def on_late_refusal(self, run: Run, error: Exception, /) -> None: ...
     def on_mismatch(self, run: Run, peer: int, their_hash: int, /) -> None: ...
+    def on_bad_request(self, peer: int, offset_bytes: int, /) -> None: ...
     def on_no_memory(self, nbytes: int, /) -> None: ...
     def on_tick(self, queues: Sequence[Any], blocked_ports: Sequence[Any], /) -> None: ...
     def on_interrupt(self, error: BaseException, /) -> None: ...
@@ -294,6 +297,20 @@ class Engine:
 
     def prepare_refusal(self, operation: Operation, reason: str, /) -> Work:
         """A collective that does nothing but take a place in the order."""
+
+    def expose(
+        self,
+        memory: object,
+        dtype: np.dtype[Any],
+        counters: int,
+        parts: list[tuple[int, int, int]],
+        /,
+    ) -> None:
+        """Make it a window's engine. `counters` is the address of this rank's counts of signals.
+
+        A part has a rank's address, its bytes, and the address of its count of our signals. The
+        addresses lie in `memory`, or are 0. The links for messages to all ranks must be open.
+        """
 
     def nudge(self) -> None:
         """Make whoever waits on this engine look again."""

@@ -65,7 +65,18 @@ def test_mixture_of_experts_matches_every_expert_run_in_one_place(n_tokens):
 
 
 @pytest.mark.parametrize(
-    ("name", "last_line"), [("halo_exchange", "step 400"), ("mixture_of_experts", "expert 1")]
+    ("name", "last_line"),
+    [
+        ("halo_exchange", "step 400"),
+        ("mixture_of_experts", "expert 1"),
+        ("publish_weights", "none was torn"),
+    ],
 )
 def test_the_examples_run_as_scripts(name, last_line):
     assert last_line in launched(name, 2).splitlines()[-1]
+
+
+@pytest.mark.parametrize("placement", ranks.PLACEMENTS)
+def test_no_worker_reads_torn_weights(placement, capfd):
+    ranks.run(lambda comm: example("publish_weights")["main"](comm), 3, placement=placement)
+    assert capfd.readouterr().out.count("50 versions, and none was torn") == 2

@@ -31,7 +31,8 @@ def interrupted(call, point):
     entries, places = itertools.count(1), []
 
     def on_event(frame, event, _):
-        if event == "call" and next(entries) == point:
+        is_entry = event == "call" and frame.f_code.co_name != "<genexpr>"  # Closing one is none.
+        if is_entry and next(entries) == point:
             places.append(f"{frame.f_code.co_qualname} from {frame.f_back.f_code.co_qualname}")
             raise KeyboardInterrupt
 
@@ -84,6 +85,10 @@ def grow(world, parent, others):
     if unique_id:
         others.append(ccl.comm_init_rank(3, unique_id, 2, ccl.Config(blocking=False)))
     return functools.partial(parent.grow, 3, unique_id)
+
+
+def window(world, parent, others):
+    return functools.partial(parent.window, 1, int)
 
 
 def first_collective(world, parent, others):
@@ -163,6 +168,7 @@ def try_points(me, set_up, stride):
 
 CALLS = [init, split, split_without_blocking, split_in_a_group, subgroup, shrink, grow]
 CALLS += [first_collective, first_message, close, leave_with, close_after_messages]
+CALLS += [window]
 
 
 @pytest.mark.parametrize("stride", [9, pytest.param(1, marks=pytest.mark.slow)])

@@ -21,7 +21,6 @@ N_CASES, N_PASSED_BY_MPICH = 1005, 957
 LEFT_OUT = {
     "graph topologies": r"comm_topo.*test(Constructor(Cart|Graph)comm|Distgraphcomm|Graph\w+)$",
     "C and Fortran handles": r"comm_topo.*testCartcomm|p2p_buf.*testConstructor|testToMemory",
-    "windows": r"TestMessageRMA",
     "mpi4py's table of locks": r"p2p_obj.*testCommLock",
     "mpi4py's limit of 32 ops": r"testCreateMany",
     "refusing GPU buffers that the host can read": r"(CAIBuf|GPUBuf\w*)\.test(Buffer|Descr\w+)$",

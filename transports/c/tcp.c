@@ -1,7 +1,7 @@
 /* Carries many streams of bytes, one for each link, in frames on one socket.
  *
  * No stream waits for another. Whoever reads the socket *parks* the frames of other streams, and a
- * stream's window bounds what can be parked for it. Whoever writes first finishes the frame that is
+ * stream's credit bounds what can be parked for it. Whoever writes first finishes the frame that is
  * under way, from its owner's buffer. A stream that shuts leaves a copy of that frame's rest. */
 #include "tcp.h"
 
@@ -16,8 +16,8 @@
 #include "stream.h"
 
 enum {
-    WINDOW_BYTES = 8 << 20,
-    CREDIT_BYTES = WINDOW_BYTES / 4,
+    MOST_UNREAD_BYTES = 8 << 20,
+    CREDIT_BYTES = MOST_UNREAD_BYTES / 4,
     MOST_FRAME_BYTES = 2 << 20,
     /* So much is copied behind the frame's header, since a write in one part is quicker. */
     MOST_COPIED_BYTES = 2 << 10,
@@ -26,7 +26,7 @@ enum {
 
 typedef enum {
     FRAME_DATA = 1,
-    FRAME_CREDIT, /* So many bytes have been read, and the window moves on. */
+    FRAME_CREDIT, /* So many bytes have been read, and so many more may come. */
     FRAME_END,    /* Each end sends one, as its last. */
 } FrameKind;
 
@@ -104,8 +104,8 @@ static Stream *stream_for(TcpConnection *self, IndexKey key) {
     if (stream)
         *stream = (Stream){.connection = self,
                            .id = link_of_key(key),
-                           .credit_bytes = WINDOW_BYTES,
-                           .allowed_bytes = WINDOW_BYTES};
+                           .credit_bytes = MOST_UNREAD_BYTES,
+                           .allowed_bytes = MOST_UNREAD_BYTES};
     if (!stream || !index_push(&self->streams, key, &stream->node)) {
         free(stream);
         return NULL;

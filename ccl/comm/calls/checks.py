@@ -154,6 +154,31 @@ def checked_peer(peer: object, what: str, size: int) -> int:
         raise ArgumentError(f"{error}, or {others}") from None
 
 
+def checked_counter_dtype(given: Any, window_dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The integer type of a `fetch_add`."""
+    try:
+        dtype = window_dtype if given is None else np.dtype(given)
+    except (TypeError, ValueError):
+        dtype = np.dtype(object)
+    if dtype != window_dtype and window_dtype.itemsize > 1:
+        raise ArgumentError(
+            f"dtype={show(given)}, but the window has {window_dtype}; dtype= is for one of bytes"
+        )
+    if dtype.kind not in "iu" or dtype.itemsize < 4 or not dtype.isnative:
+        what = f"the window has dtype {dtype}" if given is None else f"dtype={show(given)}"
+        raise ArgumentError(
+            f"{what}, and only integers of 32 or 64 bits are atomic; use a window of np.int64, "
+            "or pass dtype=np.int64 for one of bytes"
+        )
+    return dtype
+
+
+def checked_addend(value: object, dtype: np.dtype[Any]) -> int:
+    """Sums wrap round, so an unsigned counter takes a negative value too."""
+    n_bits = 8 * dtype.itemsize
+    return checked_int(value, "value", -(1 << n_bits - 1), int(np.iinfo(dtype).max))
+
+
 def checked_limit(timeout: Any) -> float:
     """The limit of a wait, which may be 0."""
     try:

@@ -126,6 +126,12 @@ def open_groups() -> Iterator[Group]:
         group = group.outer
 
 
+def refuse_in_group(call: str) -> None:
+    """For a call that needs the answer of its own runs."""
+    if native.open_group():
+        raise UsageError(f"{call} cannot be in a group; call it before or after")
+
+
 def check_not_awaiting_group(init: Init, call: str) -> None:
     """Refuse to use a child whose init cannot start before this thread's group ends."""
     if any(starts is init for group in open_groups() for starts, _ in group.late_actions):

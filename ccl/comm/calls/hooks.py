@@ -5,6 +5,8 @@ from pickle import dump, loads
 
 from ccl.comm.calls.checks import (
     check_writable,
+    checked_addend,
+    checked_counter_dtype,
     checked_counts,
     checked_limit,
     checked_peer,

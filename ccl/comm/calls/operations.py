@@ -51,6 +51,7 @@ class Arguments(NamedTuple):
 _FIELDS = {"obj": "x", "objs": "x", "root": "peer", "dst": "peer", "send_counts": "counts"}
 _FIELDS |= dict.fromkeys(("exclusive", "partial", "return_counts", "return_src"), "flag")
 _FIELDS |= {"synchronous": "flag", "poll": "flag", "return_envelope": "option", "reserve": "option"}
+_FIELDS |= {"value": "x", "offset": "counts", "count": "counts", "dtype": "op", "signal": "flag"}
 
 
 @functools.cache

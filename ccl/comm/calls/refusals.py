@@ -8,12 +8,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ccl.comm.calls.kinds import Array
-from ccl.errors import ArgumentError, UsageError, show
+from ccl.errors import ArgumentError, TooLargeError, UsageError, show
 from ccl.threads import no_thread
-
-
-class ResultTooLargeError(ArgumentError, MemoryError):
-    """The counts of a call ask for a result that cannot be allocated."""
 
 
 class MemoryOrderError(ArgumentError, BufferError):
@@ -63,6 +59,18 @@ _TEXTS: dict[str, Callable[..., str]] = {
         f"send_counts[{rank}]={n_sent} and recv_counts[{rank}]={n_received} are both what this "
         "rank sends itself; make them equal"
     ),
+    "any_rank": lambda: "src=ccl.ANY, expected a rank; a window's calls each name one",
+    "window_dtype": lambda what, array, dtype: (
+        f"{what} has dtype {array.dtype}, and the window has {dtype}; convert it, or take a view"
+    ),
+    "outside_window": lambda n_elems, offset, rank, room_elems: (
+        f"{n_elems} elements at offset={offset} reach past the {room_elems} that rank {rank} has "
+        "in the window; an offset counts elements from the start of that rank's array"
+    ),
+    "unaligned": lambda offset_bytes, dtype: (
+        f"offset={offset_bytes} is no aligned place for an atomic {dtype}; its address must be a "
+        f"multiple of {dtype.itemsize}"
+    ),
 }
 
 
@@ -105,7 +113,7 @@ def refuse_memory_order(array: Array) -> NoReturn:
 
 
 def refuse_result(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NoReturn:
-    raise ResultTooLargeError(
+    raise TooLargeError(
         f"cannot allocate a result of shape {shape}, or {math.prod(shape) * dtype.itemsize} bytes; "
         "check the counts, or free some memory"
     )

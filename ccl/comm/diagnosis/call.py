@@ -44,6 +44,8 @@ class Call:
     def of(cls, run: Run) -> Self:
         name, dtype, shape, op, form, counts, method = run.description
         remarks, root = [], None
+        if run.is_in_window:
+            return cls(name, dtype, shape, op, root, _remark_in_window(run, counts), "", False)
         if run.is_message and is_raw(run):
             peer = "ANY_SOURCE" if run.peer == native.ANY_PEER else run.peer
             remarks.append(f"{'dest' if run.is_send else 'source'}={peer}")
@@ -80,6 +82,12 @@ class Call:
         return f"{self.name}({', '.join(part for part in parts if part)})"
 
 
+def _remark_in_window(run: Run, numbers: tuple[int, ...]) -> str:
+    peer = "src" if run.operation.builder in ("get", "wait_signal") else "dst"
+    details = [f"{'count' if run.is_receive else 'offset'}={number}" for number in numbers]
+    return ", ".join([f"{peer}={run.peer}", *details])
+
+
 def is_raw(run: Run) -> bool:
     """Whether the call came from the MPI layer, whose words it is then shown in."""
     return run.operation.intake != native.BY_INDEX
@@ -112,6 +120,8 @@ def site_of(run: Run) -> str:
 
 def describe(run: Run) -> str:
     """Such as 'all_reduce(float32[8], op=sum), call #3, at train.py:20'."""
+    if run.is_in_window:
+        return f"{Call.of(run)} {site_of(run)}"
     tag = "any tag" if run.tag < 0 else f"tag {run.tag}"
     label = tag if run.is_message else f"call #{run.number}"
     return f"{Call.of(run)}, {label}, {site_of(run)}"

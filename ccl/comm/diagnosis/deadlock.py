@@ -130,6 +130,8 @@ def _lacks_its_half(stall: Stall, report: Report) -> bool:
     run = stall.run
     if run.is_receive:
         return not run.is_matched and report.n_sends == stall.n_arrived
+    if run.is_in_window:  # An access has no other half.
+        return False
     tags = report.wanted_tags
     return not run.is_send or (tags is not None and not any(takes(tag, run.tag) for tag in tags))
 

@@ -20,8 +20,10 @@ from ccl.config import checked_int
 from ccl.errors import ArgumentError, show
 
 
-def new_core(settings: Settings, discover_members: Discovery, parent: Core) -> Core:
-    fate = parent.life.fate if parent.life.config.split_share else None
+def new_core(
+    settings: Settings, discover_members: Discovery, parent: Core, shares_fate: bool = False
+) -> Core:
+    fate = parent.life.fate if shares_fate or parent.life.config.split_share else None
     child = init_job.new_core(settings, discover_members, parent=parent, fate=fate)
     child.init_may_block = settings.has_plugins
     return child

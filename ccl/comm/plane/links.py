@@ -91,18 +91,18 @@ class Links:
         if self._started_peers:
             self._started_peers.watch(peer)
 
-    def wait_open(self, peers: set[int], timeout_s: float) -> None:
-        """Open the first channel to each of these ranks."""
+    def wait_open(self, peers: set[int], timeout_s: float, lane: int = 0) -> None:
+        """Open a link to each of these ranks."""
 
         def missing() -> list[int]:
             self._life.abort.check()
-            ranks = [peer for peer in peers if (peer, 0) not in self.open]
-            if left := [peer for peer in ranks if self.is_gone(peer, 0)]:
+            ranks = [peer for peer in peers if (peer, lane) not in self.open]
+            if left := [peer for peer in ranks if self.is_gone(peer, lane)]:
                 raise self._peers.departure(left[0], "was opening a link to it")
             return ranks
 
         for peer in peers:
-            self.request(peer, 0)
+            self.request(peer, lane)
         if not self._opened.wait_until(lambda: not missing(), timeout_s) and (late := missing()):
             raise WaitTimeoutError(
                 f"rank {self._rank} waited {timeout_s:g} s for a link to "

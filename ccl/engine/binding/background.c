@@ -27,12 +27,12 @@ static void look_after(EngineObject *owner, bool ticks, PyObject *error) {
     Engine *engine = &owner->engine;
     if (error && calls_python(engine))
         fail_on_exception(owner, error);
-    if (is_busy(engine) && !attend(owner, ticks, PROGRESS_NOW)) {
+    if (needs_driver(engine) && !attend(owner, ticks, PROGRESS_NOW)) {
         PyObject *own_error = take_exception();
         fail_on_exception(owner, own_error);
         Py_DECREF(own_error);
     }
-    bool is_idle = !is_busy(engine); /* First, so that all its runs are reaped. */
+    bool is_idle = !needs_driver(engine); /* First, so that all its runs are reaped. */
     uint64_t order = owner->n_collectives + owner->n_messages;
     reap(owner);
     if (ticks && is_idle && owner->order_at_tick == owner->n_collectives + owner->n_messages)
@@ -84,6 +84,13 @@ void count_as_open(EngineObject *owner) {
     owner->is_counted = true;
 }
 
+/* After `use_progress`, if it needs a driver. */
+void leave_to_background(EngineObject *owner, bool is_urgent) {
+    if (needs_driver(&owner->engine) && !is_listed(owner))
+        enlist(progress, &((EngineObject *)Py_NewRef(owner))->engine);
+    request_progress(&owner->engine, is_urgent ? PROGRESS_NOW : PROGRESS_SOON);
+}
+
 /* For the runs of one call, after `use_progress`. */
 void start_in_background(Run *const *runs, size_t n_runs) {
     if (!n_runs)
@@ -103,9 +110,7 @@ void start_in_background(Run *const *runs, size_t n_runs) {
         is_urgent |= engine->event.kind > EVENT_NEEDS_RESULT;
         release_role(engine);
     }
-    if (is_busy(engine) && !is_listed(owner))
-        enlist(progress, &((EngineObject *)Py_NewRef(owner))->engine);
-    request_progress(engine, is_urgent ? PROGRESS_NOW : PROGRESS_SOON);
+    leave_to_background(owner, is_urgent);
     reap(owner);
 }
 

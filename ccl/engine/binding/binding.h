@@ -187,6 +187,7 @@ typedef enum { APART, ALIGNED, SHUFFLED } Sharing; /* As in checks.py. */
 enum { WHOLE_OUT = -1 };
 bool check_writable(const Operand *, const char *what);
 bool may_overlap(const Operand *, const Operand *);
+bool may_overlap_bytes(const Operand *, const char *start, size_t nbytes);
 int sharing_of(const Operand *x, const Operand *out, Py_ssize_t first_elem);
 
 /* numbers.c */
@@ -226,6 +227,7 @@ typedef enum {
     FORM_NO_OUT,
     FORM_PARTIAL,
     FORM_SYNCHRONOUS,
+    FORM_IN_WINDOW,
 } Form;
 
 typedef enum {
@@ -240,6 +242,7 @@ typedef enum {
     RESULT_NEW_ARRAY,
     RESULT_OBJECT,
     RESULT_OBJECTS,
+    RESULT_OLD_VALUE,
 } ResultKind;
 
 enum { NO_ROOT = -1, RAGGED_AXIS = -1, N_INLINE_NUMBERS = 4, MOST_KEPT_COUNTS = 17 };
@@ -291,7 +294,7 @@ typedef struct {
 typedef struct {
     Port port;
     Pending sends, receives;
-    uint64_t n_sends; /* Ever submitted. */
+    uint64_t n_sends; /* Ever submitted. In a window, only signals count. */
 } PortObject;
 
 enum { HISTORY_LENGTH = 256 };
@@ -309,6 +312,8 @@ struct EngineObject {
     Answers dtypes;
     PyObject *ports;
     PortObject **message_ports; /* By peer. */
+    PyObject *window_memory;
+    DtypeObject *window_dtype;
 
     uint64_t n_collectives, n_messages, signature;
     unsigned long last_thread;
@@ -334,6 +339,10 @@ static inline EngineObject *owner_of(Engine *engine) {
 
 /* engine_type.c */
 PortObject *find_port(EngineObject *, int peer, int lane);
+
+/* accesses.c */
+PyObject *expose_window(EngineObject *, PyObject *args);
+PyObject *present_old_value(RunObject *);
 
 /* run_type.c */
 RunObject *new_run(EngineObject *, OperationObject *);
@@ -384,6 +393,7 @@ void fail_on_exception(EngineObject *, PyObject *error);
 
 /* background.c */
 bool use_progress(EngineObject *);
+void leave_to_background(EngineObject *, bool is_urgent);
 void start_in_background(Run *const *runs, size_t n_runs);
 void count_as_open(EngineObject *);
 void stop_using_progress(EngineObject *);

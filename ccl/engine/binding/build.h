@@ -14,6 +14,10 @@ Builder build_all_gather, build_gather, build_reduce_scatter, build_scatter, bui
 /* messages.c */
 Builder build_send, build_recv, build_sendrecv, build_recv_array, build_probe;
 Builder build_send_object, build_recv_object, build_sendrecv_object;
+bool address_message(RunObject *, RunKind, PyObject *peer, const char *what);
+
+/* accesses.c */
+Builder build_put, build_get, build_signal, build_wait_signal, build_fetch_add, build_flush;
 
 /* objects.c */
 Builder build_broadcast_object, build_all_gather_object, build_gather_object, build_scatter_object;
@@ -60,6 +64,10 @@ static inline EngineObject *engine_of(const RunObject *self) {
 
 static inline bool is_root(const RunObject *self) {
     return self->peer == engine_of(self)->rank;
+}
+
+static inline bool is_void(const RunObject *self) {
+    return self->run.kind == RUN_VOID;
 }
 
 static inline bool is_raw(const RunObject *self) {

@@ -40,6 +40,9 @@ static void engine_dealloc(EngineObject *self) {
     Py_XDECREF(self->ports);
     Py_XDECREF(self->over);
     Py_XDECREF(self->loop_error);
+    Py_XDECREF(self->window_memory);
+    Py_XDECREF(self->window_dtype);
+    PyMem_Free(self->engine.window);
     PyMem_Free(self->message_ports);
     for (int list = COLLECTIVE_PORTS; list <= MESSAGE_PORTS; list++)
         for (Port *port = first_port(&self->engine, list), *next; port; port = next) {
@@ -188,6 +191,7 @@ static PyObject *engine_close(EngineObject *self, PyObject *Py_UNUSED(ignored)) 
     }
     forget_decisions(self);
     Py_CLEAR(self->loop_error);
+    Py_CLEAR(self->window_memory);
     Py_RETURN_NONE;
 }
 
@@ -242,6 +246,7 @@ static PyMethodDef methods[] = {
     METHOD(watch, METH_O),
     METHOD(take_watched, METH_NOARGS),
     METHOD(count_sends, METH_O),
+    {"expose", AS_METHOD(expose_window), METH_VARARGS, NULL},
     {"pending_runs", AS_METHOD(list_pending_runs), METH_NOARGS, NULL},
     {"recent_runs", AS_METHOD(list_recent_runs), METH_NOARGS, NULL},
     {"find_overdue", AS_METHOD(find_overdue), METH_VARARGS, NULL},

@@ -53,6 +53,8 @@ static bool dispatch(EngineObject *owner, Event event) {
             CALL_HANDLER(owner, "on_mismatch", "OiK", object_of(event.run), port->peer, detail));
     case EVENT_NO_MEMORY:
         return succeeded(CALL_HANDLER(owner, "on_no_memory", "K", detail));
+    case EVENT_BAD_REQUEST:
+        return succeeded(CALL_HANDLER(owner, "on_bad_request", "iK", port->peer, detail));
     case EVENT_LOOP_RAISED:
         restore_exception(Py_NewRef(owner->loop_error));
         return false;

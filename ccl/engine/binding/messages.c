@@ -1,10 +1,6 @@
 /* The builders of sends and receives. With ccl.NOBODY, a run stays void and is never submitted. */
 #include "build.h"
 
-static bool is_void(const RunObject *self) {
-    return self->run.kind == RUN_VOID;
-}
-
 /* A raw call takes the engine's own numbers for what is no rank or tag. They are below 0. */
 static int64_t own_number(const RunObject *self, PyObject *object) {
     int overflow = 0;
@@ -14,13 +10,13 @@ static int64_t own_number(const RunObject *self, PyObject *object) {
     return overflow ? 0 : value;
 }
 
-static bool address(RunObject *self, RunKind kind, PyObject *peer) {
+bool address_message(RunObject *self, RunKind kind, PyObject *peer, const char *what) {
     EngineObject *owner = engine_of(self);
     Run *run = &self->run;
     int64_t number = own_number(self, peer);
     if (number == NO_PEER || (number == ANY_PEER && kind == RUN_RECEIVE))
         self->peer = number;
-    else if (!read_peer(peer, kind == RUN_SEND ? "dst" : "src", owner->size, &self->peer))
+    else if (!read_peer(peer, what, owner->size, &self->peer))
         return false;
     atomic_init(&run->sender, self->peer);
     run->found_tag = ANY_TAG;
@@ -93,7 +89,7 @@ static bool describe_x(RunObject *self) {
 }
 
 static bool send_x(RunObject *self, const Arguments *arguments) {
-    return address(self, RUN_SEND, arguments->peer) &&
+    return address_message(self, RUN_SEND, arguments->peer, "dst") &&
            (is_void(self) ||
             (needs_x(self) &&
              bind_message(self, arguments->tag, &self->x, nbytes_of(self->x.array)) &&
@@ -108,7 +104,7 @@ HOT_PATH bool build_send(RunObject *self, const Arguments *arguments) {
 }
 
 bool build_send_object(RunObject *self, const Arguments *arguments) {
-    return address(self, RUN_SEND, arguments->peer) &&
+    return address_message(self, RUN_SEND, arguments->peer, "dst") &&
            (is_void(self) || ((self->extra = dumps(arguments->x)) &&
                               send_extra(self, &self->run.buffers[REGION_SOURCE]) &&
                               bind_message(self, arguments->tag, NULL, bytes_in(self->extra))));
@@ -124,7 +120,7 @@ static bool receive_into(RunObject *self, const Arguments *arguments, Operand *t
                          const char *what) {
     int is_partial = read_flag(arguments->flag),
         wants_envelope = is_partial < 0 ? -1 : read_flag(arguments->option);
-    if (wants_envelope < 0 || !address(self, RUN_RECEIVE, arguments->src))
+    if (wants_envelope < 0 || !address_message(self, RUN_RECEIVE, arguments->src, "src"))
         return false;
     self->result = wants_envelope ? RESULT_ENVELOPE : RESULT_SENDER;
     self->form = is_partial ? FORM_PARTIAL : FORM_PLAIN;
@@ -149,7 +145,7 @@ static bool receive_new(RunObject *self, const Arguments *arguments, ResultKind 
     int wants_sender = read_flag(arguments->flag),
         wants_envelope = wants_sender < 0 ? -1 : read_flag(arguments->option);
     if (wants_envelope < 0 || (wants_sender && wants_envelope && !REFUSE("two_details", "")) ||
-        !address(self, RUN_RECEIVE, arguments->src))
+        !address_message(self, RUN_RECEIVE, arguments->src, "src"))
         return false;
     self->detail = wants_envelope ? RESULT_ENVELOPE : wants_sender ? RESULT_SENDER : RESULT_NONE;
     self->result = is_void(self) ? RESULT_NONE : result;
@@ -169,7 +165,7 @@ bool build_recv_array(RunObject *self, const Arguments *arguments) {
 bool build_probe(RunObject *self, const Arguments *arguments) {
     int is_poll = read_flag(arguments->flag),
         reserves = is_poll < 0 ? -1 : read_flag(arguments->option);
-    if (reserves < 0 || !address(self, RUN_RECEIVE, arguments->src))
+    if (reserves < 0 || !address_message(self, RUN_RECEIVE, arguments->src, "src"))
         return false;
     self->result = RESULT_ENVELOPE;
     self->detail = reserves ? RESULT_RESERVED_TAG : RESULT_NONE;

@@ -7,6 +7,7 @@
 
 #define ARRAYS(name, is_collective) {#name, build_##name, is_collective, false}
 #define OBJECTS(name, is_collective) {#name "_object", build_##name##_object, is_collective, true}
+#define NUMBERS(name) {#name, build_##name, false, true}
 
 static const struct {
     const char *name;
@@ -20,7 +21,9 @@ static const struct {
     ARRAYS(sendrecv, false),   OBJECTS(broadcast, true),     OBJECTS(all_gather, true),
     OBJECTS(gather, true),     OBJECTS(scatter, true),       OBJECTS(send, false),
     OBJECTS(recv, false),      OBJECTS(sendrecv, false),     OBJECTS(all_to_all, true),
-    ARRAYS(recv_array, false), ARRAYS(probe, false),
+    ARRAYS(recv_array, false), ARRAYS(probe, false),         ARRAYS(put, false),
+    ARRAYS(get, false),        ARRAYS(signal, false),        ARRAYS(wait_signal, false),
+    ARRAYS(flush, false),      NUMBERS(fetch_add),
 };
 
 static PyObject *operation_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {

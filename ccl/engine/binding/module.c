@@ -2,6 +2,8 @@
 #define IMPORTS_NUMPY
 #include "binding.h"
 
+#include "../core/window.h"
+
 _Thread_local ThreadState this_thread;
 unsigned fork_generation;
 PyObject *hooks, *any_peer, *nobody, *envelope_class, *premul_sum_class, *work_class;
@@ -169,6 +171,7 @@ static const struct {
     CONSTANT(FORM_NO_OUT),
     CONSTANT(FORM_PARTIAL),
     CONSTANT(FORM_SYNCHRONOUS),
+    {"COUNTER_BYTES", sizeof(Counter)},
     CONSTANT(BY_INDEX),
     CONSTANT(AS_ELEMENTS),
     CONSTANT(AS_BYTES),

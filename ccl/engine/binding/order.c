@@ -45,7 +45,7 @@ bool enrol(RunObject *self) {
     self->previous = queue->last;
     *(queue->last ? &queue->last->next : &queue->first) = (RunObject *)Py_NewRef(self);
     queue->last = self;
-    if (self->run.kind == RUN_SEND)
+    if (self->run.kind == RUN_SEND && (!self->run.access || self->run.signals))
         owner->message_ports[self->peer]->n_sends++;
     /* Relaxed: only holders of the GIL write the count. */
     uint64_t n_submitted = atomic_load_explicit(&owner->engine.n_submitted, memory_order_relaxed);

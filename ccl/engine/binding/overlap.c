@@ -70,6 +70,11 @@ bool may_overlap(const Operand *one, const Operand *other) {
            !are_interleaved(one, other);
 }
 
+bool may_overlap_bytes(const Operand *operand, const char *start, size_t nbytes) {
+    Bounds bounds = bounds_of(operand);
+    return bounds.start < (intptr_t)(start + nbytes) && (intptr_t)start < bounds.end;
+}
+
 /* Unless `first_elem` is WHOLE_OUT, x may be the part of `out` that starts there. */
 int sharing_of(const Operand *x, const Operand *out, Py_ssize_t first_elem) {
     if (!may_overlap(x, out))

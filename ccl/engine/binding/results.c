@@ -183,6 +183,8 @@ static PyObject *present_as(RunObject *self, ResultKind kind) {
         return present_object(self);
     case RESULT_OBJECTS:
         return present_objects(self);
+    case RESULT_OLD_VALUE:
+        return present_old_value(self);
     default:
         Py_RETURN_NONE;
     }

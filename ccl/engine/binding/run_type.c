@@ -170,6 +170,7 @@ GETTER(state, PyLong_FromLong(run_state(run)))
 GETTER(is_held, PyBool_FromLong(PEEK(run->is_held)))
 GETTER(is_message, PyBool_FromLong(is_message(run)))
 GETTER(is_send, PyBool_FromLong(run->kind == RUN_SEND))
+GETTER(is_in_window, PyBool_FromLong(self->form == FORM_IN_WINDOW))
 GETTER(is_receive, PyBool_FromLong(run->kind == RUN_RECEIVE))
 GETTER(is_refused, PyBool_FromLong(run->kind == RUN_VOID))
 GETTER(is_matched, PyBool_FromLong(run->kind == RUN_RECEIVE && PEEK(run->claim) == MATCHED))
@@ -208,6 +209,7 @@ PyTypeObject RunType = {
                                  GETSET(is_held),
                                  GETSET(is_message),
                                  GETSET(is_send),
+                                 GETSET(is_in_window),
                                  GETSET(is_receive),
                                  GETSET(is_refused),
                                  GETSET(is_matched),

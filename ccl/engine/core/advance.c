@@ -1,5 +1,5 @@
 /* The life of a run in the engine: it is handed over, taken in, advanced and retired. */
-#include "engine.h"
+#include "window.h"
 
 #include <stdlib.h>
 
@@ -33,7 +33,7 @@ void take_in(Run *run) {
     Engine *engine = run->engine;
     engine->n_moves++;
     if (is_message(run))
-        post_message(engine, run);
+        (engine->window ? post_in_window : post_message)(engine, run);
     else if (run->kind == RUN_COLLECTIVE)
         queue_push(&engine->collectives, run);
     else
@@ -70,8 +70,10 @@ void start_without_waiting(Run *run) {
     Engine *engine = run->engine;
     if (!can_advance(engine))
         return;
-    if (is_message(run) && run->port)
+    if (is_message(run) && !engine->window && run->port)
         write_messages(engine, run->port);
+    else if (is_message(run) && engine->window && !has_long_work(engine))
+        advance_window(engine, false);
     else if (run->kind == RUN_COLLECTIVE && !has_long_work(engine))
         advance_collectives(engine, false);
 }
@@ -83,11 +85,13 @@ void advance(Engine *engine, bool thorough) {
     empty_inbox(engine);
     for (Run *run; (run = cancelled);) {
         cancelled = run->next_cancelled;
-        withdraw_receive(engine, run);
+        (engine->window ? withdraw_wait : withdraw_receive)(engine, run);
     }
     if (engine->collectives.head || engine->unflushed.head)
         advance_collectives(engine, thorough);
-    if (engine->n_messages || thorough)
+    if (engine->window)
+        advance_window(engine, thorough);
+    else if (engine->n_messages || thorough)
         advance_messages(engine, thorough);
 }
 

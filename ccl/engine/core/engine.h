@@ -8,6 +8,7 @@
 #include "run.h"
 
 typedef struct Arrival Arrival;
+typedef struct Window Window;
 
 /* ---- Ports: the engine's end of a link, which may not be open yet ---- */
 
@@ -59,6 +60,7 @@ typedef enum {
     EVENT_MISMATCH,
     EVENT_NO_MEMORY,
     EVENT_LOOP_RAISED,
+    EVENT_BAD_REQUEST,
     FIRST_FAILURE = EVENT_MISFIT,
 } EventKind;
 
@@ -113,10 +115,12 @@ struct Engine {
     atomic_bool is_aborted, is_stopped;
     atomic_bool is_polled;    /* Somebody may be asleep on the doorbell. */
     atomic_bool calls_python; /* A link is a plugin's, or a loop may raise. */
+    atomic_bool serves;       /* Peers send requests to its window, so it always needs a driver. */
 
     /* progress.c's. */
     _Atomic(struct Progress *) progress; /* NULL unless it is on that list. */
     atomic_int urgency;
+    atomic_bool is_unwatched; /* It serves, and its worker may be asleep without its links. */
     _Atomic int64_t left_to_callers_until_ns;
     Engine *next_in_progress;
 
@@ -128,6 +132,7 @@ struct Engine {
     Cursor cursor;
     uint64_t sweep;
     Port *dirty_ports;
+    Window *window; /* Or NULL. It is set once, under the GIL. */
     Matcher matcher;
     Index offered; /* Sends that wait for a grant, by peer and ticket. */
     size_t n_messages, n_streaming;
@@ -147,6 +152,15 @@ static inline bool is_busy(Engine *engine) {
     /* Relaxed: whoever submits then drives, rings the doorbell or asks for progress. */
     uint64_t n_submitted = atomic_load_explicit(&engine->n_submitted, memory_order_relaxed);
     return count_retired(engine) != n_submitted && !is_stopped(engine);
+}
+
+static inline bool serves(Engine *engine) {
+    /* Relaxed: it is set before the engine is left to the background. */
+    return atomic_load_explicit(&engine->serves, memory_order_relaxed) && !is_stopped(engine);
+}
+
+static inline bool needs_driver(Engine *engine) {
+    return is_busy(engine) || serves(engine);
 }
 
 static inline bool calls_python(Engine *engine) {

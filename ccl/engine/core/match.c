@@ -22,12 +22,6 @@ static Index *index_of(Matcher *matcher, const Run *receive) {
     return is_probe(receive) ? &matcher->probing : &matcher->posted;
 }
 
-static bool claim(Run *receive) {
-    int expected = UNCLAIMED; /* Relaxed: it orders nothing, and only picks one winner. */
-    return atomic_compare_exchange_strong_explicit(&receive->claim, &expected, MATCHED,
-                                                   memory_order_relaxed, memory_order_relaxed);
-}
-
 /* ---- Receives and probes ---- */
 
 bool keep_receive(Matcher *matcher, Run *receive) {
@@ -60,7 +54,7 @@ static Run *take_oldest(Matcher *matcher, const Index *index, int sender, uint64
         }
         if (oldest)
             forget_receive(matcher, oldest);
-        if (!oldest || claim(oldest))
+        if (!oldest || claim_receive(oldest))
             return oldest;
     }
     return NULL;
@@ -100,8 +94,9 @@ bool reserve_arrival(Matcher *matcher, Arrival *arrival) {
 
 Arrival *find_arrival(Matcher *matcher, Run *receive) {
     Node *node = index_first(&matcher->arrived, key_of_receive(receive));
-    return node && claim(receive) ? CONTAINER_OF(node - wildcards_of(receive), Arrival, nodes)
-                                  : NULL;
+    return node && claim_receive(receive)
+               ? CONTAINER_OF(node - wildcards_of(receive), Arrival, nodes)
+               : NULL;
 }
 
 void free_arrival(Arrival *arrival) {

@@ -6,6 +6,7 @@
  * blocks another, and what it holds for a peer is bounded by that peer's credit.
  *
  * Before an array of another dtype or shape than the last comes its DESCRIPTION. */
+#include "exchange.h"
 #include "match.h"
 
 #include <errno.h>
@@ -27,30 +28,7 @@ enum {
     CREDIT_PER_MESSAGE_BYTES = 128,
     CREDIT_BYTES = PROMISED_BYTES + RETURNED_BYTES + EAGER_BYTES + CREDIT_PER_MESSAGE_BYTES,
     MOST_DESCRIPTION_BYTES = 64 << 20,
-    DATA_BYTES = 1 << 20,
-    PACKED_BYTES = 128 << 10,
-    MOST_MESSAGES_PER_PASS = 256,
-    PASSES_PER_FULL_PASS = 16,
 };
-
-/* Only a long transfer counts, for all calls with that peer: they may be waiting for the link.
- * Short messages hold up nothing, and a heartbeat must not keep a stalled call from timing out. */
-static void count_progress(Engine *engine, Port *port) {
-    engine->n_message_moves++;
-    port->exchange.n_moves++;
-}
-
-static void finish(Engine *engine, Run *run, RunState state) {
-    engine->n_messages--;
-    if (run->port)
-        run->port->exchange.n_runs--;
-    retire(run, state);
-}
-
-/* Whether a caller that holds the GIL should leave it to a thread that does not. */
-static bool is_long(const Run *run) {
-    return run->nbytes > EAGER_BYTES;
-}
 
 /* ---- Receives and probes ---- */
 
@@ -94,15 +72,9 @@ static bool accept(Engine *engine, Run *receive, uint64_t signature, size_t nbyt
     return false;
 }
 
-static void store(Run *receive, const char *bytes, size_t nbytes) {
-    const Buffer *target = &receive->buffers[REGION_TARGET];
-    layout_unpack(target->layout, target->data, receive->done_bytes, bytes, nbytes);
-    receive->done_bytes += nbytes;
-}
-
 static void finish_eager(Engine *engine, Run *receive) {
     receive->port->exchange.owed_bytes += receive->nbytes + CREDIT_PER_MESSAGE_BYTES;
-    finish(engine, receive, RUN_DONE);
+    finish_message(engine, receive, RUN_DONE);
 }
 
 /* The length of the message, and of an offer its ticket. */
@@ -123,7 +95,7 @@ static void deliver(Engine *engine, Arrival *arrival, Run *receive) {
             engine->n_streaming += is_long(receive);
             count_progress(engine, arrival->port);
         } else {
-            store(receive, arrival->payload, header->nbytes);
+            store_in_target(receive, arrival->payload, header->nbytes);
             finish_eager(engine, receive);
         }
     }
@@ -142,7 +114,7 @@ static bool show(Engine *engine, Arrival *arrival, Run *probe) {
         return false;
     }
     probe->ticket = arrival->tag;
-    finish(engine, probe, RUN_DONE);
+    finish_message(engine, probe, RUN_DONE);
     return !reserves;
 }
 
@@ -162,15 +134,14 @@ static void post_receive(Engine *engine, Run *run) {
     }
     if (run->trial) /* All methods agree on whether to bypass the cache. */
         run->method = run->trial->methods[0];
-    /* Relaxed: such a cancel came before the run was handed over. */
-    if (atomic_load_explicit(&run->claim, memory_order_relaxed) == CANCELLED_BEFORE_SUBMISSION)
-        finish(engine, run, RUN_CANCELLED);
+    if (was_cancelled_early(run))
+        finish_message(engine, run, RUN_CANCELLED);
     else if (arrival && is_probe(run))
         show(engine, arrival, run);
     else if (arrival)
         take_queued(engine, arrival, run);
     else if (run->is_poll)
-        finish(engine, run, RUN_DONE);
+        finish_message(engine, run, RUN_DONE);
     else if (!keep_receive(&engine->matcher, run))
         raise_event(engine, EVENT_NO_MEMORY, NULL, run, sizeof(Bucket));
 }
@@ -189,7 +160,7 @@ OFF_PATH void post_message(Engine *engine, Run *run) {
 
 OFF_PATH void withdraw_receive(Engine *engine, Run *run) {
     forget_receive(&engine->matcher, run);
-    finish(engine, run, RUN_CANCELLED);
+    finish_message(engine, run, RUN_CANCELLED);
 }
 
 /* ---- Reading ---- */
@@ -248,27 +219,12 @@ static bool route(Engine *engine, Port *port, const Header *header) {
 }
 
 static LinkStatus read_some(Link *link, Exchange *exchange) {
-    Run *run = exchange->receiver;
-    size_t nbytes = 0;
     if (!link->unread_bytes)
         return link->ops->consume(link, 0);
-    if (!run) {
-        size_t done_bytes = link->header.nbytes - link->unread_bytes;
-        return link->ops->read(link, exchange->arrival->payload + done_bytes, &nbytes);
-    }
-    if (!run->buffers[REGION_TARGET].layout) {
-        char *target = run->buffers[REGION_TARGET].data + run->done_bytes;
-        link->bypasses_cache = run->method & BYPASS_CACHE;
-        LinkStatus status = link->ops->read(link, target, &nbytes);
-        run->done_bytes += nbytes;
-        return status;
-    }
-    const char *bytes;
-    LinkStatus status = link->ops->view(link, &bytes, &nbytes);
-    if (status != LINK_DONE)
-        return status;
-    store(run, bytes, nbytes);
-    return link->ops->consume(link, nbytes);
+    if (exchange->receiver)
+        return read_into_target(link, exchange->receiver);
+    size_t done_bytes = link->header.nbytes - link->unread_bytes;
+    return link->ops->read(link, exchange->arrival->payload + done_bytes, &(size_t){0});
 }
 
 static void match_arrival(Engine *engine, Arrival *arrival) {
@@ -305,7 +261,7 @@ static void finish_reading(Engine *engine, Port *port, MessageKind kind) {
         finish_eager(engine, run);
     } else if (run && run->done_bytes == run->nbytes) {
         engine->n_streaming -= is_long(run);
-        finish(engine, queue_pop(&exchange->granted), RUN_DONE);
+        finish_message(engine, queue_pop(&exchange->granted), RUN_DONE);
     }
 }
 
@@ -357,29 +313,12 @@ static bool has_credit(const Exchange *exchange, const Run *send) {
     return exchange->borrowed_bytes + send->nbytes + CREDIT_PER_MESSAGE_BYTES <= CREDIT_BYTES;
 }
 
-/* The next `header.nbytes` of a send, as a message. */
-static bool compose_payload(Engine *engine, Port *port, Run *run, Header header) {
+static bool compose_eager(Engine *engine, Port *port, Run *run) {
     Exchange *exchange = &port->exchange;
-    const Buffer *source = &run->buffers[REGION_SOURCE];
-    if (run->trial)
-        run->method = trial_begin_tile(run->trial);
-    if (!source->layout) {
-        exchange->outgoing =
-            message_from(run, REGION_SOURCE, source->data + run->done_bytes, header);
-    } else if (source->layout->pieces && header.kind == DATA) {
-        size_t nbytes = header.nbytes;
-        const char *piece = layout_locate(source->layout, run->done_bytes, &nbytes);
-        header.nbytes = nbytes;
-        exchange->outgoing = message_from(run, REGION_SCRATCH, piece, header);
-    } else if (exchange->packed || (exchange->packed = malloc(PACKED_BYTES))) {
-        header.nbytes = min_size(header.nbytes, PACKED_BYTES);
-        layout_pack(source->layout, source->data, run->done_bytes, exchange->packed, header.nbytes);
-        exchange->outgoing = message_from(run, REGION_SCRATCH, exchange->packed, header);
-    } else {
-        raise_event(engine, EVENT_NO_MEMORY, port, run, PACKED_BYTES);
+    exchange->borrowed_bytes += run->nbytes + CREDIT_PER_MESSAGE_BYTES;
+    if (!compose_payload(engine, port, run, (Header){run->signature, run->tag, run->nbytes, EAGER}))
         return false;
-    }
-    if (header.kind == EAGER && exchange->outgoing.way >= WAY_PULLED)
+    if (exchange->outgoing.way >= WAY_PULLED)
         exchange->outgoing.way = WAY_STAGED; /* A loan would wait for the receiver. */
     return true;
 }
@@ -415,11 +354,8 @@ static bool compose(Engine *engine, Port *port) {
     } else if (run) {
         if (may_be_eager(engine, run) && !has_credit(exchange, run))
             read_messages(engine, port, false); /* Some may have come back. */
-        if (!may_be_eager(engine, run) || !has_credit(exchange, run))
-            return compose_offer(engine, port, run);
-        exchange->borrowed_bytes += run->nbytes + CREDIT_PER_MESSAGE_BYTES;
-        return compose_payload(engine, port, run,
-                               (Header){run->signature, run->tag, run->nbytes, EAGER});
+        bool is_eager = may_be_eager(engine, run) && has_credit(exchange, run);
+        return (is_eager ? compose_eager : compose_offer)(engine, port, run);
     } else if ((run = exchange->to_stream.head)) {
         size_t nbytes = min_size(run->nbytes - run->done_bytes, DATA_BYTES);
         return compose_payload(engine, port, run, (Header){.kind = DATA, .nbytes = nbytes});
@@ -429,9 +365,12 @@ static bool compose(Engine *engine, Port *port) {
     return true;
 }
 
-static void finish_writing(Engine *engine, Exchange *exchange) {
+static void finish_writing(Engine *engine, Port *port) {
+    Exchange *exchange = &port->exchange;
     const Header *header = &exchange->outgoing.header;
-    if (header->kind != EAGER && header->kind != DATA)
+    if (header->kind == DATA)
+        count_progress(engine, port);
+    else if (header->kind != EAGER)
         return;
     RunQueue *queue = header->kind == EAGER ? &exchange->to_offer : &exchange->to_stream;
     if (queue->head->trial)
@@ -442,48 +381,21 @@ static void finish_writing(Engine *engine, Exchange *exchange) {
     queue_push(&exchange->unflushed, queue_pop(queue));
 }
 
-/* True if a whole message was written. */
-static bool write_message(Engine *engine, Port *port) {
-    Exchange *exchange = &port->exchange;
-    if (!exchange->writing && !(exchange->writing = compose(engine, port)))
-        return false;
-    Link *link = port_link(engine, port, WANT_WRITE);
-    if (!link)
-        return false;
-    Message *message = &exchange->outgoing, before = *message;
-    bool done = port_did(engine, port, WANT_WRITE, link->ops->send(link, message));
-    if (done || message->begun != before.begun || message->sent_bytes != before.sent_bytes) {
-        engine->n_moves++;
-        port->dirty = true;
-        if (!done || message->header.kind == DATA)
-            count_progress(engine, port);
-    }
-    if (done) {
-        exchange->writing = false;
-        finish_writing(engine, exchange);
-    }
-    return done;
-}
-
 void write_messages(Engine *engine, Port *port) {
     Exchange *exchange = &port->exchange;
-    for (int n_written = 0; n_written < MOST_MESSAGES_PER_PASS; n_written++)
-        if (!write_message(engine, port) || exchange->outgoing.header.kind == DATA)
+    for (int n_written = 0; n_written < MOST_MESSAGES_PER_PASS; n_written++) {
+        if (!(exchange->writing || (exchange->writing = compose(engine, port))) ||
+            !send_outgoing(engine, port))
             break;
-    Link *link = port->dirty ? port_link(engine, port, WANT_WRITE) : NULL;
-    if (!link)
-        return;
-    LinkStatus status = link->ops->flush(link);
-    if (status != LINK_DONE || !exchange->writing)
-        port_did(engine, port, WANT_WRITE, status);
-    port->dirty = status != LINK_DONE;
-    while (!port->dirty && exchange->unflushed.head)
-        finish(engine, queue_pop(&exchange->unflushed), RUN_DONE);
+        finish_writing(engine, port);
+        if (exchange->outgoing.header.kind == DATA)
+            break;
+    }
+    flush_exchange(engine, port);
 }
 
 HOT_PATH OFF_PATH void advance_messages(Engine *engine, bool thorough) {
-    /* Over TCP each look at a link is a system call, so most passes spare the idle ones. */
-    bool is_full = thorough || ++engine->n_message_passes % PASSES_PER_FULL_PASS == 0;
+    bool is_full = begin_pass(engine, thorough);
     Port *first = first_port(engine, MESSAGE_PORTS);
     for (Port *port = first; port; port = port->next) /* All peers get ours before we wait. */
         if (is_full || port->exchange.n_runs)

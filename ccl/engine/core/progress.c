@@ -31,7 +31,8 @@ static Worker *worker_for(Progress *progress, Engine *engine) {
 
 void request_progress(Engine *engine, Urgency urgency) {
     Progress *progress = atomic_load(&engine->progress);
-    if (!progress || !is_busy(engine) || atomic_load(&engine->urgency) >= (int)urgency)
+    if (!progress || !(is_busy(engine) || atomic_load(&engine->is_unwatched)) ||
+        atomic_load(&engine->urgency) >= (int)urgency)
         return;
     atomic_store(&engine->urgency, urgency);
     Worker *worker = worker_for(progress, engine);
@@ -54,9 +55,11 @@ static void visit(Progress *progress, Engine *engine, Round *round) {
     bool is_lazy = is_left_to_callers(engine, round->now_ns);
     round->naps |= is_lazy;
     /* A caller that is here asks for progress again when it leaves. */
-    if (!is_busy(engine) || atomic_load(&engine->n_followers) ||
+    atomic_store(&engine->is_unwatched, serves(engine) && !is_lazy);
+    if (!needs_driver(engine) || atomic_load(&engine->n_followers) ||
         !try_role(engine, BACKGROUND_DRIVES))
         return;
+    atomic_store(&engine->is_unwatched, false);
     is_lazy &= !has_long_work(engine);
     bool arms = round->is_last_look && !is_lazy && !is_stopped(engine);
     uint64_t n_moves = engine->n_moves;
@@ -64,11 +67,12 @@ static void visit(Progress *progress, Engine *engine, Round *round) {
         arm(&round->links, engine);
     advance(engine, round->is_last_look);
     if (engine->event.kind) {
+        atomic_store(&engine->is_unwatched, serves(engine));
         if (!atomic_exchange(&progress->has_events, true))
             wake(&progress->workers[PYTHON_WORKER]);
     } else if (engine->n_moves != n_moves) {
         round->has_moved = true;
-        round->is_worth_spinning |= !is_lazy && !engine->is_crowded && is_busy(engine);
+        round->is_worth_spinning |= !is_lazy && !engine->is_crowded && needs_driver(engine);
         if (arms)
             disarm(engine);
     } else if (arms && !is_stopped(engine)) {

@@ -75,6 +75,9 @@ typedef enum {
     FIT_RESERVING, /* And this one hides it from all but the receive that the caller will make. */
 } Fit;
 
+/* What a send does in a window. A signal is a put of no bytes, and a flush a get of none. */
+typedef enum { ACCESS_NONE, ACCESS_PUT, ACCESS_GET, ACCESS_ADD_32, ACCESS_ADD_64 } Access;
+
 enum { ANY_PEER = -1, EAGER_BYTES = 64 << 10 };
 static const uint64_t ANY_TAG = -1, FIRST_RESERVED_TAG = -((uint64_t)1 << 32); /* Then downward. */
 static const uint64_t PICKLE_SIGNATURE = 1;
@@ -101,17 +104,27 @@ struct Run {
             size_t n_done_steps; /* Of the first tile, before the sweeps began. */
             Payload *payload;
         };
-        struct {               /* Of a send or a receive. */
-            Port *port;        /* NULL for a receive from any rank, until it is matched. */
-            atomic_int sender; /* Or ANY_PEER, likewise. */
-            atomic_int claim;  /* Decides between a match and a cancel. */
-            Fit fit;
+        struct {                 /* Of a send or a receive. */
+            Port *port;          /* NULL for a receive from any rank, until it is matched. */
+            atomic_int sender;   /* Or ANY_PEER, likewise. */
+            atomic_int claim;    /* Decides between a match and a cancel. */
+            uint8_t fit, access; /* A Fit and an Access. */
+            bool signals;
             bool is_synchronous, is_poll, takes_any_dtype, wants_description;
             uint64_t tag, ticket;
-            uint64_t found_tag;      /* Of a receive's message; ANY_TAG while it has none. */
-            const char *description; /* Of an array's dtype and shape; or NULL. */
-            size_t description_bytes;
-            uint64_t description_key; /* A send's hash of that. */
+            uint64_t found_tag; /* Of a receive's message; ANY_TAG while it has none. */
+            union {
+                struct {
+                    const char *description; /* Of an array's dtype and shape; or NULL. */
+                    size_t description_bytes;
+                    uint64_t description_key; /* A send's hash of that. */
+                };
+                struct { /* In a window. */
+                    size_t offset_bytes;
+                    uint64_t
+                        value; /* What to add, and then the old value; or a count of signals. */
+                };
+            };
             size_t nbytes, done_bytes;
             Node node;
             Run *next_cancelled;
@@ -125,6 +138,19 @@ static inline bool is_message(const Run *run) {
 
 static inline bool is_probe(const Run *receive) {
     return receive->fit >= FIT_LOOKING;
+}
+
+/* False if it has been cancelled. */
+static inline bool claim_receive(Run *receive) {
+    int expected = UNCLAIMED; /* Relaxed: it orders nothing, and only picks one winner. */
+    return atomic_compare_exchange_strong_explicit(&receive->claim, &expected, MATCHED,
+                                                   memory_order_relaxed, memory_order_relaxed);
+}
+
+static inline bool was_cancelled_early(Run *receive) {
+    /* Relaxed: such a cancel came before the run was handed over. */
+    return atomic_load_explicit(&receive->claim, memory_order_relaxed) ==
+           CANCELLED_BEFORE_SUBMISSION;
 }
 
 typedef struct {

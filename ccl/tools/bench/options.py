@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import os
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from ccl import settings
 from ccl.comm.membership.init_job import check_config
 from ccl.config import Config
 from ccl.errors import ArgumentError
+from ccl.machine import MEMORY_BYTES
 from ccl.tools.arguments import Parser, unset_overrides, whole_number
 from ccl.tools.bench.values import DTYPES, OPS
 from ccl.tools.bench.workloads import WORKLOADS
@@ -155,10 +155,9 @@ def parse(arguments: argparse.Namespace) -> Options:
 
 def check_memory(nbytes: int, n_local_ranks: int) -> None:
     """Allocating too much would succeed, and filling it would wake the out-of-memory killer."""
-    memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if 2 * nbytes * n_local_ranks > memory_bytes:
+    if 2 * nbytes * n_local_ranks > MEMORY_BYTES:
         raise ArgumentError(
-            f"each rank needs two buffers of {nbytes} bytes, and this machine has {memory_bytes} "
+            f"each rank needs two buffers of {nbytes} bytes, and this machine has {MEMORY_BYTES} "
             f"for {counted(n_local_ranks, 'rank')}; ask for a smaller size"
         )
 

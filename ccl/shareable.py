@@ -1,0 +1,192 @@
+"""`ccl.empty` and `ccl.zeros`: numpy arrays that are cut from a few large segments.
+
+A block keeps its size for good, and goes back to a list of that size when its array is dropped.
+The latest to come back keep their pages, so that a loop does not pay for page faults.
+"""
+
+import collections
+import dataclasses
+import itertools
+import math
+import mmap
+import operator
+import os
+import weakref
+from _thread import allocate_lock
+from collections.abc import Sequence
+from typing import Any, SupportsIndex
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from ccl import machine
+from ccl.errors import ArgumentError, TooLargeError, show
+from ccl.segment import Segment
+
+ShapeLike = SupportsIndex | Sequence[SupportsIndex]
+
+_LEAST_BLOCK_BYTES = 64
+_LEAST_SEGMENT_BYTES = 64 << 20
+_MOST_KEPT_BYTES = 512 << 20
+_PROMPT_BYTES = 1 << 20  # A smaller block comes back at the next allocation, and not at once.
+
+
+def empty(shape: ShapeLike, dtype: DTypeLike = float) -> NDArray[Any]:
+    """As `np.empty`, but the ranks of this host can map it, so calls need not copy it twice."""
+    return _allocate(shape, dtype, False)
+
+
+def zeros(shape: ShapeLike, dtype: DTypeLike = float) -> NDArray[Any]:
+    """As `ccl.empty`, and filled with zeros."""
+    return _allocate(shape, dtype, True)
+
+
+def checked_form(shape: Any, dtype: Any) -> tuple[tuple[int, ...], np.dtype[Any], int]:
+    """The shape, the dtype and the bytes of an array that processes can share."""
+    try:
+        dtype = np.dtype(dtype)
+    except (TypeError, ValueError):
+        raise ArgumentError(f"dtype={show(dtype)}, expected one such as np.float32") from None
+    if dtype.hasobject or not dtype.itemsize:
+        raise ArgumentError(f"dtype={dtype}, expected one of a fixed size that holds no objects")
+    try:
+        is_sequence = type(shape) is not int and np.iterable(shape)
+        lengths = tuple(map(operator.index, shape)) if is_sequence else (operator.index(shape),)
+    except TypeError:
+        lengths = (-1,)
+    if lengths and min(lengths) < 0:
+        raise ArgumentError(f"shape={show(shape)}, expected lengths from 0, such as 8 or (2, 4)")
+    return lengths, dtype, math.prod(lengths) * dtype.itemsize
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class _Block:
+    segment: Segment
+    offset_bytes: int
+    nbytes: int
+    pool_id: int
+    is_zeroed: bool = True
+
+
+class _Use(weakref.ref[NDArray[Any]]):
+    """Of a block, by an array. Every view of that array keeps it alive."""
+
+    __slots__ = ()
+    __hash__, __eq__ = object.__hash__, object.__eq__
+
+
+_blocks_in_use: dict[_Use, _Block] = {}
+_dropped: list[_Use] = []
+_pool_ids = itertools.count()
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self.id, self.lock = next(_pool_ids), allocate_lock()
+        self._free: dict[int, list[_Block]] = collections.defaultdict(list)
+        self._kept: dict[_Block, None] = {}  # The free blocks that have pages, the oldest first.
+        self._kept_bytes = self._total_bytes = 0
+        self._rest: _Block | None = None
+
+    def take(self, nbytes: int) -> _Block:
+        """Its size is one of four between each power of two and the next."""
+        step_bytes = max(_LEAST_BLOCK_BYTES, 1 << (nbytes - 1).bit_length() >> 3)
+        nbytes += -nbytes % step_bytes
+        if not (free := self._free[nbytes]):
+            return self._cut(nbytes)
+        block = free.pop()
+        if self._kept.pop(block, True) is None:
+            self._kept_bytes -= nbytes
+        return block
+
+    def give_back(self, block: _Block) -> None:
+        block.is_zeroed = False
+        self._free[block.nbytes].append(block)
+        if not block.nbytes % mmap.PAGESIZE:
+            self._kept[block] = None
+            self._kept_bytes += block.nbytes
+            self.trim(_MOST_KEPT_BYTES)
+
+    def trim(self, most_kept_bytes: int) -> None:
+        while self._kept and self._kept_bytes > most_kept_bytes:
+            del self._kept[block := next(iter(self._kept))]
+            self._kept_bytes -= block.nbytes
+            block.segment.mapping.drop_pages(block.offset_bytes, block.nbytes)
+            block.is_zeroed = True
+
+    def _cut(self, nbytes: int) -> _Block:
+        alignment_bytes = _LEAST_BLOCK_BYTES if nbytes % mmap.PAGESIZE else mmap.PAGESIZE
+        rest = self._rest
+        if not rest or nbytes + -rest.offset_bytes % alignment_bytes > rest.nbytes:
+            # Each is larger than the last, so that any number of arrays need few descriptors.
+            segment_bytes = max(nbytes, _LEAST_SEGMENT_BYTES, self._total_bytes // 4)
+            rest = _Block(Segment(segment_bytes), 0, segment_bytes, self.id)
+            self._total_bytes += segment_bytes
+        used_bytes = nbytes + -rest.offset_bytes % alignment_bytes
+        end_bytes = rest.offset_bytes + used_bytes
+        self._rest = _Block(rest.segment, end_bytes, rest.nbytes - used_bytes, self.id)
+        return _Block(rest.segment, end_bytes - nbytes, nbytes, self.id)
+
+
+_pool = _Pool()
+
+
+def _allocate(shape: ShapeLike, dtype: DTypeLike, zeroed: bool) -> NDArray[Any]:
+    lengths, dtype, nbytes = checked_form(shape, dtype)
+    if not nbytes:
+        return np.empty(lengths, dtype)
+    if nbytes > machine.MEMORY_BYTES:
+        raise _too_large(lengths, nbytes, "this machine has less memory")
+    pool = _pool
+    try:
+        with pool.lock:
+            _take_back(pool)
+            block = pool.take(nbytes)
+    except OSError as error:
+        raise _too_large(lengths, nbytes, str(error.strerror)) from None
+    memory: Any = block.segment.mapping
+    if zeroed and not block.is_zeroed:
+        np.ndarray(nbytes, np.uint8, memory, block.offset_bytes).fill(0)
+    array: NDArray[Any] = np.ndarray(lengths, dtype, memory, block.offset_bytes)
+    on_drop = _dropped.append if nbytes < _PROMPT_BYTES else _take_back_now
+    _blocks_in_use[_Use(array, on_drop)] = block
+    return array
+
+
+def _too_large(shape: tuple[int, ...], nbytes: int, cause: str) -> TooLargeError:
+    return TooLargeError(
+        f"cannot allocate an array of shape {shape}, or {nbytes} bytes ({cause}); "
+        "check the shape, or raise the limits of ulimit -v and -n"
+    )
+
+
+def _take_back(pool: _Pool) -> None:
+    while _dropped:
+        block = _blocks_in_use.pop(_dropped.pop())
+        if block.pool_id == pool.id == _pool.id:
+            pool.give_back(block)
+
+
+def _take_back_now(use: _Use) -> None:
+    _dropped.append(use)
+    pool = _pool
+    if not pool.lock.locked():  # The collector may have come in the middle of `_allocate`.
+        with pool.lock:
+            _take_back(pool)
+
+
+def _start_anew() -> _Pool:
+    """A forked child shares the arrays that are alive, so neither side may use their blocks again.
+    A segment goes with its last array."""
+    global _pool
+    old, _pool = _pool, _Pool()
+    return old
+
+
+def _before_fork() -> None:
+    old = _start_anew()
+    with old.lock:
+        old.trim(0)
+
+
+os.register_at_fork(before=_before_fork, after_in_child=_start_anew)
