@@ -4,8 +4,10 @@ import os
 import runpy
 import sys
 
+import ccl
 from ccl import replacements
 
+del sys.modules["ccl.MPI"], vars(ccl)["MPI"]  # The program's own import is what initializes.
 del sys.argv[0]
 if not sys.argv or sys.argv == ["-m"]:
     sys.exit("usage: python -m ccl.MPI (SCRIPT | -m MODULE) [ARGUMENT ...]")

@@ -1,9 +1,7 @@
 """Communicators, and the ways to make one from another."""
 
-import contextlib
 import functools
 import math
-import os
 import sys
 import threading
 from collections.abc import Iterable, Sequence
@@ -12,12 +10,13 @@ from typing import Any, NoReturn, Self
 import numpy as np
 
 from ccl.comm.layering import close_when_idle
-from ccl.engine.sites import show_call_site
+from ccl.engine.sites import call_site, show_call_site
 from ccl.MPI import constants
 from ccl.MPI.attributes import Attributes
 from ccl.MPI.collectives import Collectives
 from ccl.MPI.constants import PROC_NULL, ROOT, UNDEFINED
 from ccl.MPI.context import WORLD, Context
+from ccl.MPI.ending import exit_now
 from ccl.MPI.errors import MpiError, lacking, refuse
 from ccl.MPI.groups import Group
 from ccl.MPI.handles import predefined
@@ -123,12 +122,8 @@ class Comm(Attributes, Messages, Collectives, Reductions, Objects):
 
     def Abort(self, errorcode: int = 0) -> NoReturn:
         """The status is never 0, for which a launcher would let the other ranks go on."""
-        text = f"rank {WORLD._rank} called Abort({errorcode}) at {show_call_site()}"
-        for stream in sys.stdout, sys.stderr:
-            with contextlib.suppress(AttributeError, OSError, ValueError):
-                stream.write(f"{text}\n" * (stream is sys.stderr))
-                stream.flush()
-        os._exit(errorcode & 255 or 1)
+        where = f" at {show_call_site()}" if call_site() else ""
+        exit_now(errorcode & 255 or 1, f"rank {WORLD._rank} called Abort({errorcode}){where}")
 
     @classmethod
     def Get_parent(cls) -> "Intercomm":
@@ -184,7 +179,17 @@ class Intracomm(Comm):
 
     Create_graph = Graph_map = Create_dist_graph = lacking("graph topologies")
     Create_dist_graph_adjacent = Create_graph
-    Spawn = Spawn_multiple = lacking("starting processes (Spawn)")
+
+    def Spawn(self, *args: object, **named: object) -> NoReturn:
+        text = (
+            "ccl's MPI layer lacks starting processes (Spawn). Start a pool of mpi4py.futures as: "
+            "ccl run -n 4 --replace mpi4py -m mpi4py.futures script.py"
+        )
+        if sys._getframe(1).f_globals.get("__name__", "").startswith("mpi4py.futures"):
+            exit_now(1, text)  # Its thread would end alone, and the program wait for ever.
+        raise NotImplementedError(text)
+
+    Spawn_multiple = Spawn
     Accept = Connect = lacking("connecting to other jobs (ports)")
 
 

@@ -7,6 +7,7 @@ from typing import Any, NoReturn, cast
 
 from ccl.comm.communicator import Communicator
 from ccl.comm.layering import as_bytes, as_elements, make_raw
+from ccl.errors import show
 from ccl.MPI import constants
 from ccl.MPI.errors import MpiError, refuse
 from ccl.MPI.handles import Handle
@@ -44,7 +45,13 @@ class Calls(Communicator):
     Allreduce = as_elements("Allreduce", _OF.all_reduce)
     Scan = as_elements("Scan", _OF.scan)
     Reduce_scatter = as_elements("Reduce_scatter", _OF.reduce_scatter)
-    gather_terms = as_bytes("a reduction in Python", _OF.all_gather)
+
+    # For the ops and datatypes that the engine lacks.
+    Reduce_terms = as_bytes("Reduce in Python", _OF.gather)
+    Allreduce_terms = as_bytes("Allreduce in Python", _OF.all_gather)
+    Scan_terms = as_bytes("Scan in Python", _OF.all_gather)
+    Exscan_terms = as_bytes("Exscan in Python", _OF.all_gather)
+    Reduce_scatter_terms = as_bytes("Reduce_scatter in Python", _OF.all_gather)
 
     bcast = as_bytes("bcast", _OF.broadcast_object)
     gather_objects = as_bytes("gather", _OF.gather_object)
@@ -78,7 +85,8 @@ class Context:
     @classmethod
     def of(cls, comm: Communicator, world_ranks: Sequence[int], **fields: Any) -> "Context":
         fields.setdefault("local", range(comm.size))
-        return cls(make_raw(comm, Calls, MpiEvents), world_ranks, **fields)
+        title = fields.get("name") or f"the communicator of world ranks {show(list(world_ranks))}"
+        return cls(make_raw(comm, Calls, MpiEvents, title), world_ranks, **fields)
 
     def subgroup(self, ranks: Sequence[int], **fields: Any) -> "Context":
         return Context.of(
@@ -100,7 +108,7 @@ class _NoCalls:
 
 class _NotBetweenGroups:
     def __getattr__(self, name: str) -> NoReturn:
-        refuse(f"this collective ({name}) on an intercommunicator")
+        refuse(f"this form of {name} on an intercommunicator")
 
 
 class CommHandle(Handle):

@@ -236,11 +236,12 @@ class Datatype(Handle):
     @property
     def typechar(self) -> str:
         element = self._map.element if self.is_named else None
-        return "" if element is None or element.names else element.char
+        return "" if element is None or element.names else element.char.replace("S", "c")
 
     @property
     def typestr(self) -> str:
-        return np.dtype(self.typechar).str[1:] if self.typechar else f"V{self.extent}"
+        element = self._map.element
+        return element.str[1:] if self.typechar and element is not None else f"V{self.extent}"
 
     size = property(Get_size)
     name = property(Get_name, Set_name)
@@ -317,6 +318,7 @@ TYPES_BY_CODE = {
 }
 TYPES_BY_CODE |= {
     "c": TYPES_BY_NAME["CHAR"],
+    "S": TYPES_BY_NAME["CHAR"],
     "s": TYPES_BY_NAME["CHAR"],
     "w": TYPES_BY_NAME["WCHAR"],
 }

@@ -13,6 +13,7 @@ from ccl.config import Config
 from ccl.MPI import constants
 from ccl.MPI.comms import COMM_SELF, COMM_WORLD
 from ccl.MPI.context import WORLD, Context
+from ccl.MPI.ending import end_with
 from ccl.MPI.errors import MpiError
 from ccl.MPI.windows import free_all
 from ccl.version import VERSION
@@ -29,6 +30,8 @@ def Init() -> None:
     if not WORLD:
         comm = init(Config(timeout=math.inf, name="COMM_WORLD"))
         world = Context.of(comm, range(comm.size), name="MPI_COMM_WORLD")
+        if comm.size > 1:
+            end_with(comm)
         COMM_SELF._bind(world.subgroup([comm.rank], name="MPI_COMM_SELF"))
         COMM_WORLD._bind(world)
         WORLD._bind(world)
@@ -42,6 +45,8 @@ def Init_thread(required: int = constants.THREAD_MULTIPLE) -> int:
 
 def initialize_unless_declined() -> None:
     """A program declines by `mpi4py.rc.initialize = False`, or by mpi4py's variable."""
+    if sys.argv[:1] == ["-m"] and "ccl.MPI" in sys.orig_argv:  # The program has yet to start.
+        return
     rc, variable = getattr(sys.modules.get("mpi4py"), "rc", None), "MPI4PY_RC_INITIALIZE"
     wish = os.environ.get(variable) or str(getattr(rc, "initialize", True))
     if settings.parse_bool(wish, variable):

@@ -11,6 +11,9 @@ _NAMES = {code: name for name, code in vars(constants).items() if name.startswit
 class MpiError(RuntimeError):
     """Users know it as `MPI.Exception`. Each code is its own class."""
 
+    envelope: tuple[int, int, int] | None = None
+    """The sender, tag and bytes of a message that was too long."""
+
     def __init__(self, ierr: int = constants.SUCCESS, detail: str = "") -> None:
         RuntimeError.__init__(self, ierr, detail)
         self.error_code = self.error_class = ierr

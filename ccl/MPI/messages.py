@@ -10,11 +10,19 @@ from ccl.comm.calls.work import Work, wait_all
 from ccl.MPI import constants, specs
 from ccl.MPI.constants import ANY_SOURCE, ANY_TAG, PROC_NULL
 from ccl.MPI.context import WORLD, Calls, CommHandle
-from ccl.MPI.errors import lacking
+from ccl.MPI.errors import MpiError, lacking
 from ccl.MPI.handles import Handle, predefined
 from ccl.MPI.parts import Then
 from ccl.MPI.pickles import object_in, pickle
-from ccl.MPI.requests import Ending, Request, completed, persistent, polled, request_of
+from ccl.MPI.requests import (
+    Ending,
+    Request,
+    completed,
+    note_truncation,
+    persistent,
+    polled,
+    request_of,
+)
 from ccl.MPI.status import Status
 
 _buffered: collections.deque[Work] = collections.deque()
@@ -72,7 +80,11 @@ class Messages(CommHandle):
     ) -> None:
         x, then = (buf, None) if type(buf) is ndarray else _received(buf, source)
         source = self._across(source) if self._remote else source
-        found = self._calls.Recv(x, source, tag=tag, return_envelope=status is not None)
+        try:
+            found = self._calls.Recv(x, source, tag=tag, return_envelope=status is not None)
+        except MpiError as error:
+            note_truncation(error, status, self._remote)
+            raise
         if then:
             then(found)
         if status is not None:

@@ -76,7 +76,7 @@ class Objects(CommHandle):
             return fold(op, terms)
         if form and isinstance(op, Op) and all(type(t) is _ArrayForm and t == form for t in terms):
             calls.Allreduce(total := sendobj.copy(order="C"), str(op._plain_op))
-            return total
+            return total.copy(order="F") if sendobj.flags.fnc else total
         return fold(op, calls.allreduce(for_engine(sendobj)))
 
     def scan(self, sendobj: Any, op: Combine = SUM) -> Any:

@@ -1,7 +1,7 @@
 """The collectives that reduce buffers.
 
-The engine reduces numbers with the ops that it has. For any other op or datatype, each rank gathers
-all the terms, and combines them in the order of the ranks.
+The engine reduces numbers with the ops that it has. For any other op or datatype, the terms are
+gathered, and combined in the order of the ranks.
 """
 
 from collections.abc import Callable, Sequence
@@ -29,8 +29,8 @@ class Reductions(CommHandle):
             if (x := sendbuf if type(sendbuf) is ndarray else whole_array(sendbuf)) is not None:
                 work = self._collectives.Allreduce(x, name, out=out, async_op=_is_async)
                 return conclude(work, True, None) if _is_async else None
-        call = self._collectives.Allreduce
-        return self._reduce(call, *_blocks(sendbuf, recvbuf), op, self._size, _is_async)
+        calls = self._collectives.Allreduce, self._collectives.Allreduce_terms
+        return self._reduce(calls, *_blocks(sendbuf, recvbuf), op, self._size, _is_async)
 
     def Reduce(
         self, sendbuf: Any, recvbuf: Any, op: Op = SUM, root: int = 0, _is_async: bool = False
@@ -40,17 +40,20 @@ class Reductions(CommHandle):
         if x is not None and (out is not None or not is_root) and (name := op._plain_op):
             return conclude(call(x, name, root, out=out, async_op=_is_async), _is_async, None)
         sent, received = _blocks(sendbuf, recvbuf) if is_root else (block_of(sendbuf, False), None)
-        return self._reduce(partial(call, root=root), sent, received, op, self._size, _is_async)
+        calls = partial(call, root=root), partial(self._collectives.Reduce_terms, root=root)
+        return self._reduce(calls, sent, received, op, self._size, _is_async)
 
     def Scan(self, sendbuf: Any, recvbuf: Any, op: Op = SUM, _is_async: bool = False) -> Any:
-        call = self._collectives.Scan
-        return self._reduce(call, *_blocks(sendbuf, recvbuf), op, self._rank + 1, _is_async)
+        calls = self._collectives.Scan, self._collectives.Scan_terms
+        return self._reduce(calls, *_blocks(sendbuf, recvbuf), op, self._rank + 1, _is_async)
 
     def Exscan(self, sendbuf: Any, recvbuf: Any, op: Op = SUM, _is_async: bool = False) -> Any:
         """Rank 0's buffer stays as it is."""
         sent, received = _blocks(sendbuf, recvbuf)
-        call = partial(self._collectives.Scan, exclusive=True)
-        return self._reduce(call, sent, received if self._rank else None, op, self._rank, _is_async)
+        calls = partial(self._collectives.Scan, exclusive=True), self._collectives.Exscan_terms
+        return self._reduce(
+            calls, sent, received if self._rank else None, op, self._rank, _is_async
+        )
 
     def Reduce_scatter_block(
         self, sendbuf: Any, recvbuf: Any, op: Op = SUM, _is_async: bool = False
@@ -94,11 +97,12 @@ class Reductions(CommHandle):
             return self._collectives.Reduce_scatter(x, name, counts=elements, async_op=async_op)
 
         share = slice(first_byte, first_byte + own * each_bytes)
-        return self._reduce(call, sent, received, op, self._size, is_async, share)
+        calls = call, self._collectives.Reduce_scatter_terms
+        return self._reduce(calls, sent, received, op, self._size, is_async, share)
 
     def _reduce(
         self,
-        call: Callable[..., Any],
+        calls: tuple[Callable[..., Any], Callable[..., Any]],
         sent: Block,
         received: Block | None,
         op: Op,
@@ -107,6 +111,7 @@ class Reductions(CommHandle):
         share: slice | None = None,
     ) -> Any:
         """The result is that of the first `n_terms` ranks, or that share of its bytes."""
+        call, gather_terms = calls
         rule, element, x = op._live(), sent.datatype._map.element, sent.part.packed()
         if not (rule.engine_op and element is not None and element.kind in "biufc"):
 
@@ -117,7 +122,7 @@ class Reductions(CommHandle):
                         op._fold(terms, sent.count, sent.datatype)[share or slice(None)]
                     )
 
-            return conclude(self._collectives.gather_terms(x, async_op=is_async), is_async, fold)
+            return conclude(gather_terms(x, async_op=is_async), is_async, fold)
         x = (x.view(element) != 0).astype(element) if rule.is_logical else x.view(element)
         is_direct = received and received.part.layout.is_dense and not share
         out = received.part.packed().view(element) if received and is_direct else np.empty_like(x)

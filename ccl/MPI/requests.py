@@ -6,10 +6,12 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self, TypeVar, cast
 
-from ccl.comm.calls.work import Work, wait_any
+from ccl.comm.calls.work import Work, wait_any, when_over
 from ccl.comm.layering import envelope_of
 from ccl.MPI.constants import ERR_REQUEST, UNDEFINED
 from ccl.MPI.errors import MpiError, lacking, refuse_handle
+from ccl.MPI.handles import Handle
+from ccl.MPI.info import Info
 from ccl.MPI.parts import Then
 from ccl.MPI.pickles import object_in
 from ccl.MPI.status import Status
@@ -82,7 +84,11 @@ class Request:
             return None
         if not keeps:
             self._work = self._ending = None
-        result = work._wait(None)
+        try:
+            result = work._wait(None)
+        except MpiError as error:
+            note_truncation(error, status, ending.remote)
+            raise
         if ending.then:
             self._ending = ending._replace(then=None) if keeps else None
             ending.then(result)
@@ -132,6 +138,9 @@ class Request:
         self.free()
 
     def free(self) -> None:
+        work, then = self._work, self._ending and self._ending.then
+        if work and then:
+            when_over(work, lambda: then(work._wait(None)))
         self._work = self._start = None
 
     get_status, cancel = Get_status, Cancel
@@ -277,12 +286,28 @@ def nonblocking(method: _F) -> _F:
 def persistent(start: Callable[..., Request]) -> Callable[..., Prequest]:
     """The form of a nonblocking method that ends in `_init`."""
 
-    def initialize(*args: Any, info: object = None, **named: Any) -> Prequest:
+    def initialize(comm: object, *args: Any, info: object = None, **named: Any) -> Prequest:
+        args = _as_they_are_now(args[:-1] if args and isinstance(args[-1], Info) else args)
+        named = {name: _as_they_are_now(value) for name, value in named.items()}
         request = Prequest()
-        request._start = lambda: start(*args, **named)
+        request._start = lambda: start(comm, *args, **named)
         return request
 
     return initialize
+
+
+def _as_they_are_now(value: Any) -> Any:
+    """The program may change its lists, and free its datatypes, before it starts the request."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_as_they_are_now, value))
+    return type(value)(value) if isinstance(value, Handle) else value
+
+
+def note_truncation(error: MpiError, status: Status | None, remote: range | None) -> None:
+    """So that a program can tell who has sent too much."""
+    if status is not None and error.envelope:
+        status._fill(error.envelope, remote)
+        status.error = error.error_code
 
 
 def polled(has_found: bool) -> bool:

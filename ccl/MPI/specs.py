@@ -14,7 +14,9 @@ from ccl.MPI.memory import BOTTOM, IN_PLACE, bytes_of
 from ccl.MPI.parts import Part, Then
 
 
-def is_in_place(spec: object) -> bool:
+def is_in_place(spec: Any) -> bool:
+    if type(spec) in (list, tuple) and spec:
+        return spec[0] is IN_PLACE
     return spec is IN_PLACE or spec is None
 
 

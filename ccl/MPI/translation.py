@@ -10,7 +10,7 @@ from ccl import errors
 from ccl.comm.calls.refusals import MemoryOrderError
 from ccl.comm.diagnosis.call import describe
 from ccl.comm.events import Events
-from ccl.engine._engine import Operation, Run
+from ccl.engine._engine import AS_BYTES, Operation, Run
 from ccl.MPI import constants
 from ccl.MPI.errors import MpiError
 
@@ -21,19 +21,23 @@ _CODES_BY_KIND: dict[type, int] = {
     errors.ArgumentError: constants.ERR_ARG,
     MemoryOrderError: constants.ERR_BUFFER,
 }
-_CODES_BY_ARGUMENT = {"root": constants.ERR_ROOT, "tag": constants.ERR_TAG}
+_CODES_BY_ARGUMENT = {"root": constants.ERR_ROOT, "tag": constants.ERR_TAG, "op": constants.ERR_OP}
 _CODES_BY_ARGUMENT |= dict.fromkeys(("dest", "source"), constants.ERR_RANK)
 _CODES_BY_ARGUMENT["offset"] = constants.ERR_RMA_RANGE
 _WORDS = {"dst=": "dest=", "src=": "source=", "ccl.ANY": "ANY_SOURCE", "ccl.NOBODY": "PROC_NULL"}
 _WORDS |= {": x ": ": the buffer ", ": out ": ": the receive buffer ", "like x": "like the other"}
+_WORDS |= {"; to go on without it, call shrink()": "", "raise timeout=": "raise CCL_TIMEOUT"}
+_WORDS |= {"async_op or a group": "a nonblocking call"}
+_WORD = re.compile("|".join(map(re.escape, _WORDS)))
 
 
 def translated(error: errors.Error) -> MpiError:
     text, code = str(error), _CODES_BY_KIND.get(type(error), constants.ERR_OTHER)
-    if code == constants.ERR_ARG:
-        text = re.sub("|".join(map(re.escape, _WORDS)), lambda found: _WORDS[found[0]], text)
-        if argument := re.search(r"(?::| at) (root|tag|dest|source|offset)=", text):
-            code = _CODES_BY_ARGUMENT[argument[1]]
+    text = _WORD.sub(lambda found: _WORDS[found[0]], text)
+    if code == constants.ERR_ARG and (
+        argument := re.search(r"(?::| at) (root|tag|dest|source|offset|op)[= ]", text)
+    ):
+        code = _CODES_BY_ARGUMENT[argument[1]]
     twin = _twin_of(cast(type, type(error)))(code, text)
     vars(twin).update(vars(error))
     return twin
@@ -65,6 +69,8 @@ class MpiEvents(Events):
         """An object that cannot be pickled raises pickle's own error, as in mpi4py."""
         super().on_refusal(operation, error)
         if isinstance(error, errors.Error):
+            if operation.intake == AS_BYTES:
+                error.args = (str(error).replace(" elements", " bytes"),)
             is_pickles = operation.builder.endswith("_object") and error.__cause__
             raise (is_pickles or translated(error)) from None
 
@@ -74,4 +80,6 @@ class MpiEvents(Events):
     def refuse_truncated(self, run: Run, nbytes: int) -> NoReturn:
         """Only a raw receive comes here."""
         text = f"rank {self.rank} got {nbytes} bytes from rank {run.sender} in {describe(run)}"
-        raise MpiError(constants.ERR_TRUNCATE, f"{text}; pass a larger buffer, or Probe first")
+        error = MpiError(constants.ERR_TRUNCATE, f"{text}; pass a larger buffer, or Probe first")
+        error.envelope = run.sender, run.found_tag, nbytes
+        raise error

@@ -8,11 +8,12 @@ from typing import Any, NoReturn, TypeVar, cast
 from ccl.comm.calls.operations import engine_call, operation
 from ccl.comm.calls.work import Work
 from ccl.comm.communicator import Communicator
+from ccl.comm.control.peers import WAS_LOST
 from ccl.comm.events import Events
 from ccl.comm.membership import exposure
 from ccl.comm.window import Window
 from ccl.engine._engine import ANY_TAG, AS_BYTES, AS_ELEMENTS, NO_PEER
-from ccl.errors import ArgumentError
+from ccl.errors import AbortedError, ArgumentError, Error, RankLostError
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 _Calls = TypeVar("_Calls", bound=Communicator)
@@ -66,10 +67,10 @@ def _raw(name: str, method: _Method, intake: int) -> _Method:
     return engine_call(function, operation(name, function.__name__.removeprefix("_"), intake))
 
 
-def make_raw(comm: Communicator, calls: type[_Calls], events: type[Events]) -> _Calls:
+def make_raw(comm: Communicator, calls: type[_Calls], events: type[Events], title: str) -> _Calls:
     """Give a new communicator the class that has the raw calls, and the layer's own handler."""
     core = comm._core
-    core.life.follows_mpi = True
+    core.life.follows_mpi, core.life.title = True, title
     core.engine.handler = events(core)
     if type(comm) is not Communicator:
         from ccl.comm.trace.recorder import traced
@@ -96,6 +97,17 @@ def envelope_of(work: Work) -> tuple[int, int, int] | None:
     if run.peer == NO_PEER:
         return NO_PEER, ANY_TAG, 0
     return (run.sender, run.found_tag, run.nbytes) if run.found_tag != ANY_TAG else None
+
+
+def on_rank_failure(comm: Communicator, action: Callable[[Error], object]) -> None:
+    """Call this, in any thread, if a rank is lost or aborts the communicator."""
+
+    def listener(error: Error) -> None:
+        is_lost = isinstance(error, RankLostError) and WAS_LOST in str(error)  # Not merely ended.
+        if is_lost or isinstance(error, AbortedError):
+            action(error)
+
+    comm._core.life.abort.listen(listener)
 
 
 def close_when_idle(comm: Communicator) -> None:

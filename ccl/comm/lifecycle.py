@@ -42,7 +42,7 @@ class Lifecycle:
     subgroup: tuple[int, ...] | None = None
     """The list that it was made from."""
     title = ""
-    """What it is called, if it is a window's."""
+    """What errors call it, in place of its name or number."""
     caveat = ""
     """Why some rank may be the wrong process. Every failure mentions it."""
     follows_mpi = False

@@ -200,6 +200,7 @@ def _check_module(name: str) -> None:
         sys.path[:] = path
     if not found or name.endswith(".py"):
         hint = "for a script, leave out -m" if os.path.exists(name) else "check the name"
+        hint = "pip install mpi4py, which needs no MPI here" if top == "mpi4py" else hint
         raise ArgumentError(f"no module {name!r}, in {os.getcwd()} or installed; {hint}")
 
 

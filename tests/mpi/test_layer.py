@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import ccl
+from support.faults import until
 from support.ranks import PLACEMENTS, run, values
 
 
@@ -265,3 +266,57 @@ def test_a_receive_may_outlast_its_sender():
         return None if status.Is_cancelled() else pytest.fail("it was not cancelled")
 
     assert run(failure_of, 3, program) == [None] * 3
+
+
+@pytest.mark.parametrize("placement", ["shm", "tcp"])
+def test_a_short_send_may_outlast_its_receiver(placement):
+    def program(MPI, comm):
+        comm.Barrier()
+        if comm.rank:
+            return MPI.Finalize()
+        until(lambda: comm._calls._core.parts.peers.left)
+        comm.send("stop", 1)
+        return comm.Send(np.zeros(1 << 20), 1)
+
+    (_, text), _ = run(failure_of, 2, program, placement=placement)
+    assert "ERR_PROC_FAILED" in text and "Send(8388608 bytes" in text
+
+
+def test_requests_keep_what_they_were_given():
+    def program(MPI, comm):
+        peer, x, out = 1 - comm.rank, values(comm.rank, 6), np.zeros((3, 6), np.float32)
+        picks = MPI.FLOAT.Create_indexed([1, 2], [0, 3]).Commit()
+        comm.Irecv([out[0], 1, picks], peer).Free()
+        comm.Send(x[:3], peer)
+        until(lambda: np.array_equal(out[0, [0, 3, 4]], values(peer, 6)[:3]))
+        spec, requests = [None, 1, picks], []
+        for spec[0] in out[1], out[2]:
+            requests += [comm.Recv_init(spec, peer), comm.Send_init(x[:3], peer)]
+        picks.Free()
+        requests.append(
+            comm.Allreduce_init([MPI.IN_PLACE, MPI.FLOAT], x[3:], MPI.MAX, MPI.INFO_NULL)
+        )
+        MPI.Prequest.Startall(requests)
+        MPI.Request.Waitall(requests)
+        assert (out == out[0]).all()
+        assert np.array_equal(x[3:], np.maximum(values(0, 6), values(1, 6))[3:])
+
+    assert run(failure_of, 2, program) == [None] * 2
+
+
+def test_details_that_programs_rely_on():
+    def program(MPI, comm):
+        comm.Send(np.zeros(2), 1 - comm.rank, 5)
+        with pytest.raises(MPI.Exception, match="ERR_TRUNCATE"):
+            comm.Recv(np.zeros(1), status=(status := MPI.Status()))
+        assert (status.source, status.tag) == (1 - comm.rank, 5)
+        assert comm.allreduce(np.ones((40, 40), order="F")).flags.f_contiguous
+        assert (MPI.CHAR.typechar, MPI.CHAR.typestr) == ("c", "S1")
+        with pytest.raises(MPI.Exception, match="ERR_OP"):
+            comm.Allreduce(MPI.IN_PLACE, np.zeros(1), MPI.BAND)
+        twin = comm.Dup()
+        twin.Reduce(np.zeros(1), np.zeros(1), MPI.Op.Create(print), root=comm.rank)
+        twin.Barrier()
+
+    for _, text in run(failure_of, 2, program):
+        assert "ERR_NOT_SAME" in text and "world ranks [0, 1]" in text

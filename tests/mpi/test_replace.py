@@ -90,3 +90,33 @@ def test_a_trace_of_it_replays(tmp_path):
     assert "all_reduce" in summary.out and "sendrecv" in summary.out, summary.err
     replay = run(*CCL_RUN[:-1], "replay", traces)
     assert replay.status == 0, replay
+
+
+@pytest.mark.parametrize("ending", ["comm.Abort(3)", "1 / 0"])
+def test_the_job_ends_with_no_help_from_its_launcher(tmp_path, ending):
+    text = f"""
+        import signal, threading
+        from mpi4py import MPI
+        comm = MPI.COMM_WORLD
+        threading.Thread(target=signal.pause).start()
+        {ending} if comm.rank else signal.pause()
+    """
+    result = launch(tmp_path, text, "--replace", "mpi4py", "--keep-going")
+    assert result.status and "[0] ccl: rank 0 ends with its job, since rank 1" in result.err
+
+
+def test_under_another_launcher_a_program_may_decline_to_initialize(tmp_path):
+    text = """
+        import mpi4py
+        mpi4py.rc.initialize = False
+        from mpi4py import MPI
+        print(MPI.Is_initialized())
+    """
+    result = run(sys.executable, "-m", "ccl.MPI", write_script(tmp_path, text), cwd=tmp_path)
+    assert result.lines == ["False"]
+
+
+@lacks_mpi4py
+def test_its_other_modules_need_the_package(tmp_path):
+    for how in ("-m", "mpi4py.futures"), (write_script(tmp_path, "import mpi4py.util"),):
+        assert "pip install mpi4py" in run(*CCL_RUN, "-n", 1, "--replace", "mpi4py", *how).err

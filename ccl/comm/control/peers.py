@@ -35,6 +35,8 @@ from ccl.threads import News
 Receiver = Callable[[int, dict[str, Any], list[int]], None]
 """Gets the sender, the message and any descriptors, on the control thread. It must not block."""
 
+WAS_LOST = "was lost:"
+
 _N_NEAR_NEIGHBOURS = 4
 _MAX_ERROR_CHARS = 1 << 16
 _NEIGHBOURS_WORD_S = 0.5  # How long word of a death may take to come from its neighbours.
@@ -190,7 +192,7 @@ class Peers:
         self.lost = self.lost | {rank: reason}
         self._abort.set(
             RankLostError(
-                f"rank {rank} ({self._members[rank]}) was lost: {reason}. Rank {self._rank} "
+                f"rank {rank} ({self._members[rank]}) {WAS_LOST} {reason}. Rank {self._rank} "
                 f"noticed {self.reporter.activity()}. Look at rank {rank}'s output for the cause; "
                 "to go on without it, call shrink()",
                 [rank],

@@ -89,6 +89,10 @@ def _in_message(evidence: Evidence, stall: Stall, breaks: Breaks) -> Error | Non
         # A closing rank makes no more receives, but still finishes its sends.
         is_unwanted = run.is_send and not stall.has_begun and _is_closing(stall, report)
         if _has_said_all(evidence, rank, breaks) if rank in evidence.peers.left else is_unwanted:
+            # In MPI a short send ends by itself, as it does here on a link that was open before.
+            is_lenient = run.is_send and evidence.life.follows_mpi and rank in evidence.peers.left
+            if is_lenient and evidence.links.discard_sends(rank):
+                return None
             return _departure(evidence, stall, rank, report)
     return None
 

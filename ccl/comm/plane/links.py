@@ -58,6 +58,7 @@ class Links:
         self._meetings: Meetings = lease.connections.meetings
         self._wanted: dict[Key, Route | None] = {}  # Each with the connection that it waits for.
         self._asked_for_room: set[int] = set()  # Once each, so that a stopped one gets no backlog.
+        self._unread: set[int] = set()
         self._lock, self._opened = RLock(), News()
 
     @property
@@ -113,7 +114,7 @@ class Links:
 
     def is_gone(self, peer: int, lane: int) -> bool:
         """Whether the peer has left, and nothing will ever come on this link."""
-        if lane == MESSAGE_LANE and self._never_opened(peer):
+        if lane == MESSAGE_LANE and (self._never_opened(peer) or peer in self._unread):
             return True
         # In this order: a meeting opens its link before it ends.
         key = peer, lane
@@ -130,6 +131,15 @@ class Links:
             if is_full and peer != self._rank and peer not in self._asked_for_room:
                 self._asked_for_room.add(peer)
                 self._peers.send(peer, "make room")
+
+    def discard_sends(self, peer: int) -> bool:
+        """Give sends to a rank that has left a link that nobody reads. False if they have one."""
+        with self._lock:
+            if (peer, MESSAGE_LANE) in self.open or self._is_closed:
+                return False
+            self._unread.add(peer)
+            self._open_on(self._connections.loopback(), (peer, MESSAGE_LANE))
+            return True
 
     def message_peers(self) -> list[int]:
         """The ranks to which the link for sends and receives is open."""

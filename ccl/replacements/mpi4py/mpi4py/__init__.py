@@ -39,6 +39,16 @@ def get_include() -> NoReturn:
     refuse_handle()
 
 
+class _Hint:
+    """The last finder of all."""
+
+    @staticmethod
+    def find_spec(name: str, *_: object) -> None:
+        if name.startswith("mpi4py."):
+            hint = "ccl replaces only mpi4py.MPI; for the rest, pip install mpi4py"
+            raise ModuleNotFoundError(f"No module named {name!r}: {hint}", name=name)
+
+
 def _load_installed() -> None:
     others = [each for each in sys.path if os.path.abspath(each) != os.path.dirname(_FOLDER)]
     spec = importlib.machinery.PathFinder.find_spec(__name__, others)
@@ -50,6 +60,8 @@ def _load_installed() -> None:
             vars(package).update(get_include=get_include)
     elif not _IS_WANTED:
         raise ModuleNotFoundError(f"No module named {__name__!r}", name=__name__)
+    else:
+        sys.meta_path.append(_Hint)  # type: ignore[arg-type]
 
 
 _load_installed()
