@@ -6,11 +6,11 @@ The latest to come back keep their pages, so that a loop does not pay for page f
 
 import collections
 import dataclasses
-import itertools
 import math
 import mmap
 import operator
 import os
+import select
 import weakref
 from _thread import allocate_lock
 from collections.abc import Sequence
@@ -28,7 +28,8 @@ ShapeLike = SupportsIndex | Sequence[SupportsIndex]
 _LEAST_BLOCK_BYTES = 64
 _LEAST_SEGMENT_BYTES = 64 << 20
 _MOST_KEPT_BYTES = 512 << 20
-_PROMPT_BYTES = 1 << 20  # A smaller block comes back at the next allocation, and not at once.
+_MOST_AXES = 64
+_PROMPT_BYTES = 64 << 10  # A smaller block comes back at the next allocation, and not at once.
 
 
 def empty(shape: ShapeLike, dtype: DTypeLike = float) -> NDArray[Any]:
@@ -54,8 +55,8 @@ def checked_form(shape: Any, dtype: Any) -> tuple[tuple[int, ...], np.dtype[Any]
         lengths = tuple(map(operator.index, shape)) if is_sequence else (operator.index(shape),)
     except TypeError:
         lengths = (-1,)
-    if lengths and min(lengths) < 0:
-        raise ArgumentError(f"shape={show(shape)}, expected lengths from 0, such as 8 or (2, 4)")
+    if lengths and (min(lengths) < 0 or len(lengths) > _MOST_AXES):
+        raise ArgumentError(f"shape={show(shape)}, expected a few lengths, such as 8 or (2, 4)")
     return lengths, dtype, math.prod(lengths) * dtype.itemsize
 
 
@@ -64,8 +65,10 @@ class _Block:
     segment: Segment
     offset_bytes: int
     nbytes: int
-    pool_id: int
+    pid: int = dataclasses.field(default_factory=os.getpid)
     is_zeroed: bool = True
+    n_earlier_forks: int = 0
+    """When its array was made."""
 
 
 class _Use(weakref.ref[NDArray[Any]]):
@@ -77,21 +80,65 @@ class _Use(weakref.ref[NDArray[Any]]):
 
 _blocks_in_use: dict[_Use, _Block] = {}
 _dropped: list[_Use] = []
-_pool_ids = itertools.count()
+
+
+class _Forks:
+    """A forked child shares the arrays that were alive, so their blocks wait for its end. It holds
+    one end of a pipe until then."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._pipes: dict[int, int] = {}  # Each with the number of its fork.
+        self._childrens_ends: list[int] = []
+        self._waiting: list[tuple[_Block, int]] = []
+
+    def begin(self) -> None:
+        self.count += 1
+        ours, theirs = os.pipe()
+        self._pipes[ours] = self.count
+        self._childrens_ends.append(theirs)
+
+    def end_in_parent(self) -> None:
+        if self._childrens_ends:
+            os.close(self._childrens_ends.pop(0))
+
+    def unshared(self, dropped: list[_Block]) -> list[_Block]:
+        """Of these and of earlier ones, the blocks that no child can be using."""
+        if not self._pipes:
+            return dropped
+        free = [block for block in dropped if block.n_earlier_forks == self.count]
+        shared = [(block, self.count) for block in dropped if block.n_earlier_forks < self.count]
+        if self._forget_the_ended() or shared:
+            waiting, self._waiting = [*self._waiting, *shared], []
+            for block, last in waiting:
+                if any(block.n_earlier_forks < number <= last for number in self._pipes.values()):
+                    self._waiting.append((block, last))
+                else:
+                    free.append(block)
+        return free
+
+    def _forget_the_ended(self) -> bool:
+        poller = select.poll()
+        for pipe in self._pipes:
+            poller.register(pipe, select.POLLHUP)
+        for pipe, _ in (ended := poller.poll(0)):
+            del self._pipes[pipe]
+            os.close(pipe)
+        return bool(ended)
 
 
 class _Pool:
     def __init__(self) -> None:
-        self.id, self.lock = next(_pool_ids), allocate_lock()
+        self.pid, self.lock, self.forks = os.getpid(), allocate_lock(), _Forks()
         self._free: dict[int, list[_Block]] = collections.defaultdict(list)
         self._kept: dict[_Block, None] = {}  # The free blocks that have pages, the oldest first.
         self._kept_bytes = self._total_bytes = 0
         self._rest: _Block | None = None
 
     def take(self, nbytes: int) -> _Block:
-        """Its size is one of four between each power of two and the next."""
+        """Its size is one of at most four between each power of two and the next."""
         step_bytes = max(_LEAST_BLOCK_BYTES, 1 << (nbytes - 1).bit_length() >> 3)
-        nbytes += -nbytes % step_bytes
+        nbytes += -nbytes % max(step_bytes, mmap.PAGESIZE * (nbytes > mmap.PAGESIZE))
         if not (free := self._free[nbytes]):
             return self._cut(nbytes)
         block = free.pop()
@@ -120,12 +167,12 @@ class _Pool:
         if not rest or nbytes + -rest.offset_bytes % alignment_bytes > rest.nbytes:
             # Each is larger than the last, so that any number of arrays need few descriptors.
             segment_bytes = max(nbytes, _LEAST_SEGMENT_BYTES, self._total_bytes // 4)
-            rest = _Block(Segment(segment_bytes), 0, segment_bytes, self.id)
+            rest = _Block(Segment(segment_bytes), 0, segment_bytes)
             self._total_bytes += segment_bytes
         used_bytes = nbytes + -rest.offset_bytes % alignment_bytes
         end_bytes = rest.offset_bytes + used_bytes
-        self._rest = _Block(rest.segment, end_bytes, rest.nbytes - used_bytes, self.id)
-        return _Block(rest.segment, end_bytes - nbytes, nbytes, self.id)
+        self._rest = _Block(rest.segment, end_bytes, rest.nbytes - used_bytes)
+        return _Block(rest.segment, end_bytes - nbytes, nbytes)
 
 
 _pool = _Pool()
@@ -142,6 +189,7 @@ def _allocate(shape: ShapeLike, dtype: DTypeLike, zeroed: bool) -> NDArray[Any]:
         with pool.lock:
             _take_back(pool)
             block = pool.take(nbytes)
+            block.n_earlier_forks = pool.forks.count
     except OSError as error:
         raise _too_large(lengths, nbytes, str(error.strerror)) from None
     memory: Any = block.segment.mapping
@@ -161,10 +209,12 @@ def _too_large(shape: tuple[int, ...], nbytes: int, cause: str) -> TooLargeError
 
 
 def _take_back(pool: _Pool) -> None:
+    blocks = []
     while _dropped:
-        block = _blocks_in_use.pop(_dropped.pop())
-        if block.pool_id == pool.id == _pool.id:
-            pool.give_back(block)
+        if (block := _blocks_in_use.pop(_dropped.pop())).pid == pool.pid:
+            blocks.append(block)
+    for block in pool.forks.unshared(blocks):
+        pool.give_back(block)
 
 
 def _take_back_now(use: _Use) -> None:
@@ -175,18 +225,20 @@ def _take_back_now(use: _Use) -> None:
             _take_back(pool)
 
 
-def _start_anew() -> _Pool:
-    """A forked child shares the arrays that are alive, so neither side may use their blocks again.
-    A segment goes with its last array."""
-    global _pool
-    old, _pool = _pool, _Pool()
-    return old
-
-
 def _before_fork() -> None:
-    old = _start_anew()
-    with old.lock:
-        old.trim(0)
+    if _blocks_in_use:
+        with _pool.lock:
+            _take_back(_pool)
+            _pool.forks.begin()
 
 
-os.register_at_fork(before=_before_fork, after_in_child=_start_anew)
+def _start_anew_in_child() -> None:
+    global _pool
+    _pool = _Pool()
+
+
+os.register_at_fork(
+    before=_before_fork,
+    after_in_parent=lambda: _pool.forks.end_in_parent(),
+    after_in_child=_start_anew_in_child,
+)

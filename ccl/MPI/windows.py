@@ -13,6 +13,7 @@ from ccl import exiting
 from ccl._os import Exporter
 from ccl.comm.layering import as_bytes, window_of_bytes
 from ccl.comm.window import Window
+from ccl.log import logger
 from ccl.MPI import constants
 from ccl.MPI.comms import COMM_SELF, Comm
 from ccl.MPI.constants import PROC_NULL
@@ -84,8 +85,8 @@ class Win(Handle, Exporter):
         win = cls._allocate(size, disp_unit, comm, constants.WIN_FLAVOR_SHARED)
         if any(win._state.calls.view(rank) is None for rank in range(comm.size)):
             win.Free()
-            text = "the ranks do not all share memory; use comm.Split_type(MPI.COMM_TYPE_SHARED)"
-            raise MpiError(constants.ERR_RMA_SHARED, text)
+            remedy = "use comm.Split_type(MPI.COMM_TYPE_SHARED), and leave CCL_TRANSPORT unset"
+            raise MpiError(constants.ERR_RMA_SHARED, f"the ranks do not all share memory; {remedy}")
         return win
 
     @classmethod
@@ -173,10 +174,10 @@ class Win(Handle, Exporter):
         elif target_rank != PROC_NULL:
             block = block_of(origin, True)
             (layout, _), (packed, then) = (
-                self._place(block, target_rank, target),
+                self._place(block, target_rank, target, may_be_shorter=True),
                 block.part.staged(),
             )
-            for offset_bytes, piece in _pieces(layout, packed):
+            for offset_bytes, piece in _pieces(layout, packed[: layout.nbytes]):
                 get(piece, target_rank, offset_bytes)
             if then:
                 then(None)
@@ -202,6 +203,9 @@ class Win(Handle, Exporter):
         self.Get(origin, target_rank, target)
         return completed()
 
+    Get_info = Set_info = Attach = Detach = lacking("hints and attached memory on a window")
+    Set_attr = Delete_attr = Create_keyval = Free_keyval = lacking("attributes on a window")
+    Create_errhandler = Call_errhandler = lacking("error handlers of the program's own")
     Raccumulate = Rget_accumulate = lacking("accumulating with a request")
     Compare_and_swap = lacking("Win.Compare_and_swap")
 
@@ -223,6 +227,8 @@ class Win(Handle, Exporter):
         dtype = datatype._map.element
         if op not in (SUM, NO_OP) or dtype is None or dtype.kind not in "iu" or dtype.itemsize < 4:
             refuse("atomic ops on a window, but for SUM and NO_OP on integers of 32 or 64 bits")
+        if fetched and fetched.datatype._map.element != dtype:
+            raise MpiError(constants.ERR_TYPE, f"the result must be of {dtype}, like the target")
         old_values = [
             add(
                 0 if op == NO_OP else value,
@@ -244,7 +250,9 @@ class Win(Handle, Exporter):
             return 0
         raise MpiError(constants.ERR_RANK, f"rank={rank}, expected one of {len(units_bytes)}")
 
-    def _place(self, origin: Block, rank: int, target: Any) -> tuple[Layout, Datatype]:
+    def _place(
+        self, origin: Block, rank: int, target: Any, may_be_shorter: bool = False
+    ) -> tuple[Layout, Datatype]:
         """`target` is a displacement, or a list of that, a count and a datatype."""
         if not isinstance(target, (list, tuple)):
             if target is not None and not hasattr(target, "__index__"):
@@ -255,7 +263,8 @@ class Win(Handle, Exporter):
         defaults: list[Any] = [0, origin.count, origin.datatype]
         disp, count, datatype = list(target) + defaults[len(target) :]
         layout = datatype._map.layout.repeated(operator.index(count), datatype._map.extent)
-        if layout.nbytes != origin.part.layout.nbytes:
+        spare_bytes = origin.part.layout.nbytes - layout.nbytes
+        if spare_bytes < 0 or (spare_bytes and not may_be_shorter):
             text = (
                 f"the origin has {origin.part.layout.nbytes} bytes, and the target {layout.nbytes}"
             )
@@ -277,6 +286,9 @@ class Win(Handle, Exporter):
             raise MpiError(
                 constants.ERR_RMA_SYNC, f"rank {rank} is locked already; Unlock it first"
             )
+        if lock_type not in (constants.LOCK_EXCLUSIVE, constants.LOCK_SHARED):
+            text = f"lock_type={lock_type}, expected LOCK_EXCLUSIVE or LOCK_SHARED"
+            raise MpiError(constants.ERR_ARG, text)
         if assertion & constants.MODE_NOCHECK:
             state.held[rank] = None
         else:
@@ -337,4 +349,7 @@ def _pieces(layout: Layout, packed: Array) -> Iterator[tuple[int, Array]]:
 
 def _free_at_exit() -> None:
     if not hasattr(sys, "last_value"):
-        free_all()
+        try:
+            free_all()
+        except MpiError as error:
+            logger.warning("a window was never freed, and has failed: %s", error)

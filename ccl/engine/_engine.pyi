@@ -304,6 +304,7 @@ class Engine:
         dtype: np.dtype[Any],
         counters: int,
         parts: list[tuple[int, int, int]],
+        outlives_rank: bool,
         /,
     ) -> None:
         """Make it a window's engine. `counters` is the address of this rank's counts of signals.

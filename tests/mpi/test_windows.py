@@ -1,8 +1,11 @@
 """`MPI.Win`."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
+from support.faults import until
 from support.ranks import PLACEMENTS, run, values
 
 
@@ -106,4 +109,27 @@ def test_a_deadlock_on_a_lock_is_reported():
             MPI.COMM_WORLD.Barrier()
         return str(caught.value)
 
-    assert any("deadlock" in text and "waits in Lock(" in text for text in run(job, 2))
+    assert any("deadlock" in text and "waits in Lock's wait" in text for text in run(job, 2))
+
+
+def test_threads_wait_for_locks_of_one_holder():
+    def job(_):
+        from ccl import MPI
+
+        comm = MPI.COMM_WORLD
+        win = MPI.Win.Allocate(8, comm=comm)
+        if comm.rank == 0:
+            win.Lock(0), win.Lock(1), comm.Barrier()
+            for target in comm.recv():
+                win.Unlock(target)
+                assert comm.recv() == target
+        else:
+            comm.Barrier()
+            with ThreadPoolExecutor(2) as pool:
+                for target in 0, 1:
+                    pool.submit(lambda target=target: (win.Lock(target), comm.send(target, 0)))
+                    until(win._state.locks.table._core.parts.monitor.stalls.live)
+                comm.send([1, 0], 0)
+        win.Free()
+
+    run(job, 2)

@@ -1,5 +1,6 @@
 """Every wait of a window ends, and says why."""
 
+import contextlib
 import os
 import signal
 
@@ -168,8 +169,22 @@ def test_the_target_checks_every_request(access):
             operand, offset = (1, 2) if access == "fetch_add" else (np.ones(2, np.int64), 1)
             caught(getattr(win, access), operand, 1, offset)
         error = until(lambda: comm.error)
-        assert not np.frombuffer(win.local.base, np.uint8).any()
+        assert not np.frombuffer(win.local.base, np.uint8)[128:].any()  # Past the counters.
         return error
 
     for error in run(job, 2, placement="tcp"):
         check(error, ccl.TransportError, [0], "rank 1 refused a request from rank 0")
+
+
+@pytest.mark.parametrize("placement", ["shm", "tcp"])
+def test_polling_a_rank_that_has_left_ends(placement):
+    def job(me):
+        comm = me.join()
+        with contextlib.suppress(KeyError), comm.window(1, int) as win:
+            if me.rank == 1:
+                raise KeyError("no such key")
+            return caught(until, lambda: win.fetch_add(0, 1))
+        return me.outlive(0)
+
+    error, _ = run(job, 2, placement=placement)
+    check(error, ccl.RankLostError, [1], "KeyError", "waited in fetch_add(")

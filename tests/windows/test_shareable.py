@@ -97,3 +97,16 @@ def test_peers_map_them_with_no_device():
         return len(comm._core.parts.loans._borrowed), ccl.npu.is_initialized()
 
     assert run(job, 2) == [(1, False)] * 2
+
+
+def test_what_a_child_shared_is_used_again_once_it_has_ended():
+    def job(_):
+        kept, addresses, n_before = [], set(), len(os.listdir("/proc/self/fd"))
+        for _ in range(20):
+            kept.append(ccl.zeros(1))
+            addresses.add((array := ccl.empty(1 << 20)).ctypes.data)
+            os.waitpid(os.fork() or os._exit(0), 0)
+            del array
+        return len(addresses), len(os.listdir("/proc/self/fd")) - n_before
+
+    assert run(job, 1) == [(1, 1)]

@@ -144,7 +144,7 @@ def _share_memory(
         counter = mapping.address + index * counters_bytes + rank * native.COUNTER_BYTES
         parts[each] = mapping.address + start, nbytes, counter
     own_counters = mapping.address + neighbours.index(rank) * counters_bytes
-    core.engine.expose(mapping, forms[rank].dtype, own_counters, parts)
+    core.engine.expose(mapping, forms[rank].dtype, own_counters, parts, core.life.follows_mpi)
     _exchange(core, None, timeout_s)
     return arrays
 

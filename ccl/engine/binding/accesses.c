@@ -156,8 +156,9 @@ PyObject *expose_window(EngineObject *owner, PyObject *args) {
     PyObject *memory, *rows;
     PyArray_Descr *dtype;
     unsigned long long counters;
-    if (!PyArg_ParseTuple(args, "OO!KO!", &memory, &PyArrayDescr_Type, &dtype, &counters,
-                          &PyList_Type, &rows) ||
+    int outlives_rank;
+    if (!PyArg_ParseTuple(args, "OO!KO!p", &memory, &PyArrayDescr_Type, &dtype, &counters,
+                          &PyList_Type, &rows, &outlives_rank) ||
         !(owner->window_dtype = dtype_of(owner, dtype, "dtype")))
         return NULL;
     Window *window = allocate_zeros(1, sizeof *window + owner->size * sizeof(Part));
@@ -174,6 +175,7 @@ PyObject *expose_window(EngineObject *owner, PyObject *args) {
         PyMem_Free(window);
         return NULL;
     }
+    window->outlives_rank = outlives_rank;
     window->own = &window->parts[owner->rank];
     window->counters = (Counter *)(uintptr_t)counters;
     owner->window_memory = Py_NewRef(memory);

@@ -114,6 +114,8 @@ RARELY void stop(Engine *engine) {
         if (link)
             link->ops->shut(link);
     }
+    if (engine->window)
+        close_window(engine);
     engine->event.kind = EVENT_NONE;
     /* Relaxed: the doorbell is closed only after the role has been taken, which orders this. */
     atomic_store_explicit(&engine->is_polled, false, memory_order_relaxed);

@@ -53,6 +53,9 @@ static bool copy_some(Run *run) {
 
 static void access_in_place(Engine *engine, Port *port) {
     Part *part = part_of(engine, port);
+    if (!part->accesses.head ||
+        atomic_load_explicit(&part->counter->is_closed, memory_order_relaxed))
+        return; /* They stall as they would on a link, until Python finds out why. */
     for (Run *run; (run = part->accesses.head); finish_access(engine, queue_pop(&part->accesses))) {
         if (run->access >= ACCESS_ADD_32) {
             run->value = fetch_add(part->data + run->offset_bytes, run->access, run->value);
@@ -73,6 +76,12 @@ static void access_in_place(Engine *engine, Port *port) {
             atomic_thread_fence(run->access == ACCESS_PUT ? memory_order_seq_cst
                                                           : memory_order_acquire);
     }
+}
+
+void close_window(Engine *engine) {
+    for (Port *port = first_port(engine, MESSAGE_PORTS); port; port = port->next)
+        atomic_store_explicit(&engine->window->counters[port->peer].is_closed,
+                              !engine->window->outlives_rank, memory_order_relaxed);
 }
 
 /* ---- Passes ---- */
@@ -107,7 +116,7 @@ OFF_PATH void advance_window(Engine *engine, bool thorough) {
         Part *part = part_of(engine, port);
         if (part->data) {
             access_in_place(engine, port);
-            if (is_full && part->waits.head && link_of(port))
+            if (is_full && port->exchange.n_runs && link_of(port))
                 read_requests(engine, port); /* None come, but this shows if the peer has left. */
         } else {
             part->is_asking &= !thorough;

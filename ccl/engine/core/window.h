@@ -10,6 +10,7 @@
 /* How many signals one rank has ever given another. It lies in the latter's shared memory. */
 typedef struct {
     alignas(64) _Atomic uint64_t n_signals;
+    atomic_bool is_closed; /* The latter has left. It orders nothing. */
 } Counter;
 
 /* One rank's part of the window, and this rank's dealings with it. */
@@ -31,6 +32,7 @@ typedef struct {
 } Part;
 
 struct Window {
+    bool outlives_rank; /* Those that map its memory may go on when this rank has left. */
     Part *own;
     Counter *counters; /* Of the signals to this rank, by sender. */
     Part parts[];      /* By rank. */
@@ -62,6 +64,7 @@ static inline void finish_access(Engine *engine, Run *run) {
 
 /* window.c */
 void post_in_window(Engine *, Run *);
+void close_window(Engine *);
 void withdraw_wait(Engine *, Run *);
 void advance_window(Engine *, bool thorough);
 
