@@ -331,7 +331,7 @@ class Core:
                     window._free(remark, may_wait)
         # First of all, so that peers know why the links close.
         if parts := self._parts:
-            parts.peers.close(remark, _FAREWELL_S)
+            parts.peers.close(remark, parts.survivors.outcomes(), _FAREWELL_S)
             parts.survivors.close()
         elif self.mailbox and self.planner:
             n_calls = engine.n_collectives

@@ -198,7 +198,7 @@ def waiting_rank():
         {"kind": "dial", "lane": 0},
         {"kind": "knock"},
         {"kind": "grow", "number": 1, "error": error},
-        {"kind": "shrink", "note": None},
+        {"kind": "shrink", "word": None},
         *({"kind": kind, "lane": 0, "segment": 1} for kind in ("borrow", "segment", "freed")),
     ]
     return comms, evidence, work._runs[0], messages

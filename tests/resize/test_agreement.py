@@ -8,11 +8,13 @@ import msgpack
 import pytest
 
 import ccl
-from ccl.comm.control.agreement import Agreement, Limits, has_quorum
-from ccl.comm.control.notes import Note, ShrinkRequest
+from ccl.comm.control.agreement import Agreement
+from ccl.comm.control.attempt import Limits, has_quorum
+from ccl.comm.control.masks import mask_of, ranks_in
+from ccl.comm.control.notes import Ending, ShrinkRequest, pack_word, unpack_word
 
-LIMITS = Limits(silence_s=3, patience_s=8)  # A tick is a second.
-MOST_TICKS = 60
+LIMITS = Limits(silence_s=4, patience_s=12)  # A tick is a second.
+MOST_TICKS = 90
 
 
 class World:
@@ -21,7 +23,9 @@ class World:
     def __init__(self, seed, size):
         self.random = random.Random(seed)
         self.size = size
-        self.ranks = {rank: Agreement(rank, size) for rank in range(size)}
+        fanout = self.random.choice([1, 2, 2, 8])
+        self.ranks = {rank: Agreement(rank, size, fanout) for rank in range(size)}
+        self.farewells = {}
         self.wires = collections.defaultdict(collections.deque)
         self.cuts, self.stopped, self.killed = set(), set(), set()
         self.calls = collections.defaultdict(list)
@@ -29,7 +33,9 @@ class World:
         self.leavers = set()  # These close as soon as their last call has ended.
 
     def plan(self, rank, exclude=None, **settings):
-        self.plans[rank].append(ShrinkRequest(exclude, settings))
+        self.plans[rank].append(
+            ShrinkRequest(None if exclude is None else mask_of(exclude), tuple(settings.items()))
+        )
 
     def kill(self, rank):
         if self.ranks.pop(rank, None):
@@ -73,6 +79,16 @@ class World:
             else:
                 return
 
+    def run_in_order(self):
+        """With no faults and no ticks, for a large world."""
+        for rank in list(self.ranks):
+            self._move(None, rank)
+        while pairs := [
+            pair for pair, wire in self.wires.items() if wire and pair[1] in self.ranks
+        ]:
+            for pair in pairs:
+                self._move(*pair)
+
     def outcomes(self, index=-1):
         return {rank: calls[index].outcome for rank, calls in self.calls.items()}
 
@@ -81,21 +97,24 @@ class World:
         if source is None:
             self.calls[target].append(agreement.begin(self.plans[target].popleft(), LIMITS, False))
         elif (word := self.wires[source, target].popleft()) == "left":
-            agreement.see_off(source)
+            agreement.see_off(source, self.farewells[source])
         elif isinstance(word, str):
             agreement.lose(source, is_dead=word == "died")
         else:
-            agreement.receive(source, word)
+            agreement.receive(source, unpack_word(msgpack.unpackb(word)))
         self._settle(target)
 
     def _settle(self, rank):
         agreement = self.ranks[rank]
         while agreement.outbox:
-            self._put(rank, *agreement.outbox.pop(0))
+            self._send(rank, *agreement.outbox.pop(0))
         if rank in self.leavers and not self.plans[rank] and not agreement.attempt:
-            del self.ranks[rank]
+            self.farewells[rank] = self.ranks.pop(rank).outcomes
             for other in self.ranks:
                 self._put(rank, other, "left")
+
+    def _send(self, source, target, word):
+        self._put(source, target, msgpack.packb(pack_word(word)))
 
     def _put(self, source, target, word):
         if (source, target) not in self.cuts:
@@ -107,7 +126,7 @@ def _first(pair):
 
 
 def everybody_calls(seed):
-    world = World(seed, size=2 + seed % 5)
+    world = World(seed, size=2 + seed % 8)
     for rank in world.ranks:
         world.plan(rank)
     world.leavers = {rank for rank in world.ranks if world.random.random() < 0.5}
@@ -127,8 +146,8 @@ def memberships(world):
     for rank, calls in world.calls.items():
         for call in calls if rank not in world.killed else ():
             if not call.outcome.error:
-                assert call.outcome.tickets[rank] == call.ticket
-                found[call.outcome.tickets].add(rank)
+                assert call.outcome.calls.ticket_of(rank) == call.ticket
+                found[call.outcome.calls].add(rank)
     return found
 
 
@@ -138,9 +157,9 @@ def test_deaths_never_fail_the_call_or_cost_a_live_rank():
         world = everybody_calls(seed)
         world.run(deaths(world, world.size - 1))
         survivors = set(range(world.size)) - world.killed
-        ((tickets, holders),) = memberships(world).items()
+        ((calls, holders),) = memberships(world).items()
         assert holders == survivors, seed
-        n_with_a_dead_member += any(tickets[rank] for rank in world.killed)
+        n_with_a_dead_member += any(calls.ticket_of(rank) for rank in world.killed)
     assert 0 < n_with_a_dead_member < 1000  # Both sides of the decision were hit.
 
 
@@ -249,15 +268,15 @@ def test_a_minority_may_go_on_once_the_silent_rank_is_known_dead():
     world.kill(1)
     world.plan(0)
     world.run()
-    assert world.outcomes()[0].ranks == [0]
+    assert ranks_in(world.outcomes()[0].calls.ranks) == [0]
 
 
 def test_a_rank_that_accepted_and_was_cut_off_cannot_vote_again_with_others():
     class DecisionIsLost(World):
-        def _put(self, source, target, word):
-            if target == 2 and source < 2 and word and word.outcome:
+        def _send(self, source, target, word):
+            if target == 2 and source < 2 and isinstance(word, Ending):
                 self.cuts |= {(source, 2), (2, source)}
-            super()._put(source, target, word)
+            super()._send(source, target, word)
 
     world = DecisionIsLost(0, size=5)
     for pair in itertools.product((0, 1, 2), (3, 4)):
@@ -273,12 +292,15 @@ def test_a_rank_that_accepted_and_was_cut_off_cannot_vote_again_with_others():
     assert list(memberships(world).values()) == [{0, 1}]
 
 
-def test_notes_survive_the_wire():
-    world = World(0, size=3)
-    world.kill(2)
-    world.plan(0, transport="tcp")
-    world.plan(1, transport="tcp")
-    world.run()
-    note = world.calls[1][0].note()
-    assert note.dead and note.accepted and note.outcome
-    assert Note.unpack(msgpack.unpackb(msgpack.packb(note.pack()))) == note
+def test_a_rank_has_few_neighbours_however_many_ranks_there_are():
+    world = World(0, size=600)
+    world.ranks = {rank: Agreement(rank, 600) for rank in world.ranks}
+    for rank in range(8):
+        world.kill(rank)
+    for rank in world.ranks:
+        world.plan(rank)
+    world.run_in_order()
+    assert list(memberships(world).values()) == [set(range(8, 600))]
+    pairs = [pair for pair in world.wires if min(pair) >= 8]
+    assert max(collections.Counter(source for source, _ in pairs).values()) < 40
+    assert len(pairs) < 3 * 600

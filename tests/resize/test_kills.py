@@ -64,16 +64,16 @@ def test_rank_0_then_two_at_once_then_one_of_two(placement):
 
 def test_deaths_at_each_stage_of_a_shrink():
     def work(comm):
-        from ccl.comm.control import agreement
+        from ccl.comm.control import attempt
         from ccl.comm.membership import init_job
 
         lose(comm, [5])
         if comm.rank == 0:  # The leader, with all its followers gathered.
-            agreement.Attempt._propose = lambda *_: die()
+            attempt.Attempt._propose = lambda *_: die()
         if comm.rank == 2:  # A follower, when the next leader proposes.
-            follow = agreement.Attempt._follow
-            agreement.Attempt._follow = lambda self, leader: (
-                die() if self.notes[leader].accepted else follow(self, leader)
+            follow = attempt.Attempt._follow
+            attempt.Attempt._follow = lambda self, note: (
+                die() if note and note.proposal else follow(self, note)
             )
         if comm.rank == 3:  # A member of the child, before it has linked.
             init_job._build = lambda *_: die()

@@ -88,10 +88,11 @@ class Peers:
             self.watch(rank)
         self._abort.listen(self._spread)
 
-    def close(self, remark: str, linger_s: float) -> None:
+    def close(self, remark: str, shrinks: list[Any], linger_s: float) -> None:
         """Say farewell, with the last calls and any failure."""
         self._abort.forget(self._spread)
-        say_farewell(self.mailbox, self.reporter.farewell(remark), self._abort.error, linger_s)
+        report = self.reporter.farewell(remark)._replace(shrinks=shrinks)
+        say_farewell(self.mailbox, report, self._abort.error, linger_s)
 
     def on(self, kind: str, receiver: Receiver) -> None:
         self._receivers[kind] = receiver

@@ -53,6 +53,8 @@ class Report(NamedTuple):
     """Of its pending receives that the asker could meet; None if they are too many to tell."""
     message_peers: Sequence[int] = ()
     """In a farewell, the ranks to which it has opened the link for sends and receives."""
+    shrinks: Sequence[Any] = ()
+    """In a farewell, the outcomes of its latest shrinks."""
 
     @classmethod
     def unpack(cls, data: Any, size: int) -> "Report":

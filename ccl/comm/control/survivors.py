@@ -1,19 +1,29 @@
 """What the ranks of a shrink tell each other through the parent's mailbox.
 
 That works after a failure too. The control thread feeds the agreement its notes at all times, so a
-rank that is still computing is known to be alive. The child's init job feeds it time and losses.
+rank that is still computing is known to be alive. It also keeps the agreement's clock, which
+therefore stands still while that thread is behind with its messages. The child's init job feeds
+the agreement losses.
 """
 
 import functools
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from ccl.abort import AbortFlag
 from ccl.bootstrap.control.probe import known_ended
-from ccl.comm.control.agreement import Agreement, Attempt, Limits
-from ccl.comm.control.notes import Note, ShrinkRequest
+from ccl.comm.control.agreement import Agreement
+from ccl.comm.control.attempt import Attempt, Limits
+from ccl.comm.control.masks import Mask, everybody, mask_of, ranks_in
+from ccl.comm.control.notes import (
+    ShrinkRequest,
+    pack_outcome,
+    pack_word,
+    unpack_outcome,
+    unpack_word,
+)
 from ccl.comm.control.peers import Peers
 from ccl.comm.lifecycle import Lifecycle
 from ccl.comm.table import Membership
@@ -21,34 +31,30 @@ from ccl.errors import AbortedError, Error, name_ranks
 from ccl.log import logger
 from ccl.threads import POLL_INTERVAL_S
 
-_LONGEST_STEP_S = 0.25  # Time for which this process was stopped is not the others' silence.
+# Time for which this process was stopped, or short of a core, is not the others' silence.
+_LONGEST_STEP_S = 2 * POLL_INTERVAL_S
 _WARN_AFTER_S = 10.0
-
-
-class _Abandoned(NamedTuple):
-    """A call that was aborted."""
-
-    request: ShrinkRequest
-    limits: Limits
-    error: Error
-    is_current: Callable[[], bool]
-    told: set[int]
 
 
 class Survivors:
     """Its lock guards the agreement."""
 
-    _abandoned: _Abandoned | None = None
-
     def __init__(self, membership: Membership, life: Lifecycle, peers: Peers) -> None:
         self._membership, self._rank, self._life = membership, membership.rank, life
         self._abort, self._peers, self._lock = life.abort, peers, threading.RLock()
-        self._left_out: set[int] = set()
-        peers.on("shrink", self._on_note)
+        self._left_out: Mask = 0
+        self._is_current: Callable[[], bool] = bool
+        peers.on("shrink", self._on_word)
 
     @functools.cached_property
     def _agreement(self) -> Agreement:
         return Agreement(self._rank, self._membership.size)
+
+    def outcomes(self) -> list[Any]:
+        """For the farewell."""
+        with self._lock:
+            agreement = vars(self).get("_agreement")
+            return [*map(pack_outcome, agreement.outcomes)] if agreement else []
 
     def close(self) -> None:
         self._abort.forget(self._excuse)
@@ -70,42 +76,53 @@ class Survivors:
         with self._lock:
             if self._agreement.attempt:  # It was aborted while it waited for its turn.
                 abort.check()
-            self._abandoned = None
+            self._is_current = is_current
             attempt = self._agreement.begin(request, limits, self._abort.error is not None)
+            self._flush()
         try:
+            self._tick_later(attempt)
             self._attend(attempt, gone, min(_WARN_AFTER_S, limits.patience_s / 2), abort)
         finally:
             with self._lock:
                 if not attempt.outcome:
-                    error = AbortedError(f"rank {rank} gave up shrink: {abort.error}", [rank])
-                    self._abandoned = _Abandoned(
-                        request, limits, error, is_current, {*attempt.notes}
-                    )
-                    self._agreement.give_up(error)
+                    text = f"rank {rank} gave up shrink: {abort.error}"
+                    self._agreement.give_up(AbortedError(text, [rank]))
                 self._flush()
         if attempt.outcome and not attempt.outcome.error:
-            self._left_out |= set(range(self._membership.size)).difference(attempt.outcome.ranks)
+            self._left_out |= everybody(self._membership.size) ^ attempt.outcome.calls.ranks
         return attempt
 
     def _attend(self, attempt: Attempt, gone: set[int], warn_at_s: float, abort: AbortFlag) -> None:
-        then, peers = time.monotonic(), self._peers
+        peers = self._peers
         while not attempt.outcome and not abort.error:
-            self._tell_of_losses(gone)
-            with self._lock:
-                now = time.monotonic()
-                self._agreement.advance(min(now - then, _LONGEST_STEP_S))
-                then = now
-                self._flush()
-                awaited = attempt.awaited()
             peers.news.wait_until(
                 lambda: attempt.outcome or {*peers.lost, *peers.left} - gone, POLL_INTERVAL_S
             )
-            if attempt.clock_s >= warn_at_s and not attempt.outcome:
+            if not attempt.outcome:
+                self._tell_of_losses(gone)
+            with self._lock:
+                is_due = attempt.clock_s >= warn_at_s and not attempt.outcome
+                awaited = ranks_in(attempt.awaited()) if is_due else None
+            if awaited:
                 warn_at_s *= 3
                 logger.warning(
                     "rank %d of %s has waited %.1f s for %s in shrink",
                     *(self._rank, self._life.label, attempt.clock_s, name_ranks(awaited)),
                 )
+
+    def _tick_later(self, attempt: Attempt) -> None:
+        then = time.monotonic()
+
+        def tick() -> None:
+            with self._lock:
+                if attempt.outcome:
+                    return
+                self._agreement.advance(min(time.monotonic() - then, _LONGEST_STEP_S))
+                self._flush()
+            self._tick_later(attempt)
+            self._announce(attempt)
+
+        self._peers.mailbox.call_later(POLL_INTERVAL_S, tick)
 
     def _tell_of_losses(self, gone: set[int]) -> None:
         """Of those that are not yet in `gone`, and add them."""
@@ -116,45 +133,36 @@ class Survivors:
         ended = known_ended(members[rank].contact for rank in lost)
         gone |= left | lost
         with self._lock:
-            for rank in left:
-                self._agreement.see_off(rank)
-            # The dead first, so that the silent are weighed against the right number.
+            # Those that know of an outcome first, and then the dead, so that the silent are weighed
+            # against the right number.
+            for rank in sorted(left, key=lambda rank: not departures[rank].shrinks):
+                self._agreement.see_off(rank, [*map(unpack_outcome, departures[rank].shrinks)])
             for rank in sorted(lost, key=lambda rank: members[rank].contact not in ended):
                 self._agreement.lose(rank, is_dead=members[rank].contact in ended)
+            self._flush()
 
-    def _on_note(self, rank: int, message: dict[str, Any], _: list[int]) -> None:
+    def _on_word(self, rank: int, message: dict[str, Any], _: list[int]) -> None:
         with self._lock:
             agreement = self._agreement
             attempt = agreement.attempt
-            note = message["note"] and Note.unpack(message["note"])
-            agreement.receive(rank, note)
-            if note and not note.outcome:
-                self._abandon_again(rank)
+            if agreement.abandoned and not self._is_current():
+                agreement.abandoned = None
+            agreement.receive(rank, unpack_word(message["word"]))
             self._flush()
+        self._announce(attempt)
+
+    def _announce(self, attempt: Attempt | None) -> None:
         if attempt and attempt.outcome:
             self._peers.news.announce()
-        if agreement.banishment:
-            self._abort.set(agreement.banishment)
-
-    def _abandon_again(self, rank: int) -> None:
-        """Calls are paired by who is in one, so a rank that comes late is shown ours once more."""
-        if (call := self._abandoned) and rank not in call.told and call.is_current():
-            attempt = self._agreement.begin(
-                call.request, call.limits, self._abort.error is not None
-            )
-            self._agreement.give_up(call.error)
-            call.told.update(callers := {rank, *attempt.notes})
-            outbox = self._agreement.outbox  # The others might take it for a call of their time.
-            self._agreement.outbox = [
-                (to, note) for to, note in outbox if to in callers or not note
-            ]
+        if self._agreement.banishment:
+            self._abort.set(self._agreement.banishment)
 
     def _flush(self) -> None:
         outbox, self._agreement.outbox = self._agreement.outbox, []
-        for rank, note in outbox:
-            self._peers.send(rank, "shrink", note=note and note.pack())
+        for rank, word in outbox:
+            self._peers.send(rank, "shrink", word=pack_word(word))
 
     def _excuse(self, error: Error) -> None:
         """The end of a rank that was left out is no news, so `close` is not to raise it."""
-        if error.ranks and self._left_out.issuperset(error.ranks):
+        if error.ranks and not mask_of(error.ranks) & ~self._left_out:
             self._life.fate.is_known = True

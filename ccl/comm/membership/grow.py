@@ -75,17 +75,16 @@ def _checked_size(parent_size: int, nranks: object) -> int:
         raise ArgumentError(f"{error}: it counts the {parent_size} present ranks too") from None
 
 
-def _the_id(offers: dict[int, UniqueId | None]) -> UniqueId:
-    ids = {rank: unique_id for rank, unique_id in sorted(offers.items()) if unique_id}
+def _the_id(ids: dict[int, UniqueId]) -> UniqueId:
     if not ids:
         raise ArgumentError(
             "grow: no rank passed unique_id. One must make it with ccl.get_unique_id(), pass it "
             "here, and hand it to the newcomers"
         )
-    if len(set(ids.values())) > 1:
+    if len(ids) > 1:
         raise MismatchError(
             f"grow: {name_ranks(ids)} passed different ids. Pass one on one rank, and None on the "
             "others",
-            ids,
+            sorted(ids),
         )
     return next(iter(ids.values()))

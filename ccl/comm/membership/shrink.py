@@ -1,6 +1,9 @@
 """A child of the ranks that remain. Of its parent it needs only the table and the mailbox."""
 
-from ccl.comm.control.agreement import Limits
+import logging
+
+from ccl.comm.control.attempt import Limits
+from ccl.comm.control.masks import Mask, has, mask_of, pack_mask, ranks_in
 from ccl.comm.control.notes import Outcome, ShrinkRequest
 from ccl.comm.core import Core
 from ccl.comm.membership import children, init_job
@@ -32,7 +35,7 @@ def prepare(
     settings = making.settings(config, parent)
     request = ShrinkRequest(
         None if exclude is None else _checked_ranks(identity, making.listed(exclude)),
-        settings.agreed,
+        tuple(settings.agreed.items()),
     )
     limits = _limits(
         settings.config, checked_timeout(timeout, f"rank {identity.rank}: shrink: timeout")
@@ -65,13 +68,13 @@ def _agree(child: Core, parent: Core, request: ShrinkRequest, limits: Limits) ->
         if attempt.accepted:  # The others may yet decide on that, and then look for this rank.
             _open_mailbox(child, parent, attempt.accepted.outcome)
         raise attempt.outcome.error
-    ranks = attempt.outcome.ranks
+    ranks = ranks_in(members := attempt.outcome.calls.ranks)
     _open_mailbox(child, parent, attempt.outcome)
     table = children.table_of(child, parent, tuple(ranks))
-    logger.info(
-        "shrink of %s: %s go on as %s", parent.life.label, name_ranks(ranks), child.life.label
-    )
-    if lost := [ranks.index(rank) for rank in set(ranks) - attempt.alive]:
+    if logger.isEnabledFor(logging.INFO):
+        labels = parent.life.label, name_ranks(ranks), child.life.label
+        logger.info("shrink of %s: %s go on as %s", *labels)
+    if lost := [_index_in(members, rank) for rank in ranks_in(members & attempt.out)]:
         # Others may have this child already, so it stands, and fails as it would a moment later.
         text = f"{child.life.label} lost {name_ranks(lost)} while it was made; call shrink() on it"
         child.life.abort.set(RankLostError(text, sorted(lost)))
@@ -79,11 +82,16 @@ def _agree(child: Core, parent: Core, request: ShrinkRequest, limits: Limits) ->
 
 
 def _open_mailbox(child: Core, parent: Core, outcome: Outcome) -> None:
-    if (rank := parent.membership.rank) in outcome.ranks:
-        children.open_mailbox(child, parent, f"shrink {outcome.tickets}", outcome.ranks.index(rank))
+    if has(members := outcome.calls.ranks, rank := parent.membership.rank):
+        calls = " ".join(f"{ticket}:{pack_mask(mask).hex()}" for ticket, mask in outcome.calls)
+        children.open_mailbox(child, parent, f"shrink {calls}", _index_in(members, rank))
 
 
-def _checked_ranks(parent: Identity, exclude: object) -> tuple[int, ...]:
+def _index_in(members: Mask, rank: int) -> int:
+    return (members & (1 << rank) - 1).bit_count()
+
+
+def _checked_ranks(parent: Identity, exclude: object) -> Mask:
     where = f"rank {parent.rank}: shrink"
     hint = ", or None to have the lost ones found"
     ranks = set(children.checked_ranks(exclude, f"{where}: exclude", parent.size, hint))
@@ -92,4 +100,4 @@ def _checked_ranks(parent: Identity, exclude: object) -> tuple[int, ...]:
             f"{where}: exclude={show(sorted(ranks))} holds the caller; excluded ranks do "
             "not call shrink"
         )
-    return tuple(sorted(ranks))
+    return mask_of(ranks)
