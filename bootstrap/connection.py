@@ -19,6 +19,8 @@ _RANKS_PER_RETRY_MS = 8  # Many ranks that wait for a late root each knock less 
 _UNACKNOWLEDGED_MS = 12_000  # Keepalive does not notice a silent host while data is under way.
 _LAST_WORDS_MS = 10
 _MAX_VERDICT_BYTES = 1 << 20
+_ROW_BYTES = 64
+_MOST_RETRY_MS = 1000
 
 
 class State(enum.Enum):
@@ -40,18 +42,22 @@ class Connection:
         if not patient:
             events |= zmq.EVENT_CONNECT_RETRIED
         self.state = State.DIALING
+        self.is_to_own_process = self._is_ending = False
         self._watched = sockets.WatchedSocket(zmq.DEALER, resolved, events)
         self._dealer = dealer = self._watched.socket
         dealer.curve_publickey, dealer.curve_secretkey = zmq.curve_keypair()
         dealer.curve_serverkey = zmq.curve_public(sockets.curve_secret(root_key))
-        table_bytes = nranks * (protocol.MAX_ENTRY_BYTES + 8)
+        table_bytes = nranks * (protocol.MAX_ENTRY_BYTES + _ROW_BYTES)
         dealer.setsockopt(zmq.MAXMSGSIZE, table_bytes + _MAX_VERDICT_BYTES)
-        dealer.setsockopt(zmq.RECONNECT_IVL, max(_RETRY_MS, nranks // _RANKS_PER_RETRY_MS))
+        retry_ms = min(max(_RETRY_MS, nranks // _RANKS_PER_RETRY_MS), _MOST_RETRY_MS)
+        dealer.setsockopt(zmq.RECONNECT_IVL, retry_ms)
+        dealer.setsockopt(zmq.SNDHWM, 0)
         dealer.setsockopt(zmq.HANDSHAKE_IVL, 0)  # A stopped root is slow, not lost.
         dealer.setsockopt(zmq.TCP_MAXRT, _UNACKNOWLEDGED_MS)
         self._poller = zmq.Poller()
-        self._poller.register(dealer, zmq.POLLIN)
-        self._poller.register(self._watched.monitor, zmq.POLLIN)
+        self.sources = dealer, self._watched.monitor
+        for source in self.sources:
+            self._poller.register(source, zmq.POLLIN)
         try:
             dealer.connect(self._watched.endpoint)
         except zmq.ZMQError as error:
@@ -64,29 +70,33 @@ class Connection:
         """Whether the attempt has neither succeeded nor failed."""
         return self.state in (State.DIALING, State.CONNECTED)
 
+    @property
+    def has_news(self) -> bool:
+        """Whether `poll` has something to take."""
+        return self._is_ending or any(map(sockets.has_input, self.sources))
+
     def send(self, *request: object) -> None:
         """Queue a request. If the root has gone, `poll` will say so."""
+        self.send_packed(protocol.pack(request))
+
+    def send_packed(self, request: bytes) -> None:
         try:
-            self._dealer.send(protocol.pack(request), zmq.NOBLOCK)
+            self._dealer.send(request, zmq.NOBLOCK)
         except zmq.Again:
             self._hang_up()
 
     def poll(self, until: float = math.inf) -> Any:
         """The next message or None, within the abort flag's interval. It updates `state`."""
+        if self._is_ending:
+            return self._last_word()
         wait_s = min(POLL_INTERVAL_S, max(0.0, until - time.monotonic()))
         ready = dict(self._poller.poll(math.ceil(wait_s * 1000)))
         if self._dealer in ready:
             return self._receive()
         for event, _ in self._watched.events():
             if event == zmq.EVENT_DISCONNECTED:
-                # Messages and events come by different ways, and the last may be the outcome.
-                last = None
-                while self._dealer.poll(_LAST_WORDS_MS):
-                    last = self._receive()
-                    if last and last[0] in (Kind.HOST, Kind.TABLE, Kind.VERDICT):
-                        break
-                self._hang_up()
-                return last
+                self._is_ending = True
+                return self._last_word()
             if self.state is State.DIALING:
                 self.state = State.CONNECTED if event == zmq.EVENT_CONNECTED else State.REFUSED
         return None
@@ -123,14 +133,25 @@ class Connection:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._watched.close()
+
+    def _last_word(self) -> Any:
+        """Messages and events come by different ways, and the last may be the outcome."""
+        if self._dealer.poll(_LAST_WORDS_MS):
+            return self._receive()
+        self._is_ending = False
+        return self._hang_up()
 
     def _hang_up(self) -> None:
         self.state = State.LOST if self.state in (State.WELCOMED, State.LOST) else State.REJECTED
 
     def _receive(self) -> Any:
         match message := protocol.unpack(self._dealer.recv()):
-            case [Kind.WELCOME, protocol.VERSION]:
+            case [Kind.WELCOME, protocol.VERSION, process]:
+                self.is_to_own_process = process == protocol.this_process()
                 self.state = State.WELCOMED
                 return None
             case [Kind.WELCOME, version, *_]:

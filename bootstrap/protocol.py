@@ -1,13 +1,22 @@
 """What a rank and the root say to each other: msgpack arrays, one to a ZeroMQ frame.
 
     rank                                             root
-    HELLO                                       ->   WELCOME version
+    HELLO                                       ->   WELCOME version process
+    VIA first_root n_ranks                           all that follows goes on to that root, or
+                                                     FIRST_ROOT_LOST reason
     CHECK_IN name reusable rank nranks process
-             agreed entry                       ->   TABLE entries, or VERDICT error, in the end
-                                                     HOST rank, if one runs in the root's process
+             agreed entry place relay
+             hosts_root n_roots                 ->   in the end TABLE packed, ROUTE route
+                                                     or VERDICT error
+                                                     HOST rank rank, in the processes of its root
+                                                     and of the first
     ASK timeout_s                               ->   WAITING idle_s missing
+    FETCH, after a ROUTE                        ->   TABLE packed
+                                                     RELEASE, if its route says that it lingers
     WITHDRAW name rank nranks process message
              is_lost                            ->   VERDICT error
+
+Between roots, a BUNDLE holds the messages of many ranks.
 
 A rank hangs up once it has the table or a verdict. To hang up earlier is to have died.
 """
@@ -19,7 +28,7 @@ from typing import Any
 
 import msgpack
 
-VERSION = 1
+VERSION = 2
 MAX_ENTRY_BYTES = 4 << 10
 MAX_REQUEST_BYTES = 16 << 10
 MAX_REASON_CHARS = 2000
@@ -36,6 +45,12 @@ class Kind(enum.IntEnum):
     WITHDRAW = 6
     TABLE = 7
     VERDICT = 8
+    ROUTE = 9
+    FETCH = 10
+    RELEASE = 11
+    VIA = 12
+    BUNDLE = 13
+    FIRST_ROOT_LOST = 14
 
 
 def pack(value: object) -> bytes:
@@ -43,7 +58,7 @@ def pack(value: object) -> bytes:
     return msgpack.packb(value, unicode_errors="backslashreplace") or b""
 
 
-def unpack(data: bytes) -> Any:
+def unpack(data: bytes | memoryview) -> Any:
     """The inverse of `pack`; None for anything malformed."""
     try:
         return msgpack.unpackb(data, strict_map_key=False)

@@ -19,17 +19,20 @@ from ccl.bootstrap.address import (
     namespace_of,
     parse_address,
 )
+from ccl.bootstrap.connection import Connection, State
 from ccl.bootstrap.interfaces import interface_ip
 from ccl.bootstrap.protocol import Kind
-from ccl.bootstrap.registry import FLUSH_S, Registry
+from ccl.bootstrap.registry import FLUSH_S
+from ccl.bootstrap.server import FirstRoot, Server
 from ccl.bootstrap.tokens import root_key_for
 from ccl.bootstrap.unique_id import KEY_BYTES, Fields, UniqueId, fields_of
 from ccl.errors import TransportError, UsageError
+from ccl.settings import MAX_RANKS
 from ccl.threads import POLL_INTERVAL_S
 
 HANDSHAKE_S = 10
 """How long a connection may hold a descriptor without proving that it has the key."""
-_WELCOME = protocol.pack([Kind.WELCOME, protocol.VERSION])
+_HELLO = protocol.pack([Kind.HELLO])
 
 
 def choose_address(address: str | None) -> Address:
@@ -70,10 +73,15 @@ class Root:
             self._router.setsockopt(zmq.CURVE_SECRETKEY, sockets.curve_secret(self._key))
             self._router.setsockopt(zmq.MAXMSGSIZE, 2 * protocol.MAX_REQUEST_BYTES)
             self._router.setsockopt(zmq.RCVHWM, 8)
+            self._router.setsockopt(zmq.SNDHWM, 0)  # Another root is sent many bundles at once.
             self._router.setsockopt(zmq.HANDSHAKE_IVL, HANDSHAKE_S * 1000)
             self._router.setsockopt(zmq.USE_FD, listener.detach())
         self._router.bind(self._watched.endpoint)
-        self._registry = Registry(self._send, protocol.this_process(), sockets.make_room_for)
+        self._welcome = protocol.pack([Kind.WELCOME, protocol.VERSION, protocol.this_process()])
+        self._server = Server(self, protocol.this_process(), sockets.make_room_for)
+        self._registry = self._server.registry
+        self._poller = zmq.Poller()
+        self._first_roots: dict[FirstRoot, Connection] = {}
         self._peers_by_fd: dict[int, list[bytes]] = {}
         self._lost: list[bytes] = []
         self.saw_wrong_key = False
@@ -116,7 +124,7 @@ class Root:
         self.close()
 
     def _serve(self) -> None:
-        poller = zmq.Poller()
+        poller = self._poller
         for source in (self._router, self._watched.monitor, self._stop_read):
             poller.register(source, zmq.POLLIN)
         try:
@@ -129,33 +137,36 @@ class Root:
             while (due := self._step()) < math.inf:
                 poller.poll(_ms_until(due))
         finally:
+            for first in list(self._first_roots):
+                self.hang_up_on(first)
             self._watched.close(round(FLUSH_S * 1000))
 
     def _step(self) -> float:
         # Losses are noted before the inbox is read and acted on after, so that a rank's last
         # words come before its death.
+        self._hear_from_above()
         self._note_losses()
         while True:
             lost, self._lost = self._lost, []
             while sockets.has_input(self._router):
                 self._receive()
             if not lost and not self._lost:
-                return self._registry.deliver(time.monotonic())
+                return self._server.flush(time.monotonic())
             for peer in lost:
-                self._registry.lose(peer, time.monotonic())
+                self._server.lose(peer, time.monotonic())
 
     def _receive(self) -> None:
         sender, frame, *_ = self._router.recv_multipart(copy=False)
-        peer, request = sender.bytes, protocol.unpack(frame.bytes)
-        if request != [Kind.HELLO]:
-            self._registry.receive(peer, request, time.monotonic())
+        peer = sender.bytes
+        if frame.bytes != _HELLO:
+            self._server.receive(peer, frame.bytes, time.monotonic())
             return
         # A loss names only a descriptor, and numbers are soon reused. Earlier holders of this one
         # are cleared first; the sender goes on only if it outlives the welcome; so the next loss
         # under this number is its own.
         self._note_losses()
         self._peers_by_fd.setdefault(int(frame.get(zmq.SRCFD)), []).append(peer)
-        self._send(peer, _WELCOME)
+        self.send(peer, self._welcome)
 
     def _note_losses(self) -> None:
         for event, value in self._watched.events():
@@ -164,7 +175,41 @@ class Root:
             elif value == zmq.PROTOCOL_ERROR_ZMTP_CRYPTOGRAPHIC:
                 self.saw_wrong_key = True
 
-    def _send(self, peer: bytes, message: bytes) -> None:
+    def _hear_from_above(self) -> None:
+        for first, connection in list(self._first_roots.items()):
+            try:
+                while connection.has_news:
+                    self._server.receive_from_above(connection.poll(0))
+                if connection.state is State.LOST:
+                    raise TransportError("")
+                if not (connection.is_pending or connection.state is State.WELCOMED):
+                    raise connection.explain(Address(first.host, first.port))
+            except TransportError as error:
+                self.hang_up_on(first)
+                self._server.lose_above(first, str(error))
+
+    # ---- The server's wires ----
+
+    def send_up(self, first: FirstRoot, message: bytes) -> None:
+        if first not in self._first_roots:
+            address, patient = Address(first.host, first.port), first.may_be_late
+            try:
+                connection = Connection(address, first.key, nranks=MAX_RANKS, patient=patient)
+            except TransportError as error:
+                self._server.lose_above(first, str(error))
+                return
+            self._first_roots[first] = connection
+            for source in connection.sources:
+                self._poller.register(source, zmq.POLLIN)
+        self._first_roots[first].send_packed(message)
+
+    def hang_up_on(self, first: FirstRoot) -> None:
+        if connection := self._first_roots.pop(first, None):
+            for source in connection.sources:
+                self._poller.unregister(source)
+            connection.close()
+
+    def send(self, peer: bytes, message: bytes) -> None:
         self._router.send(peer, zmq.SNDMORE)  # A ROUTER never blocks: it drops what cannot go.
         self._router.send(message)
 

@@ -18,7 +18,7 @@ from typing import Any
 
 from ccl.abort import AbortFlag
 from ccl.bootstrap.address import LOOPBACK
-from ccl.bootstrap.control import Contact, Mailbox, hosts
+from ccl.bootstrap.control import Contact, Mailbox
 from ccl.bootstrap.root import Root
 from ccl.bootstrap.unique_id import UniqueId, derive_id
 from ccl.errors import TransportError, name_ranks
@@ -175,12 +175,15 @@ def join_nodes(spec: JobSpec, say: Callable[[str], None], abort: AbortFlag) -> I
             "--keep-going": spec.keep_going,
             "the version of ccl": VERSION,
         }
-        entry |= {"contact": mailbox.contact.pack(), "whereabouts": rendezvous.whereabouts()}
+        entry |= {"contact": mailbox.contact.pack()}
         table = rendezvous.gather(node_rank, entry, agreed)
         placement = _place(table[0]["offer"], [node["size"] for node in table], node_rank)
         nodes = Nodes(placement, [node["host"] for node in table], mailbox)
         contacts = [Contact.unpack(node["contact"]) for node in table]
-        located, _ = hosts.locate(contacts, [node["whereabouts"] for node in table], node_rank)
+        located = [
+            dataclasses.replace(contact, is_local=machine == table.machines[node_rank])
+            for contact, machine in zip(contacts, table.machines, strict=True)
+        ]
         mailbox.start(located, nodes)
         for peer in nodes.peers:
             mailbox.watch(peer)

@@ -9,10 +9,11 @@ from typing import Any
 
 from ccl.abort import AbortFlag
 from ccl.bootstrap.address import Address, AddressInUse, local_ip, resolve
-from ccl.bootstrap.checkin import check_in, whereabouts_for, withdraw
+from ccl.bootstrap.checkin import check_in, withdraw
 from ccl.bootstrap.connection import Connection, State
 from ccl.bootstrap.ids import computed_id
 from ccl.bootstrap.root import Root
+from ccl.bootstrap.table import Table
 from ccl.bootstrap.tokens import token_path
 from ccl.bootstrap.unique_id import Hosting, UniqueId, derive_id, fields_of, secret_of
 from ccl.config import Config
@@ -74,7 +75,7 @@ class Rendezvous:
         withdraw(self._uid, given, nnodes, twice)  # Or the others would wait for the one it meant.
         raise twice
 
-    def gather(self, node_rank: int, entry: Entry, agreed: Mapping[str, object]) -> list[Entry]:
+    def gather(self, node_rank: int, entry: Entry, agreed: Mapping[str, object]) -> Table:
         """Every node's entry, in order. `agreed` must be equal on all."""
         entry = entry | {"agreed": dict(agreed)}
         try:
@@ -125,9 +126,6 @@ class Rendezvous:
             if connection.state is not State.WELCOMED:
                 raise connection.explain(self._address)
 
-    def whereabouts(self) -> tuple[str, str]:
-        return whereabouts_for(self._uid, self._abort)
-
     def _claim(self, rank: int) -> bool:
         """Only the first to use an id succeeds, so an id per rank is a lock per rank."""
         try:
@@ -136,7 +134,7 @@ class Rendezvous:
             return False
         return True
 
-    def _check_in(self, uid: UniqueId, rank: int, size: int, entry: Entry) -> list[Entry]:
+    def _check_in(self, uid: UniqueId, rank: int, size: int, entry: Entry) -> Table:
         def warn(waited_s: float, missing: str | None) -> None:
             awaited = as_nodes(missing) if missing else f"the master at {self._address}"
             self._say(f"has waited {waited_s:.3g} s for {awaited}")

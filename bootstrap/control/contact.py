@@ -27,7 +27,7 @@ class Contact:
     port: int
     key: bytes = field(repr=False)
     is_local: bool = field(default=True, compare=False)
-    """Whether its Unix socket can be reached from this process, which `hosts.locate` decides."""
+    """Whether its Unix socket can be reached from this process, which the table says."""
 
     @property
     def socket_name(self) -> str:

@@ -99,7 +99,7 @@ class Comm(Attributes, Messages, Collectives, Reductions, Objects):
         """The only part of the hardware that it tells apart is the host."""
         hosts = self._collectives.topology
         is_by_host = split_type == constants.COMM_TYPE_SHARED or (
-            len(hosts.hosts) > 1
+            hosts.n_hosts > 1
             if split_type == constants.COMM_TYPE_HW_UNGUIDED
             else split_type != UNDEFINED and info.get("mpi_hw_resource_type") == "mpi_shared_memory"
         )

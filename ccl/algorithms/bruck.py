@@ -1,6 +1,7 @@
 """Bruck's exchanges: ceil(log2 n) rounds for any n, at distances 1, 2, 4, ... along the ring."""
 
 from ccl.algorithms.definition import algorithm
+from ccl.algorithms.lines import ring_of, starting_at
 from ccl.algorithms.schedule import (
     Copy,
     From,
@@ -15,14 +16,14 @@ from ccl.algorithms.schedule import (
     output_at,
     scratch_at,
 )
-from ccl.algorithms.spanning import doublings, starting_at
+from ccl.algorithms.spanning import doublings
 from ccl.algorithms.topology import Topology
 
 
 @algorithm("all_gather", "bruck")
 def all_gather(rank: int, topology: Topology) -> Schedule:
     """A rank that has the chunks of the next d ranks gets d more from the one d ahead."""
-    ahead = starting_at(topology.ring, rank)
+    ahead = starting_at(ring_of(topology), rank)
     chunks = [input_at(), *map(output_at, ahead[1:])]
     rounds: Rounds = []
     for distance in doublings(topology.size):
@@ -37,7 +38,7 @@ def all_gather(rank: int, topology: Topology) -> Schedule:
 @algorithm("reduce_scatter", "bruck", compute_once=True)
 def reduce_scatter(rank: int, topology: Topology) -> Schedule:
     """The all_gather, run backwards."""
-    ahead = starting_at(topology.ring, rank)
+    ahead = starting_at(ring_of(topology), rank)
     sums = list(map(input_at, ahead))
     scratch = sums[1 : max(doublings(topology.size), default=0)]
     rounds: Rounds = []
@@ -55,7 +56,7 @@ def reduce_scatter(rank: int, topology: Topology) -> Schedule:
 @algorithm("all_to_all", "bruck", ragged=False)
 def all_to_all(rank: int, topology: Topology) -> Schedule:
     """A chunk for the rank i places ahead makes one hop for each bit that is set in i."""
-    ahead = starting_at(topology.ring, rank)
+    ahead = starting_at(ring_of(topology), rank)
     places = list(map(input_at, ahead))
     # A chunk alternates between two places, so as to end in the output.
     stops = [(output_at(ahead[-i]), scratch_at(i)) for i in range(topology.size)]
@@ -74,7 +75,7 @@ def all_to_all(rank: int, topology: Topology) -> Schedule:
 @algorithm("barrier", "bruck")
 def barrier(rank: int, topology: Topology) -> Schedule:
     """The dissemination barrier."""
-    ahead = starting_at(topology.ring, rank)
+    ahead = starting_at(ring_of(topology), rank)
     return Schedule(
         [Send(ahead[distance], input_at()), Recv(ahead[-distance], output_at())]
         for distance in doublings(topology.size)

@@ -68,6 +68,9 @@ class Profile(NamedTuple):
     """Of the whole buffer."""
     most_chunks: int
     """Of INPUT, OUTPUT and SCRATCH together, on the rank that has most."""
+    most_peers: float
+    """Likewise, of the ranks that it needs links to; and then their mean."""
+    mean_peers: float
 
     def time_us(self, nbytes: int, tile_bytes: int) -> float:
         chunk_bytes = -(-nbytes // self.n_chunks)
@@ -111,10 +114,13 @@ def profile(
     """Model an algorithm, with rank 0 as the root of any that has one."""
     first = algorithm.schedule(0, topology)
     samples = _samples(topology, sum(map(len, first.rounds)), every_rank)
-    timelines, most_chunks = [], 0
+    timelines, most_chunks, most_peers, all_peers = [], 0, 0, 0
     for sample in samples:
         schedule = algorithm.schedule(sample.rank, topology) if sample.rank else first
-        timelines.append(_timeline(schedule, sample.rank, topology, figures))
+        timeline, n_peers = _timeline(schedule, sample.rank, topology, figures)
+        timelines.append(timeline)
+        most_peers = max(most_peers, n_peers)
+        all_peers += n_peers * sample.nranks * sample.n_hosts
         counts = chunk_counts(algorithm.collective, topology.size, first.n_chunks, sample.rank)
         most_chunks = max(most_chunks, sum(counts) + len(schedule.scratch))
 
@@ -129,12 +135,12 @@ def profile(
         totals = [_in_all([load for load in timeline if load != _IDLE]) for timeline in timelines]
         later_tile = _round_cost(totals, samples, topology, figures, pipelined=True)
     n_chunks = topology.size if algorithm.collective in CHUNK_PER_RANK else first.n_chunks
-    return Profile(first_tile, later_tile, n_chunks, most_chunks)
+    mean_peers = all_peers / sum(sample.nranks * sample.n_hosts for sample in samples)
+    return Profile(first_tile, later_tile, n_chunks, most_chunks, most_peers, mean_peers)
 
 
 def _samples(topology: Topology, n_steps: int, every_rank: bool) -> list[_Sample]:
     """The ends and the middle, of the hosts and of each; fewer where schedules are long."""
-    hosts = topology.hosts
     if every_rank or any(topology.size <= size and n_steps <= most for size, most in _UNSAMPLED):
         return [_Sample(rank, topology.host_of(rank), 1, 1) for rank in range(topology.size)]
 
@@ -144,26 +150,32 @@ def _samples(topology: Topology, n_steps: int, every_rank: bool) -> list[_Sample
         return ({count // 2: count - 2} | {0: 1, count - 1: 1}).items()
 
     return [
-        _Sample(hosts[host][index], host, nranks, n_hosts)
-        for host, n_hosts in pick(len(hosts), n_steps <= _MAX_STEPS_FOR_THREE_HOSTS)
-        for index, nranks in pick(len(hosts[host]), n_steps <= _MAX_STEPS_FOR_THREE_RANKS)
+        _Sample(topology.ranks_of(host)[index], host, nranks, n_hosts)
+        for host, n_hosts in pick(topology.n_hosts, n_steps <= _MAX_STEPS_FOR_THREE_HOSTS)
+        for index, nranks in pick(
+            len(topology.ranks_of(host)), n_steps <= _MAX_STEPS_FOR_THREE_RANKS
+        )
     ]
 
 
 def sharers(topology: Topology, rank: int) -> frozenset[int]:
     """The ranks for which one staged copy does, if all are sent it: the others of the host."""
-    neighbours = frozenset(topology.hosts[topology.host_of(rank)]) - {rank}
+    neighbours = frozenset(topology.ranks_of(topology.host_of(rank))) - {rank}
     return neighbours if len(neighbours) > 1 and not topology.network_only else frozenset()
 
 
-def _timeline(schedule: Schedule, rank: int, topology: Topology, figures: Figures) -> list[_Load]:
-    local = frozenset(topology.hosts[topology.host_of(rank)])
+def _timeline(
+    schedule: Schedule, rank: int, topology: Topology, figures: Figures
+) -> tuple[list[_Load], int]:
+    """The load of each round, and the number of peers."""
+    local = frozenset(topology.ranks_of(topology.host_of(rank)))
     inside = figures.tcp if topology.network_only else figures.shm
     neighbours = frozenset() if figures.mesh else sharers(topology, rank)
     known: dict[object, _Load] = {}
-    timeline = []
+    timeline, peers = [], set[int]()
     for steps in schedule.rounds:
         sent, received, n_copied = _traffic(steps)
+        peers.update(sent, received)
         if neighbours and neighbours <= sent.keys() and _share_a_source(steps, neighbours):
             for peer in neighbours - {min(neighbours)}:
                 sent[peer] -= 1
@@ -173,7 +185,7 @@ def _timeline(schedule: Schedule, rank: int, topology: Topology, figures: Figure
         if (shape := (outward, inward, n_copied)) not in known:
             known[shape] = _load(*shape, inside, figures)
         timeline.append(known[shape])
-    return timeline
+    return timeline, len(peers)
 
 
 def _share_a_source(steps: Sequence[Step], peers: frozenset[int]) -> bool:

@@ -6,6 +6,7 @@ Whoever reduces has every operand at hand, so all of these can keep rank order.
 from collections.abc import Iterable, Sequence
 
 from ccl.algorithms.definition import algorithm, few_ranks
+from ccl.algorithms.lines import starting_at
 from ccl.algorithms.schedule import (
     Copy,
     From,
@@ -21,7 +22,7 @@ from ccl.algorithms.schedule import (
     output_at,
     scratch_at,
 )
-from ccl.algorithms.spanning import broadcast_along, collect, spread, star_hop, starting_at
+from ccl.algorithms.spanning import broadcast_along, collect, spread, star_hop
 from ccl.algorithms.topology import Topology
 
 

@@ -7,6 +7,7 @@ the result from it last. Members are in ring order, so the nearest partners shar
 from collections.abc import Callable, Sequence
 
 from ccl.algorithms.definition import algorithm
+from ccl.algorithms.lines import Line, ring_of
 from ccl.algorithms.schedule import (
     Copy,
     From,
@@ -45,7 +46,7 @@ def halving_doubling_among(members: Sequence[int], rank: int, source: Span, targ
 
 @algorithm("all_reduce", "recursive_doubling")
 def doubling_all_reduce(rank: int, topology: Topology) -> Schedule:
-    rounds = doubling_among(topology.ring, rank, input_at(), output_at())
+    rounds = doubling_among(ring_of(topology), rank, input_at(), output_at())
     return Schedule(rounds, scratch=[input_at()] * 2)
 
 
@@ -53,7 +54,7 @@ def doubling_all_reduce(rank: int, topology: Topology) -> Schedule:
 def halving_doubling_all_reduce(rank: int, topology: Topology) -> Schedule:
     n_chunks = cube_size(topology.size)
     whole = input_at(0, n_chunks), output_at(0, n_chunks)
-    return Schedule(halving_doubling_among(topology.ring, rank, *whole), n_chunks)
+    return Schedule(halving_doubling_among(ring_of(topology), rank, *whole), n_chunks)
 
 
 @algorithm("barrier", "recursive_doubling")
@@ -84,7 +85,12 @@ def _with_surplus(
     if len(members) == 1:
         return [[Copy(target, source)]]
     n_paired = 2 * (len(members) - cube_size(len(members)))
-    cube = [*members[:n_paired:2], *members[n_paired:]]
+    n_pairs = n_paired // 2
+    cube = Line(
+        len(members) - n_pairs,
+        lambda index: members[index + min(index, n_pairs)],
+        lambda member: max(members.index(member) // 2, members.index(member) - n_pairs),
+    )
     me = members.index(rank)
     if me >= n_paired:
         rounds = on_cube(cube, cube.index(rank), source, target)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ccl.algorithms import catalog, cost
+from ccl.algorithms import catalog, cost, scaling
 from ccl.algorithms.definition import Algorithm
 from ccl.algorithms.topology import Topology
 
@@ -13,6 +13,8 @@ _HOST_TILES: tuple[int, ...] = (256 << 10,)  # Small enough to stay in the cache
 _PAIR_TILES = (512 << 10,)  # A cell of the board is too small for these, but a pair uses none.
 _LOOPBACK_TILES = (1 << 20,)  # Each write to a socket costs some microseconds.
 _NETWORK_TILES = (256 << 10, 1 << 20, 4 << 20)
+_N_FREE_LINKS = 16  # A rank soon has about so many anyway.
+_LINK_SHARE_US = 10.0  # A link takes about a millisecond to open, and may serve a hundred calls.
 
 
 class Demands(NamedTuple):
@@ -59,7 +61,9 @@ class Model:
         if (key := (collective, _size_class(nbytes), demands)) not in self._tables:
             able = [a for a in catalog.BUILT_IN if a.collective == collective and demands.met_by(a)]
             suited = [a for a in able if a.suits(self._topology)] or able
-            costs_us = {a.name: self.estimate(a, nbytes).time_us for a in suited}
+            costs_us = {
+                a.name: self.estimate(a, nbytes).time_us + self._links_us(a) for a in suited
+            }
             bound_us = min(costs_us.values()) * (1 + 1e-9)  # Rounding must not break a tie.
             cheapest = next(a for a in suited if costs_us[a.name] <= bound_us)
             self._tables[key] = Table(cheapest, costs_us)
@@ -79,14 +83,21 @@ class Model:
 
     def profile(self, algorithm: Algorithm) -> cost.Profile:
         if (profile := self._profiles.get(algorithm)) is None:
-            # Only of our own do we know that a sample finds the rank with the most scratch.
-            every_rank = not catalog.is_built_in(algorithm)
-            profile = cost.profile(algorithm, self._topology, self._figures, every_rank=every_rank)
+            if catalog.is_built_in(algorithm):
+                profile = scaling.profile(algorithm, self._topology, self._figures)
+            else:  # Only of our own do we know that a sample finds the rank with the most scratch.
+                profile = cost.profile(algorithm, self._topology, self._figures, every_rank=True)
             self._profiles[algorithm] = profile
         return profile
 
+    def _links_us(self, algorithm: Algorithm) -> float:
+        """Each call's share of the time to open its links."""
+        profile, crowding = self.profile(algorithm), max(self._topology.ranks_per_core, 1)
+        n_links = max(profile.most_peers, profile.mean_peers * crowding)  # On the busiest core.
+        return max(n_links - _N_FREE_LINKS * crowding, 0) * _LINK_SHARE_US
+
     def _tiles(self, algorithm: Algorithm) -> tuple[int, ...]:
-        if len(self._topology.hosts) > 1:
+        if self._topology.n_hosts > 1:
             return _NETWORK_TILES
         if self._topology.network_only:
             return _LOOPBACK_TILES

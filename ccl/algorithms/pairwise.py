@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from ccl.algorithms.definition import algorithm, few_ranks
+from ccl.algorithms.lines import ring_of, starting_at
 from ccl.algorithms.schedule import (
     Copy,
     From,
@@ -15,7 +16,6 @@ from ccl.algorithms.schedule import (
     input_at,
     output_at,
 )
-from ccl.algorithms.spanning import starting_at
 from ccl.algorithms.topology import Topology
 
 
@@ -41,5 +41,5 @@ def reduce_scatter(rank: int, topology: Topology) -> Schedule:
 
 def _partners(rank: int, topology: Topology) -> Iterator[tuple[int, int]]:
     """The ranks 1, 2, 3, ... places ahead on the ring, each with the one as far behind."""
-    peers = starting_at(topology.ring, rank)[1:]
+    peers = starting_at(ring_of(topology), rank)[1:]
     return zip(peers, reversed(peers), strict=True)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ccl.algorithms.definition import algorithm
+from ccl.algorithms.lines import ring_of, starting_at
 from ccl.algorithms.schedule import (
     Copy,
     From,
@@ -17,7 +18,7 @@ from ccl.algorithms.schedule import (
     output_at,
     scratch_at,
 )
-from ccl.algorithms.spanning import Hop, broadcast_along, reduce_along, starting_at
+from ccl.algorithms.spanning import Hop, broadcast_along, reduce_along
 from ccl.algorithms.topology import Topology
 
 
@@ -88,9 +89,9 @@ def exclusive_scan(rank: int, topology: Topology) -> Schedule:
     return Schedule(rounds, scratch=[input_at()] * 2)
 
 
-def _upstream(rank: int, topology: Topology) -> list[int]:
+def _upstream(rank: int, topology: Topology) -> Sequence[int]:
     """The predecessor, its predecessor, and so on round to `rank` itself."""
-    return starting_at(topology.ring, rank)[::-1]
+    return starting_at(ring_of(topology), rank)[::-1]
 
 
 def _reduce_round_the_ring(

@@ -100,7 +100,7 @@ class Selector:
         self._model = Model(topology, self._tuning.figures if self._tuning else cost.Figures())
         self._tuner: Tuner | None = None
         if factory:
-            counts = topology.size, len(topology.hosts)
+            counts = topology.size, topology.n_hosts
             self._tuner = supervisor.call(self._culprit, factory, *counts)
             if not isinstance(self._tuner, Tuner):
                 raise ArgumentError(f"{self._culprit} made {self._tuner!r}, expected a Tuner")
@@ -189,7 +189,7 @@ class Selector:
 
     def _channels(self, algorithm: Algorithm, nbytes: int, chunk_bytes: int) -> int:
         topology = self._topology
-        spans_hosts = len(topology.hosts) > 1
+        spans_hosts = topology.n_hosts > 1
         if chunk_bytes <= _MAX_UNSTRIPED_BYTES or not (spans_hosts or topology.network_only):
             return 1
         wanted = None

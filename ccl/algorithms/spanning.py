@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ccl.algorithms.lines import Line, across_hosts, starting_at
 from ccl.algorithms.schedule import (
     Copy,
     From,
@@ -69,18 +70,11 @@ def star_hop(members: Sequence[int], rank: int) -> Hop:
     return Hop(parent=members[0]) if rank in members else Hop()
 
 
-def starting_at(members: Sequence[int], first: int) -> list[int]:
-    """The members in the same cyclic order, from `first` on."""
-    index = members.index(first)
-    return [*members[index:], *members[:index]]
-
-
-def levels_under(root: int, rank: int, topology: Topology) -> tuple[list[int], list[int]]:
+def levels_under(root: int, rank: int, topology: Topology) -> tuple[Line, Line]:
     """A leader for each host, with `root` first; and the ranks of `rank`'s host, leader first."""
-    leaders = [ranks[0] for ranks in topology.hosts]
-    leaders[topology.host_of(root)] = root
+    leaders = across_hosts(topology, lambda ranks: root if root in ranks else ranks[0])
     host = topology.host_of(rank)
-    return starting_at(leaders, root), starting_at(topology.hosts[host], leaders[host])
+    return starting_at(leaders, root), starting_at(topology.ranks_of(host), leaders[host])
 
 
 def doublings(n_members: int) -> list[int]:

@@ -1,10 +1,15 @@
 """Which ranks share a host, and the ring and the trees that follow from that."""
 
+import collections
+import functools
+import itertools
+import operator
+from array import array
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from ccl.errors import ArgumentError
+from ccl.errors import ArgumentError, show
 
 LinkKind = Literal["shm", "tcp", "network"]
 
@@ -16,21 +21,22 @@ class TreeNode(NamedTuple):
     children: tuple[int, ...]
 
 
-@dataclass(frozen=True, init=False)
+@dataclass(frozen=True, init=False, repr=False)
 class Topology:
     """The placement of a communicator's ranks: the same on all of them."""
 
     size: int
-    hosts: tuple[tuple[int, ...], ...]
-    """The ranks of each host. Hosts are numbered in the order of their lowest ranks."""
     ranks_per_core: float
     """Above 1, ranks take turns on the cores of the most crowded machine."""
     network_only: bool
     """Whether even the ranks of one host talk by TCP."""
-    ring: tuple[int, ...] = field(repr=False, compare=False)
-    """All ranks, in an order that enters and leaves each host once."""
-    _hosts_by_rank: tuple[int, ...] = field(repr=False, compare=False)
-    _positions: tuple[int, ...] = field(repr=False, compare=False)
+    n_hosts: int
+    _placement: bytes
+    _hosts_by_rank: Sequence[int] = field(compare=False)
+    _ring: Sequence[int] = field(compare=False)
+    _positions: Sequence[int] = field(compare=False)
+    _host_starts: Sequence[int] = field(compare=False)
+    """Positions on the ring, and its end."""
 
     def __init__(
         self, host_ids: Sequence[Hashable], ranks_per_core: float = 1.0, network_only: bool = False
@@ -40,24 +46,51 @@ class Topology:
             raise ArgumentError("Topology: host_ids is empty, expected one entry per rank")
         if not 0 < ranks_per_core < float("inf"):
             raise ArgumentError(f"Topology: ranks_per_core={ranks_per_core!r}, expected above 0")
-        numbers: dict[Hashable, int] = {}
-        hosts_by_rank = tuple(numbers.setdefault(host_id, len(numbers)) for host_id in host_ids)
-        hosts: list[list[int]] = [[] for _ in numbers]
-        for rank, host in enumerate(hosts_by_rank):
-            hosts[host].append(rank)
-        ring = tuple(rank for ranks in hosts for rank in ranks)
-        positions = [0] * len(ring)
-        for position, rank in enumerate(ring):
-            positions[rank] = position
+        numbers = dict(zip(dict.fromkeys(host_ids), itertools.count()))
+        hosts_by_rank = array("i", map(numbers.__getitem__, host_ids))
+        ring = array("i", sorted(range(len(host_ids)), key=hosts_by_rank.__getitem__))
+        host_sizes = collections.Counter(hosts_by_rank).values()
         vars(self).update(
             size=len(ring),
-            hosts=tuple(map(tuple, hosts)),
             ranks_per_core=float(ranks_per_core),
             network_only=network_only,
-            ring=ring,
+            n_hosts=len(numbers),
+            _placement=hosts_by_rank.tobytes(),
             _hosts_by_rank=hosts_by_rank,
-            _positions=tuple(positions),
+            _ring=ring,
+            _positions=array("i", sorted(range(len(ring)), key=ring.__getitem__)),
+            _host_starts=array("i", itertools.accumulate(host_sizes, initial=0)),
         )
+
+    def __repr__(self) -> str:
+        return (
+            f"Topology(size={self.size}, hosts={show(self.hosts)}, "
+            f"ranks_per_core={self.ranks_per_core}, network_only={self.network_only})"
+        )
+
+    @functools.cached_property
+    def hosts(self) -> tuple[tuple[int, ...], ...]:
+        """The ranks of each host. Hosts are numbered in the order of their lowest ranks."""
+        return tuple(map(self.ranks_of, range(self.n_hosts)))
+
+    @functools.cached_property
+    def ring(self) -> tuple[int, ...]:
+        """All ranks, in an order that enters and leaves each host once."""
+        return tuple(self._ring)
+
+    @functools.cached_property
+    def host_sizes(self) -> range:
+        """From the number of ranks on the smallest host to that on the largest."""
+        sizes = set(map(operator.sub, self._host_starts[1:], self._host_starts))
+        return range(min(sizes), max(sizes) + 1)
+
+    def ranks_of(self, host: int) -> tuple[int, ...]:
+        """`hosts[host]`, without making all of `hosts`."""
+        return tuple(self._ring[self._host_starts[host] : self._host_starts[host + 1]])
+
+    def rank_at(self, position: int) -> int:
+        """`ring[position]`, likewise."""
+        return self._ring[position]
 
     def host_of(self, rank: int) -> int:
         """The index in `hosts` of the rank's host."""
@@ -69,15 +102,15 @@ class Topology:
 
     def local_rank(self, rank: int) -> int:
         """The rank's index among those of its host."""
-        return self.position(rank) - self._positions[self.hosts[self.host_of(rank)][0]]
+        return self.position(rank) - self._host_starts[self.host_of(rank)]
 
     def successor(self, rank: int) -> int:
         """The next rank on the ring."""
-        return self.ring[(self.position(rank) + 1) % self.size]
+        return self._ring[(self.position(rank) + 1) % self.size]
 
     def predecessor(self, rank: int) -> int:
         """The previous rank on the ring."""
-        return self.ring[self.position(rank) - 1]
+        return self._ring[self.position(rank) - 1]
 
     def link_kind(self, rank: int, peer: int) -> LinkKind:
         """What the cost model takes the link between two ranks to be."""
@@ -92,17 +125,17 @@ class Topology:
         other, with the host's other ranks as further children. On one host, they span its ranks.
         """
         host = self.host_of(rank)
-        if len(self.hosts) == 1:
+        if self.n_hosts == 1:
             return double_binary_tree(self.size, rank)
 
         def among_ranks(node: TreeNode, end: int) -> TreeNode:
-            if rank != (leader := self.hosts[host][end]):
+            if rank != (leader := self.ranks_of(host)[end]):
                 return TreeNode(leader, ())
-            parent = None if node.parent is None else self.hosts[node.parent][end]
-            remote = [self.hosts[child][end] for child in node.children]
-            return TreeNode(parent, (*remote, *(r for r in self.hosts[host] if r != rank)))
+            parent = None if node.parent is None else self.ranks_of(node.parent)[end]
+            remote = [self.ranks_of(child)[end] for child in node.children]
+            return TreeNode(parent, (*remote, *(r for r in self.ranks_of(host) if r != rank)))
 
-        first, second = double_binary_tree(len(self.hosts), host)
+        first, second = double_binary_tree(self.n_hosts, host)
         return among_ranks(first, 0), among_ranks(second, -1)
 
     def _checked(self, rank: int) -> int:

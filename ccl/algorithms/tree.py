@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ccl.algorithms.definition import algorithm
+from ccl.algorithms.lines import ring_of, starting_at
 from ccl.algorithms.schedule import (
     Copy,
     Recv,
@@ -24,7 +25,6 @@ from ccl.algorithms.spanning import (
     levels_under,
     reduce_along,
     spread,
-    starting_at,
 )
 from ccl.algorithms.topology import Topology
 
@@ -85,7 +85,7 @@ def scatter(rank: int, topology: Topology, root: int) -> Schedule:
 
 def _up_and_down(rank: int, topology: Topology, tree: int) -> Rounds:
     """All-reduce chunk `tree` over the tree of that number, one level in each round."""
-    n_hosts = len(topology.hosts)
+    n_hosts = topology.n_hosts
     n_members = n_hosts if n_hosts > 1 else topology.size
     hops = [Hop()] * (len(doublings(n_members)) + (n_members < topology.size))
     node = above = topology.trees(rank)[tree]
@@ -119,7 +119,7 @@ def _binomial(members: Sequence[int], rank: int, n_slots: int) -> list[Hop]:
 
 def _binomial_by_host(rank: int, topology: Topology, root: int) -> list[Hop]:
     leaders, local = levels_under(root, rank, topology)
-    largest_host = max(map(len, topology.hosts))
+    largest_host = topology.host_sizes[-1]
     return _binomial(leaders, rank, len(leaders)) + _binomial(local, rank, largest_host)
 
 
@@ -127,7 +127,7 @@ def _binomial_with_subtrees(
     rank: int, topology: Topology, root: int
 ) -> tuple[list[tuple[Hop, list[int]]], list[int]]:
     """Each hop with the ranks whose chunks cross it; and all the ranks below this one."""
-    members = starting_at(topology.ring, root)
+    members = starting_at(ring_of(topology), root)
     me = members.index(rank)
     hops = []
     for hop, width in zip(

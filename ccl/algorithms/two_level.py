@@ -5,6 +5,7 @@ Hosts may differ in size, and hold any ranks.
 
 from ccl.algorithms import direct, hypercube
 from ccl.algorithms.definition import MAX_FLAT_RANKS, algorithm
+from ccl.algorithms.lines import across_hosts
 from ccl.algorithms.schedule import (
     Copy,
     Recv,
@@ -34,27 +35,27 @@ _MAX_DIRECT_HOSTS = 8
 
 
 def _has_two_levels(topology: Topology) -> bool:
-    return 1 < len(topology.hosts) < topology.size
+    return 1 < topology.n_hosts < topology.size
 
 
 def _has_few_hosts(topology: Topology) -> bool:
-    return _has_two_levels(topology) and len(topology.hosts) <= MAX_FLAT_RANKS
+    return _has_two_levels(topology) and topology.n_hosts <= MAX_FLAT_RANKS
 
 
 @algorithm("all_reduce", "two_level", compute_once=True, suits=_has_two_levels)
 def all_reduce(rank: int, topology: Topology) -> Schedule:
     """For large messages. The ith ranks of all hosts form a rail, which reduces the ith share."""
-    n_hosts, local = len(topology.hosts), topology.hosts[topology.host_of(rank)]
+    n_hosts, local = topology.n_hosts, topology.ranks_of(topology.host_of(rank))
     if n_hosts <= _MAX_DIRECT_HOSTS:
         width, all_reduce_among = n_hosts, direct.scatter_all_reduce_among
     else:
         width, all_reduce_among = hypercube.cube_size(n_hosts), hypercube.halving_doubling_among
-    n_rails, rail = min(map(len, topology.hosts)), topology.local_rank(rank)
+    n_rails, rail = topology.host_sizes[0], topology.local_rank(rank)
     shares = [(owner, i * width) for i, owner in enumerate(local[:n_rails]) if owner != rank]
     inward: list[Step] = [Send(owner, input_at(first, width)) for owner, first in shares]
     outward: list[Step] = [Recv(owner, output_at(first, width)) for owner, first in shares]
 
-    members = [ranks[rail % n_rails] for ranks in topology.hosts]
+    members = across_hosts(topology, lambda ranks: ranks[rail % n_rails])
     source, mine = input_at(rail * width, width), output_at(rail * width, width)
     across = all_reduce_among(members, local[rail % n_rails], mine, mine)
     if rail < n_rails:
@@ -81,7 +82,7 @@ def leader_all_reduce(rank: int, topology: Topology) -> Schedule:
 @algorithm("barrier", "two_level", suits=_has_two_levels)
 def barrier(rank: int, topology: Topology) -> Schedule:
     rounds = list(as_barrier(leader_all_reduce.schedule(rank, topology)).rounds)
-    if 1 < len(topology.hosts) <= _MAX_DIRECT_HOSTS:
+    if 1 < topology.n_hosts <= _MAX_DIRECT_HOSTS:
         del rounds[-2]  # The leaders' copy out of scratch, which has left every rank idle.
     return Schedule(rounds)
 
@@ -131,7 +132,7 @@ def _stars(rank: int, topology: Topology, root: int) -> list[Hop]:
 
 def _agents_and_clients(rank: int, topology: Topology) -> tuple[list[int], dict[int, list[int]]]:
     """Who handles this rank's chunk on each host; and whose chunks each local rank handles."""
-    local = topology.hosts[topology.host_of(rank)]
+    local = topology.ranks_of(topology.host_of(rank))
     clients: dict[int, list[int]] = {agent: [] for agent in local}
     for ranks in topology.hosts:
         for index, owner in enumerate(ranks):

@@ -73,7 +73,7 @@ class Communicator:
     @property
     def local_size(self) -> int:
         """The number of ranks on this host."""
-        return len(self.topology.hosts[self.topology.host_of(self.rank)])
+        return len(self.topology.ranks_of(self.topology.host_of(self.rank)))
 
     @property
     def topology(self) -> Topology:

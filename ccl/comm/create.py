@@ -2,7 +2,8 @@
 
 import os
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from ccl.bootstrap.environment import NO_DOUBT, Doubt, discover
 from ccl.bootstrap.ids import get_unique_id
@@ -21,11 +22,12 @@ from ccl.settings import MAX_RANKS
 
 
 def comm_init_rank(
-    nranks: int, unique_id: UniqueId, rank: int, config: Config | None = None
+    nranks: int, unique_id: UniqueId | Sequence[UniqueId], rank: int, config: Config | None = None
 ) -> Communicator:
     """Join the communicator of `nranks` ranks that `unique_id` stands for, as `rank`.
 
-    Blocks until all have joined, unless the config says otherwise or a group is open.
+    Blocks until all have joined, unless the config says otherwise or a group is open. With a list
+    of ids, the same on all ranks, the root of each takes the check-ins of a block of the ranks.
     """
     making = Making(_prepare_from_id, nranks, unique_id, rank, config)
     try:
@@ -62,13 +64,16 @@ def comm_init_all(devices: int | Iterable[int], config: Config | None = None) ->
 
 
 def _prepare_from_id(
-    nranks: int, unique_id: UniqueId, rank: int, config: Config | None, making: Making
+    nranks: int, unique_id: Any, rank: int, config: Config | None, making: Making
 ) -> list[Core]:
     nranks = checked_int(nranks, "comm_init_rank: nranks", 1, MAX_RANKS)
     rank = checked_int(rank, "comm_init_rank: rank", 0, nranks - 1)
-    if not isinstance(unique_id, UniqueId):
-        unique_id = UniqueId(unique_id)
-    return [_prepare_rank(nranks, unique_id, rank, making.settings(config))]
+    ids = [*map(UniqueId, unique_id if isinstance(unique_id, (list, tuple)) else [unique_id])]
+    if not 0 < len(ids) <= nranks:
+        raise ArgumentError(
+            f"comm_init_rank: got {len(ids)} ids, expected from 1 to nranks={nranks}"
+        )
+    return [_prepare_rank(nranks, ids, rank, making.settings(config))]
 
 
 def _prepare_from_launcher(config: Config | None, making: Making) -> list[Core]:
@@ -77,7 +82,7 @@ def _prepare_from_launcher(config: Config | None, making: Making) -> list[Core]:
         rank, nranks, unique_id, doubt = placement
         if doubt.is_inherited and not making.interrupt:
             logger.warning("%s", doubt.text)
-        return [_prepare_rank(nranks, unique_id, rank, settings, doubt=doubt)]
+        return [_prepare_rank(nranks, [unique_id], rank, settings, doubt=doubt)]
     identity = Identity(os.urandom(32), 0, 1)
     return [init_job.new_core(settings, init_job.discover_alone, identity=identity)]
 
@@ -94,14 +99,14 @@ def _prepare_all(devices: int | Iterable[int], config: Config | None, making: Ma
         )
     settings, unique_id = making.settings(config), get_unique_id("127.0.0.1")
     return [
-        _prepare_rank(len(indices), unique_id, rank, settings, device)
+        _prepare_rank(len(indices), [unique_id], rank, settings, device)
         for rank, device in enumerate(indices)
     ]
 
 
 def _prepare_rank(
     nranks: int,
-    unique_id: UniqueId,
+    ids: Sequence[UniqueId],
     rank: int,
     settings: Settings,
     device: int | None = None,
@@ -109,7 +114,7 @@ def _prepare_rank(
 ) -> Core:
     return init_job.new_core(
         settings,
-        init_job.discover_at_root(unique_id, settings, doubt=doubt),
-        identity=Identity(secret_of(unique_id), rank, nranks),
+        init_job.discover_at_root(ids, settings, doubt=doubt),
+        identity=Identity(secret_of(ids[0]), rank, nranks),
         device=device,
     )

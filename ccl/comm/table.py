@@ -1,20 +1,20 @@
-"""The table of ranks: what each says of itself at init, and what follows from all of it."""
+"""The ranks of a communicator: some rows of the root's table, and what follows from them."""
 
 import collections
 import dataclasses
-import functools
 import hashlib
 import math
-import operator
-import os
 import socket
 import zlib
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from ccl import machine, settings
 from ccl.algorithms.topology import Topology
-from ccl.bootstrap.control import Contact, hosts, pack_message
+from ccl.bootstrap.control import Contact, pack_message
+from ccl.bootstrap.table import Table
+
+_MOST_TOPOLOGIES = 64
+_T = TypeVar("_T")
 
 
 class Member(NamedTuple):
@@ -23,56 +23,94 @@ class Member(NamedTuple):
     contact: Contact
     connections_id: bytes
     """Stands for its process's data connections."""
-    host_id: str
-    """`CCL_HOSTID`. Failing that it is empty, until `read_table` has found the host."""
     hostname: str
-    kernel_id: str
-    cores: bytes
-    """The cores that the rank may run on, as a bit mask."""
-    quota_cores: float | None
-
-    @classmethod
-    def of_this_process(cls, contact: Contact, connections_id: bytes) -> "Member":
-        mask = sum(1 << core for core in os.sched_getaffinity(os.getpid()))
-        cores = mask.to_bytes(-(-mask.bit_length() // 8), "little")
-        host_id, kernel_id = settings.read("CCL_HOSTID") or "", machine.kernel_id()
-        return cls(
-            contact,
-            connections_id,
-            host_id,
-            socket.gethostname(),
-            kernel_id,
-            cores,
-            machine.quota_cores(),
-        )
-
-    def pack(self) -> dict[str, Any]:
-        return {"member": [self.contact.pack(), *self[1:]]}
-
-    @classmethod
-    def unpack(cls, entry: dict[str, Any]) -> "Member":
-        contact, *rest = entry["member"]
-        return cls(Contact.unpack(contact), *rest)
+    host: int
+    """Equal for ranks that have one `CCL_HOSTID`, or else one machine."""
 
     def __str__(self) -> str:
         return f"pid {self.contact.pid} on {self.hostname}"
 
 
-def read_table(entries: Sequence[dict[str, Any]], rank: int) -> list[Member]:
-    """The rows that came from the root, each with its host."""
-    members = [Member.unpack(entry) for entry in entries]
-    whereabouts = [entry["whereabouts"] for entry in entries]
-    contacts, numbers = hosts.locate([member.contact for member in members], whereabouts, rank)
-    first_by_network: dict[str, int] = {}
-    for index, (member, contact, number) in enumerate(zip(members, contacts, numbers, strict=True)):
-        # Containers share a kernel's cores. Clones, whose networks have one name too, do not.
-        is_clone = first_by_network.setdefault(contact.network, number) != number
-        members[index] = member._replace(
-            contact=contact,
-            host_id=member.host_id or f"\0{number}",
-            kernel_id=f"\0{number}" if is_clone else member.kernel_id,
+def own_entry(contact: Contact, connections_id: bytes) -> dict[str, Any]:
+    return {"member": [contact.pack(), connections_id, socket.gethostname()]}
+
+
+class _ByRank(Sequence[_T], Generic[_T]):
+    def __init__(self, rows: Sequence[int], item_of_row: Callable[[int], _T]) -> None:
+        self._rows, self._item_of_row = rows, item_of_row
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, rank: Any) -> Any:
+        return self._item_of_row(self._rows[rank])
+
+
+class Reader:
+    """One rank's use of a table, which its children share."""
+
+    def __init__(self, table: Table, own_row: int) -> None:
+        self.table, self._own_machine = table, table.machines[own_row]
+        self._members: dict[int, Member] = {}
+        self._topologies: dict[object, Topology] = {}
+
+    def member(self, row: int) -> Member:
+        if not (member := self._members.get(row)):
+            packed, connections_id, hostname = self.table[row]["member"]
+            is_local = self.table.machines[row] == self._own_machine
+            contact = dataclasses.replace(Contact.unpack(packed), is_local=is_local)
+            member = Member(contact, connections_id, hostname, self.table.hosts[row])
+            self._members[row] = member
+        return member
+
+    def contact(self, row: int) -> Contact:
+        return self.member(row).contact
+
+    def topology(self, rows: Sequence[int], least_crowding: float, network_only: bool) -> Topology:
+        if not (topology := self._topologies.get(key := (rows, least_crowding, network_only))):
+            crowding = max(self._ranks_per_core(rows), least_crowding)
+            topology = Topology([*map(self.table.hosts.__getitem__, rows)], crowding, network_only)
+            if len(self._topologies) >= _MOST_TOPOLOGIES:
+                self._topologies.clear()
+            self._topologies[key] = topology
+        return topology
+
+    def _ranks_per_core(self, rows: Sequence[int]) -> float:
+        """How crowded the most crowded machine is, by its ranks' affinities and quotas."""
+        by_kernel = collections.defaultdict(list)
+        for row in rows:
+            by_kernel[self.table.kernels[row]].append(self.table.allowances[row])
+        return max(map(self._crowding, set(map(tuple, by_kernel.values()))))
+
+    def _crowding(self, allowances: Sequence[int]) -> float:
+        all_cores, most_cores = 0, 1.0
+        for cores, quota_cores in map(self.table.cores_by_allowance.__getitem__, set(allowances)):
+            all_cores, most_cores = all_cores | cores, max(most_cores, quota_cores or math.inf)
+        return len(allowances) / float(min(all_cores.bit_count(), most_cores))
+
+
+class Members(_ByRank[Member]):
+    """By rank. Each is decoded when it is first asked for."""
+
+    def __init__(self, reader: Reader, rows: range | tuple[int, ...] | None = None) -> None:
+        super().__init__(range(len(reader.table)) if rows is None else rows, reader.member)
+        self.reader = reader
+
+    @property
+    def contacts(self) -> Sequence[Contact]:
+        return _ByRank(self._rows, self.reader.contact)
+
+    def select(self, ranks: tuple[int, ...]) -> "Members":
+        is_whole = isinstance(self._rows, range)
+        return Members(
+            self.reader, ranks if is_whole else tuple(map(self._rows.__getitem__, ranks))
         )
-    return members
+
+    def topology(self, least_ranks_per_core: float, network_only: bool) -> Topology:
+        return self.reader.topology(self._rows, least_ranks_per_core, network_only)
+
+    def includes_process(self, process_id: bytes) -> bool:
+        return any(map(self._rows.__contains__, self.reader.table.ranks_with(process_id)))
 
 
 @dataclasses.dataclass(eq=False)
@@ -96,7 +134,7 @@ class Identity:
 class Membership(Identity):
     """The same, with all that the table says."""
 
-    members: Sequence[Member]
+    members: Members
     topology: Topology
     device: int
     parent_ranks: tuple[int | None, ...] | None
@@ -112,33 +150,3 @@ class Membership(Identity):
         """What stands for the communicator on a connection."""
         self.seed = zlib.crc32(pack_message(self.terms)) if self.terms else 0
         """Goes into every collective's signature, so that none ends between ranks that differ."""
-
-
-def topology_of(
-    members: Sequence[Member], least_ranks_per_core: float, network_only: bool
-) -> Topology:
-    places = tuple([(m.host_id, m.kernel_id, m.cores, m.quota_cores) for m in members])
-    return _topology_of(places, least_ranks_per_core, network_only)
-
-
-_Place = tuple[str, str, bytes, float | None]
-
-
-@functools.lru_cache(64)
-def _topology_of(places: tuple[_Place, ...], least_crowding: float, network_only: bool) -> Topology:
-    crowding = max(_ranks_per_core(places), least_crowding)
-    return Topology([host_id for host_id, *_ in places], crowding, network_only)
-
-
-def _ranks_per_core(places: Sequence[_Place]) -> float:
-    """How crowded the most crowded machine is, by its ranks' affinities and quotas."""
-    by_kernel = collections.defaultdict(list)
-    for _, kernel_id, cores, quota_cores in places:
-        by_kernel[kernel_id].append((int.from_bytes(cores, "little"), quota_cores or math.inf))
-
-    def crowding(neighbours: list[tuple[int, float]]) -> float:
-        masks, quotas_cores = zip(*neighbours, strict=True)
-        n_cores = functools.reduce(operator.or_, masks).bit_count()
-        return len(neighbours) / float(min(n_cores, max(1.0, *quotas_cores)))
-
-    return max(map(crowding, by_kernel.values()))

@@ -48,7 +48,7 @@ def main(argv: Sequence[str]) -> int:
     results = _predict(model, collective, sizes, Demands(rank_order=arguments.deterministic))
     if arguments.json:
         document = {"version": _JSON_VERSION, "source": "model", "collective": collective}
-        shape = {"ranks": topology.size, "hosts": len(topology.hosts)}
+        shape = {"ranks": topology.size, "hosts": topology.n_hosts}
         print(json.dumps(document | shape | {"results": results}))
     else:
         print(*_heading(collective, topology, figures), *_tables(results), sep="\n")
@@ -126,7 +126,7 @@ def _figures(arguments: argparse.Namespace) -> Figures:
 
 def _heading(collective: str, topology: Topology, figures: Figures) -> Iterator[str]:
     yield f"# A model, not a measurement: {collective}"
-    yield f"# ranks: {topology.size}, hosts: {len(topology.hosts)}"
+    yield f"# ranks: {topology.size}, hosts: {topology.n_hosts}"
     for kind, where in _LINK_KINDS.items():
         if not (figures.mesh and kind == "tcp"):
             latency_us, gb_s = getattr(figures, kind)

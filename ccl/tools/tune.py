@@ -121,9 +121,9 @@ def _report(
         for limit, algorithm in rules
     ]
     yield f"Measured on {tuning.cluster}:\n\n{text.table(rows, '<<')}\n"
-    spans_hosts = len(topology.hosts) > 1
+    spans_hosts = topology.n_hosts > 1
     in_use = {
-        "shm": len(topology.hosts) < topology.size and not topology.network_only,
+        "shm": topology.n_hosts < topology.size and not topology.network_only,
         "tcp": spans_hosts or topology.network_only,
         "network": spans_hosts,
     }

@@ -85,13 +85,13 @@ def test_missing_ranks_are_named_in_a_warning_and_at_the_timeout(root, await_war
 
 
 def test_a_root_that_is_slow_to_welcome_is_not_blamed_for_a_short_timeout(root, monkeypatch):
-    send = root._send
+    send = root.send
 
     def send_late(peer, message):
         time.sleep(0.2)
         send(peer, message)
 
-    monkeypatch.setattr(root, "_send", send_late)
+    monkeypatch.setattr(root, "send", send_late)
     assert ThreadRank(root.new_id(), 0, 2, timeout_s=0.01).failure(WaitTimeoutError).ranks == (1,)
 
 

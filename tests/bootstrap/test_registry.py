@@ -6,11 +6,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ccl.bootstrap import registry
+from ccl.bootstrap import delivery, registry
 from ccl.bootstrap.protocol import Kind, pack, unpack
 from ccl.bootstrap.registry import Registry
 
 HOME, AWAY = ["the root's process", "ns"], ["another process", "ns"]
+REST = [["10.0.0.1", "", "10.0.0.1", "net", "", "kernel", b"\1", None, 0], None, False, 1]
+"""A place, no relay, and one root, which is elsewhere."""
 
 
 class Desk:
@@ -23,7 +25,7 @@ class Desk:
 
     def check_in(self, rank, nranks, now=0.0, name=b"id", process=AWAY):
         peer = name + bytes([rank])
-        request = [Kind.CHECK_IN, name, False, rank, nranks, process, {}, bytes(100)]
+        request = [Kind.CHECK_IN, name, False, rank, nranks, process, {}, bytes(100), *REST]
         self.registry.receive(peer, request, now)
         self.registry.deliver(now)
         return peer
@@ -44,7 +46,7 @@ def test_the_timeout_counts_from_the_latest_arrival():
 
 
 def test_the_table_goes_out_in_a_window_and_to_the_roots_own_rank_last(monkeypatch):
-    monkeypatch.setattr(registry, "WINDOW_BYTES", 1000)  # Two tables.
+    monkeypatch.setattr(delivery, "WINDOW_BYTES", 1000)  # Two tables.
     desk = Desk()
     peers = [desk.check_in(rank, 5, process=AWAY if rank else HOME) for rank in range(5)]
     assert desk.tabled() == {1, 2}
@@ -55,8 +57,10 @@ def test_the_table_goes_out_in_a_window_and_to_the_roots_own_rank_last(monkeypat
     assert desk.tabled() == {1, 2, 3, 4}
     for peer in peers[3:]:
         desk.registry.lose(peer, due)
-    assert desk.registry.deliver(due) == math.inf
+    desk.registry.deliver(due)
     assert desk.tabled() == {0, 1, 2, 3, 4}
+    desk.registry.lose(peers[0], due)
+    assert desk.registry.deliver(due) == math.inf
 
 
 def test_old_records_are_forgotten(monkeypatch):
@@ -89,7 +93,7 @@ def test_damaged_requests_raise_nothing(position, noise):
     desk = Desk()
     peer = desk.check_in(0, 3)
     for request in (
-        [Kind.CHECK_IN, b"id", False, 1, 3, AWAY, {"a": [1]}, b"entry"],
+        [Kind.CHECK_IN, b"id", False, 1, 3, AWAY, {"a": [1]}, b"entry", *REST],
         [Kind.ASK, 1.0],
         [Kind.WITHDRAW, b"id", 1, 3, AWAY, "why", False],
     ):

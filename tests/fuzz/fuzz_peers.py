@@ -152,9 +152,22 @@ def fuzz_root(source):
     while source.remaining_bytes():
         peer, name = (bytes([source.ConsumeIntInRange(0, most)]) for most in (5, 1))
         rank, process = source.ConsumeIntInRange(0, 2), source.PickValueInList(["root", "rank"])
+        place = ["10.0.0.1", "", "10.0.0.1", "net", "", "kernel", b"\1", None, 0]
+        rest = place, source.PickValueInList([None, ["10.0.0.1", 1, b"\0"]]), False, 1
         request = source.PickValueInList(
             [
-                [Kind.CHECK_IN, name, False, rank, 3, [process, "here"], {"setting": 1}, b"entry"],
+                [
+                    Kind.CHECK_IN,
+                    name,
+                    False,
+                    rank,
+                    3,
+                    [process, "here"],
+                    {"setting": 1},
+                    b"entry",
+                    *rest,
+                ],
+                [Kind.FETCH],
                 [Kind.ASK, 2.0],
                 [Kind.WITHDRAW, name, rank, 3, [process, "here"], "why", False],
                 "raw",

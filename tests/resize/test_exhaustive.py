@@ -153,8 +153,8 @@ def replaced(items, index, value):
 
 
 QUICK = [Case(3, 1, 1, leaves=True), Case(3, 2, 1), Case(3, 1, 0, 1), Case(3, 2, 1, exclude=0)]
-SLOW = [Case(3, 2, 2, leaves=True), Case(3, 2, 0, 2), Case(3, 1, 1, 1, leaves=True)]
-SLOW += [Case(4, 2, 1), Case(4, 1, 1, leaves=True), Case(4, 2, 0, 1)]
+QUICK += [Case(3, 2, 2, leaves=True), Case(3, 2, 0, 2)]
+SLOW = [Case(3, 1, 1, 1, leaves=True), Case(4, 2, 1), Case(4, 1, 1, leaves=True), Case(4, 2, 0, 1)]
 
 
 @pytest.mark.timeout(900)

@@ -10,7 +10,7 @@ from ccl.comm.control.attempt import Limits
 from ccl.comm.control.notes import ShrinkRequest
 
 
-@pytest.mark.parametrize("order", itertools.permutations(range(3)))
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 def test_late_news_of_an_abort_does_not_end_the_next_try(order):
     ranks = [Agreement(rank, 3) for rank in range(3)]
 

@@ -26,7 +26,7 @@ class Rank:
         self.events = queue.SimpleQueue()
 
     def start(self, contacts):
-        """In place of `hosts.locate`: here the kernel's word is good."""
+        """In place of the table: here the kernel's word is good."""
         own = self.contact.network
         located = [
             dataclasses.replace(each, is_local=each.is_local and each.network == own)

@@ -34,7 +34,7 @@ class ThreadRank(Future):
 
     def _run(self, *arguments):
         try:
-            self.set_result(check_in(*arguments))
+            self.set_result(list(check_in(*arguments)))
         except BaseException as error:
             self.set_exception(error)
 

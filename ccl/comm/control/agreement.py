@@ -23,7 +23,7 @@ class _Kept(NamedTuple):
 
 
 class _Abandoned(NamedTuple):
-    """A call that was aborted, and the ranks that know."""
+    """A call that this rank has ended alone, and the ranks that know."""
 
     request: ShrinkRequest
     error: Error
@@ -117,7 +117,6 @@ class Agreement:
         if attempt := self.attempt:
             attempt.fail(error)
             self._end(attempt)
-            self.abandoned = _Abandoned(attempt.request, error, mask_of(attempt.notes))
 
     # ---- Hearing ----
 
@@ -238,7 +237,9 @@ class Agreement:
         for rank, note in attempt.notes.items():
             self._spent[rank] = max(note.ticket, self._spent.get(rank, 0))
         self._calling = {r: n for r, n in self._calling.items() if not self._is_spent(r, n.ticket)}
-        if not outcome.error or outcome.calls.ranks != 1 << self._rank:
+        if attempt.has_failed_alone and outcome.error:
+            self.abandoned = _Abandoned(attempt.request, outcome.error, mask_of(attempt.notes))
+        else:
             self._keep(outcome).told.update(audience, [] if informant is None else [informant])
         for rank in sorted(audience):
             self._send(rank, Ending(ticket, outcome, attempt.losses if outcome.error else Losses()))

@@ -80,6 +80,7 @@ class Attempt:
         self.answered: set[int] = set()
         self.accepted: Proposal | None = None
         self.outcome: Outcome | None = None
+        self.has_failed_alone = False
         self.clock_s = 0.0
         self._size, self._wants_final = size, wants_final
         invited = ranks_in(request.ranks(size)) if request.exclude else range(size)
@@ -170,6 +171,7 @@ class Attempt:
 
     def fail(self, error: Error) -> None:
         """End this call alone."""
+        self.has_failed_alone = True
         self.outcome = Outcome(Calls.of(self.rank, self.ticket), error=error)
 
     # ---- Conclusions ----

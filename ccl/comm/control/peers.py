@@ -79,7 +79,7 @@ class Peers:
         self._acquaintances |= neighbours
         if not self.mailbox.is_started:
             self.mailbox.start(
-                [member.contact for member in self._members],
+                self._members.contacts,
                 self,
                 addresses=membership.addresses,
                 greeting={"kind": "terms", "terms": terms} if terms else None,
@@ -227,11 +227,10 @@ class Peers:
 @functools.lru_cache(64)
 def neighbours_of(topology: Topology, rank: int) -> frozenset[int]:
     """The ranks that this one watches from the start."""
-    ring, position, size = topology.ring, topology.position(rank), topology.size
+    position, size = topology.position(rank), topology.size
     distances = {*range(1, _N_NEAR_NEIGHBOURS + 1), *(1 << n for n in range(size.bit_length()))}
-    return frozenset(ring[(position + d * way) % size] for d in distances for way in (1, -1)) - {
-        rank
-    }
+    positions = {(position + d * way) % size for d in distances for way in (1, -1)} - {position}
+    return frozenset(map(topology.rank_at, positions))
 
 
 def say_farewell(
@@ -251,7 +250,7 @@ def leave_dormant(
     """The same for one that never started. Its report is made only if it is wanted."""
     details = Details(
         lambda: {"report": report(), "error": None},
-        lambda: Roster([member.contact for member in membership.members], membership.addresses),
+        lambda: Roster(membership.members.contacts, membership.addresses),
     )
     mailbox.close_dormant(_brief_farewell(n_calls), details, linger_s)
 

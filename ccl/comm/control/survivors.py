@@ -76,7 +76,7 @@ class Survivors:
         with self._lock:
             if self._agreement.attempt:  # It was aborted while it waited for its turn.
                 abort.check()
-            self._is_current = is_current
+            self._is_current = lambda: True
             attempt = self._agreement.begin(request, limits, self._abort.error is not None)
             self._flush()
         try:
@@ -84,7 +84,11 @@ class Survivors:
             self._attend(attempt, gone, min(_WARN_AFTER_S, limits.patience_s / 2), abort)
         finally:
             with self._lock:
+                # Whoever comes long after a minority has failed is trying again, as this rank may.
+                until = time.monotonic() + limits.silence_s
+                self._is_current = lambda: time.monotonic() < until
                 if not attempt.outcome:
+                    self._is_current = is_current
                     text = f"rank {rank} gave up shrink: {abort.error}"
                     self._agreement.give_up(AbortedError(text, [rank]))
                 self._flush()

@@ -91,9 +91,8 @@ def own_status(evidence: Evidence) -> dict[str, Any]:
         "in_call": report.is_waiting,
         "position": None if report.is_waiting else own_position(evidence),
         "local_pids": [
-            [rank, member.contact.pid]
-            for rank, member in enumerate(membership.members)
-            if member.host_id == membership.members[membership.rank].host_id
+            [rank, membership.members[rank].contact.pid]
+            for rank in membership.topology.ranks_of(membership.topology.host_of(membership.rank))
         ],
     }
 

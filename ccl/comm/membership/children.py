@@ -14,7 +14,7 @@ from ccl.comm.core import Core
 from ccl.comm.diagnosis.evidence import Evidence, Origin
 from ccl.comm.lifecycle import Settings
 from ccl.comm.membership import init_job
-from ccl.comm.membership.init_job import Discovery, Table
+from ccl.comm.membership.init_job import Discovered, Discovery
 from ccl.comm.table import Identity
 from ccl.config import checked_int
 from ccl.errors import ArgumentError, show
@@ -40,14 +40,15 @@ def open_mailbox(child: Core, parent: Core, label: str, address: int | None = No
     child.mailbox.open()
 
 
-def table_of(child: Core, parent: Core, parent_ranks: tuple[int, ...]) -> Table:
+def table_of(child: Core, parent: Core, parent_ranks: tuple[int, ...]) -> Discovered:
     """For a child that has its mailbox."""
     assert child.mailbox
     membership = parent.membership
     rank = parent_ranks.index(membership.rank)
     child.life.identity = identity = Identity(child.mailbox.secret, rank, len(parent_ranks))
-    members = [membership.members[rank] for rank in parent_ranks]
-    return Table(identity, members, membership.nonce, parent_ranks)
+    return Discovered(
+        identity, membership.members.select(parent_ranks), membership.nonce, parent_ranks
+    )
 
 
 def derive(
@@ -56,12 +57,12 @@ def derive(
     parent_ranks: tuple[int, ...],
     timeout_s: float | None = None,
     terms: dict[str, object] | None = None,
-) -> Table:
+) -> Discovered:
     """`terms` are what its ranks must agree on, and have not compared."""
     identity, members, nonce, *_ = table_of(child, parent, parent_ranks)
     crowding = parent.membership.topology.ranks_per_core
     origin = Origin(functools.partial(_evidence_of, weakref.ref(parent)), timeout_s)
-    return Table(identity, members, nonce, parent_ranks, crowding, origin, terms)
+    return Discovered(identity, members, nonce, parent_ranks, crowding, origin, terms)
 
 
 def _evidence_of(reference: "weakref.ref[Core]") -> Evidence | None:

@@ -19,7 +19,7 @@ from ccl.comm.calls.group import refuse_in_group
 from ccl.comm.calls.operations import Arguments, operation
 from ccl.comm.core import Core
 from ccl.comm.membership import children, init_job
-from ccl.comm.membership.init_job import Table
+from ccl.comm.membership.init_job import Discovered
 from ccl.config import checked_timeout
 from ccl.engine import _engine as native
 from ccl.errors import (
@@ -110,7 +110,7 @@ def _check_agreement(forms: Sequence[_Form]) -> None:
 def _new_child(parent: Core) -> Core:
     number = parent.engine.n_collectives
 
-    def discover_members(child: Core) -> Table:
+    def discover_members(child: Core) -> Discovered:
         children.open_mailbox(child, parent, f"window {number}")
         return children.derive(child, parent, tuple(range(parent.membership.size)))
 

@@ -6,7 +6,7 @@ from ccl.bootstrap.checkin import withdraw
 from ccl.bootstrap.unique_id import UniqueId, secret_of
 from ccl.comm.core import Core
 from ccl.comm.membership import init_job
-from ccl.comm.membership.init_job import Table
+from ccl.comm.membership.init_job import Discovered
 from ccl.comm.membership.start import Making
 from ccl.comm.table import Identity
 from ccl.config import Config, checked_int, checked_timeout
@@ -38,7 +38,7 @@ def prepare(
         growth.veto(first_number, refusal)
         raise refusal from None
 
-    def discover_members(child: Core) -> Table:
+    def discover_members(child: Core) -> Discovered:
         life, limit_s = child.life, timeout_s or parent.life.config.timeout
         try:
             number, offers = growth.exchange(first_number, own_id, limit_s, life)

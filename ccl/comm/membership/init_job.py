@@ -17,9 +17,12 @@ from typing import NamedTuple, cast
 from ccl import _os, log, machine
 from ccl.algorithms.selection import Selector, check_settings, names_plugins
 from ccl.algorithms.topology import Topology
-from ccl.bootstrap.checkin import check_in, whereabouts_for, withdraw
+from ccl.bootstrap import protocol
+from ccl.bootstrap.address import LOOPBACK
+from ccl.bootstrap.checkin import check_in, withdraw
 from ccl.bootstrap.control import Mailbox
 from ccl.bootstrap.environment import NO_DOUBT, Doubt
+from ccl.bootstrap.table import Place, Table, pack_table
 from ccl.bootstrap.unique_id import UniqueId
 from ccl.comm import lifetime
 from ccl.comm.core import Core
@@ -27,7 +30,7 @@ from ccl.comm.diagnosis.evidence import Origin
 from ccl.comm.events import Events
 from ccl.comm.lifecycle import Fate, Settings
 from ccl.comm.plane.planner import Planner, Plans, shared_plans
-from ccl.comm.table import Identity, Member, Membership, read_table, topology_of
+from ccl.comm.table import Identity, Members, Membership, Reader, own_entry
 from ccl.config import Config, checked_int, resolve_config
 from ccl.engine import _engine as native
 from ccl.errors import Error, TransportError
@@ -39,12 +42,14 @@ from ccl.threads import POLL_INTERVAL_S, start_thread
 from ccl.transports.registry import AUTOMATIC, find_transport, load_transport
 from ccl.version import VERSION
 
+_FROM_PARENT, _IS_INHERITED = 1, 2  # A rank's flags in the table.
 
-class Table(NamedTuple):
+
+class Discovered(NamedTuple):
     """The ranks of a new communicator."""
 
     identity: Identity
-    members: Sequence[Member]
+    members: Members
     nonce: int
     parent_ranks: tuple[int | None, ...] | None = None
     least_ranks_per_core: float = 0.0
@@ -53,7 +58,7 @@ class Table(NamedTuple):
     terms: dict[str, object] | None = None
 
 
-Discovery = Callable[[Core], Table]
+Discovery = Callable[[Core], Discovered]
 """Finds the members, and gives the core its identity and its mailbox on the way. It may block."""
 
 
@@ -131,11 +136,14 @@ def start(core: Core) -> None:
 
 
 def discover_at_root(
-    unique_id: UniqueId, settings: Settings, timeout_s: float | None = None, doubt: Doubt = NO_DOUBT
+    unique_id: UniqueId | Sequence[UniqueId],
+    settings: Settings,
+    timeout_s: float | None = None,
+    doubt: Doubt = NO_DOUBT,
 ) -> Discovery:
     """For a core that has its identity, from this id. `timeout_s` replaces `init_timeout`."""
 
-    def discover_members(core: Core) -> Table:
+    def discover_members(core: Core) -> Discovered:
         life, identity = core.life, core.life.identity
         assert identity
         if error := life.abort.error:  # It has only to say so, and can give that more time.
@@ -143,49 +151,50 @@ def discover_at_root(
             raise error
 
         def introduce(local_ip: str) -> dict[str, object]:
-            entry = _own_member(core, identity, local_ip).pack()
-            entry["whereabouts"] = whereabouts_for(unique_id, life.abort)
-            entry["inherited"] = doubt.text if doubt.is_inherited else ""
-            return entry | {"from parent": core.is_child, "nonce": secrets.randbits(63)}
+            entry = _own_entry(core, identity, local_ip)
+            entry |= {"inherited": doubt.text} if doubt.is_inherited else {}
+            return entry if identity.rank else entry | {"nonce": secrets.randbits(63)}
 
         limit_s = timeout_s or life.config.init_timeout
         life.caveat = doubt.text
-        entries = check_in(
+        table = check_in(
             *(unique_id, identity.rank, identity.size, introduce, settings.agreed),
             *(limit_s, life.abort),
             caveat=doubt.text,
+            flags=_FROM_PARENT * core.is_child | _IS_INHERITED * doubt.is_inherited,
         )
-        life.caveat = _heed_inheritance([entry["inherited"] for entry in entries], identity.rank)
-        members = read_table(entries, identity.rank)
-        kept, nonce = [entry["from parent"] for entry in entries], entries[0]["nonce"]
-        if not any(kept):
-            return Table(identity, members, nonce)
+        flags, members = set(table.flags), Members(Reader(table, identity.rank))
+        life.caveat = _heed_inheritance(table, identity.rank) if flags - {0, _FROM_PARENT} else ""
+        if not flags - {0, _IS_INHERITED}:
+            return Discovered(identity, members, table[0]["nonce"])
         core.is_child = True  # A grow, which is how its newcomers learn that.
-        return Table(
-            identity, members, nonce, tuple(n if was else None for n, was in enumerate(kept))
-        )
+        kept = [n if each & _FROM_PARENT else None for n, each in enumerate(table.flags)]
+        return Discovered(identity, members, table[0]["nonce"], tuple(kept))
 
     return discover_members
 
 
-def _heed_inheritance(caveats: list[str], rank: int) -> str:
+def _heed_inheritance(table: Table, rank: int) -> str:
     """One true rank warns too: a tool's own output may be captured, and never shown."""
-    caveat = next(filter(None, caveats), "")
-    if caveat and "" in caveats and rank == caveats.index(""):
+    are_inherited = [bool(flags & _IS_INHERITED) for flags in table.flags]
+    caveat: str = table[are_inherited.index(True)]["inherited"]
+    if False in are_inherited and rank == are_inherited.index(False):
         logger.warning("%s", caveat)
     return caveat
 
 
-def discover_alone(core: Core) -> Table:
+def discover_alone(core: Core) -> Discovered:
     """For a world of one, which needs no root."""
     identity = core.life.identity
     assert identity
-    return Table(identity, [_own_member(core, identity, "127.0.0.1")], 0)
+    place = Place.of_this_process((LOOPBACK, ""), LOOPBACK, 0)
+    packed = pack_table([place], [protocol.pack(_own_entry(core, identity, LOOPBACK))])
+    return Discovered(identity, Members(Reader(Table(packed), 0)), 0)
 
 
-def _own_member(core: Core, identity: Identity, local_ip: str) -> Member:
+def _own_entry(core: Core, identity: Identity, local_ip: str) -> dict[str, object]:
     core.mailbox = mailbox = core.mailbox or Mailbox(identity.secret, identity.rank, local_ip)
-    return Member.of_this_process(mailbox.contact, core.lease.connections.serve(mailbox.endpoint))
+    return own_entry(mailbox.contact, core.lease.connections.serve(mailbox.endpoint))
 
 
 def new_core_in_turn(parent: Core, settings: Settings, discover_members: Discovery) -> Core:
@@ -196,7 +205,7 @@ def new_core_in_turn(parent: Core, settings: Settings, discover_members: Discove
     earlier = [other for other in list(parent.pending_children) if other.is_resize]
     handles = [parent.handle and parent.handle()]  # Dropping it would close the mailbox.
 
-    def discover_in_turn(child: Core) -> Table:
+    def discover_in_turn(child: Core) -> Discovered:
         try:
             for other in earlier:
                 while not (other.life.settled.wait(POLL_INTERVAL_S) or child.life.abort.error):
@@ -229,7 +238,7 @@ def _run(discover_members: Discovery, device: int | None, core: Core) -> None:
         life.abort.set(failure)
 
 
-def _build(core: Core, table: Table, device: int | None, began: float) -> None:
+def _build(core: Core, table: Discovered, device: int | None, began: float) -> None:
     discovered, config = time.perf_counter(), core.life.config
     membership = _membership_of(table, config, device)
     rank, topology = membership.rank, membership.topology
@@ -256,10 +265,10 @@ def _build(core: Core, table: Table, device: int | None, began: float) -> None:
         )
 
 
-def _membership_of(table: Table, config: Config, device: int | None) -> Membership:
+def _membership_of(table: Discovered, config: Config, device: int | None) -> Membership:
     identity, members = table.identity, table.members
     network_only = bool(config.transport and not find_transport(config.transport).same_host_only)
-    topology = topology_of(members, table.least_ranks_per_core, network_only)
+    topology = members.topology(table.least_ranks_per_core, network_only)
     if device is None:
         local_rank = topology.local_rank(identity.rank)
         device = local_rank % max(1, devices.device_count())
@@ -278,7 +287,7 @@ def _log_topology(topology: Topology, rank: int) -> None:
     trees = [f"{list(tree.children)} -> {rank} -> {tree.parent}" for tree in topology.trees(rank)]
     logger.info(
         "host %d of %d; Ring %d -> %d -> %d; Trees %s and %s",
-        *(topology.host_of(rank), len(topology.hosts)),
+        *(topology.host_of(rank), topology.n_hosts),
         *(topology.predecessor(rank), rank, topology.successor(rank), *trees),
     )
 

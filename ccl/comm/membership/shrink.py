@@ -7,7 +7,7 @@ from ccl.comm.control.masks import Mask, has, mask_of, pack_mask, ranks_in
 from ccl.comm.control.notes import Outcome, ShrinkRequest
 from ccl.comm.core import Core
 from ccl.comm.membership import children, init_job
-from ccl.comm.membership.init_job import Table
+from ccl.comm.membership.init_job import Discovered
 from ccl.comm.membership.start import Making
 from ccl.comm.table import Identity
 from ccl.config import Config, checked_timeout
@@ -54,7 +54,7 @@ def _limits(config: Config, timeout_s: float | None) -> Limits:
     return Limits(min(patience_s, longest_s), patience_s)
 
 
-def _agree(child: Core, parent: Core, request: ShrinkRequest, limits: Limits) -> Table:
+def _agree(child: Core, parent: Core, request: ShrinkRequest, limits: Limits) -> Discovered:
     engine, n_calls = parent.engine, parent.engine.n_collectives
 
     def is_current() -> bool:

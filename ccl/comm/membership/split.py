@@ -9,7 +9,7 @@ from ccl.comm.calls.group import open_group
 from ccl.comm.calls.operations import Arguments, operation
 from ccl.comm.core import Core
 from ccl.comm.membership import children
-from ccl.comm.membership.init_job import Table
+from ccl.comm.membership.init_job import Discovered
 from ccl.comm.membership.start import Making
 from ccl.config import Config, checked_int, checked_timeout
 from ccl.engine import _engine as native
@@ -55,7 +55,7 @@ def prepare(
     if own_color is None:
         return []
 
-    def discover_members(child: Core) -> Table:
+    def discover_members(child: Core) -> Discovered:
         if not (number := exchange._call.number):
             raise AbortedError("split: its group ended before it had run", [parent.membership.rank])
         children.open_mailbox(child, parent, f"split {number} {own_color!r}")

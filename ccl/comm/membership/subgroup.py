@@ -8,7 +8,7 @@ from typing import Any
 
 from ccl.comm.core import Core
 from ccl.comm.membership import children
-from ccl.comm.membership.init_job import Table
+from ccl.comm.membership.init_job import Discovered
 from ccl.comm.membership.start import Making
 from ccl.comm.table import Membership
 from ccl.config import Config, checked_timeout
@@ -29,7 +29,7 @@ def prepare(
     number = making.once(parent.subgroup_counters.setdefault(member_set, itertools.count()))
     making.is_derived = making.keeps_once_met = True
 
-    def discover_members(child: Core) -> Table:
+    def discover_members(child: Core) -> Discovered:
         children.open_mailbox(child, parent, f"subgroup {member_set} {number}")
         terms = {"ranks": list(members), **settings.agreed}
         return children.derive(child, parent, members, timeout_s, terms)

@@ -15,13 +15,13 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
 from ccl.abort import AbortFlag
 from ccl.bootstrap.control import Chore, Descriptor, Endpoint
 from ccl.comm.plane.meetings import Meetings, NoTransportError
-from ccl.comm.table import Member
+from ccl.comm.table import Member, Members
 from ccl.errors import AbortedError, Error, TransportError
 from ccl.threads import POLL_INTERVAL_S
 from ccl.transports.interface import Connection, Link
@@ -63,7 +63,7 @@ class Lease:
 
     connections: "Connections"
     epoch = 0
-    members: Sequence[Member] | None = None
+    members: Members | None = None
     name: int | None = None
     """As `NativeConnection.clean_up` knows this rank."""
     is_taken = False
@@ -286,8 +286,7 @@ class Connections:
 
 def _may_need(lease: Lease, shared: Shared) -> bool:
     return lease.epoch <= shared.retired_in and (
-        lease.members is None
-        or any(member.contact.process_id == shared.process_id for member in lease.members)
+        lease.members is None or lease.members.includes_process(shared.process_id)
     )
 
 

@@ -220,7 +220,7 @@ class Links:
     def _transports_for(self, peer: int) -> tuple[str, ...]:
         ours, theirs = self._membership.members[self._rank], self._membership.members[peer]
         names = (name,) if (name := self._life.config.transport) else AUTOMATIC
-        if ours.host_id == theirs.host_id and theirs.contact.is_local:
+        if ours.host == theirs.host and theirs.contact.is_local:
             return names
         return tuple(name for name in names if not self._meetings.transports[name].same_host_only)
 

@@ -71,8 +71,7 @@ class Plans:
         # Unlike processors pick different zeros as the larger of 0.0 and -0.0.
         picks_a_zero = kernel.name in ("min", "max") and dtype.kind not in "biu"
         needs = {
-            Needs.COMPUTE_ONCE: kernel.compute_once
-            or (picks_a_zero and len(self.topology.hosts) > 1),
+            Needs.COMPUTE_ONCE: kernel.compute_once or (picks_a_zero and self.topology.n_hosts > 1),
             Needs.WIDENING: kernel.widen,
             Needs.MULTIPLYING: kernel.before,
             Needs.DIVIDING: kernel.after,

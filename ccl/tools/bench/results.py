@@ -45,7 +45,7 @@ def begin(comm: ccl.Communicator, options: Options) -> Document:
     config = {
         "collective": options.collective,
         "ranks": comm.size,
-        "hosts": len(comm.topology.hosts),
+        "hosts": comm.topology.n_hosts,
         "transport": "+".join(transports),
         "algorithm": comm.config.algorithm or "auto",
         "tuner": comm.config.tuner,
