@@ -20,6 +20,7 @@ RLock = _thread.RLock  # `threading.RLock` is a Python function that makes one.
 THREAD_PREFIX = "ccl-"
 POLL_INTERVAL_S = 0.05
 """No wait goes longer than this without looking at its abort flag."""
+_ANNOUNCED_INTERVAL_S = 1.0  # An interrupt may have cut an announcement short.
 
 
 def new_thread(name: str, target: Callable[..., object], *args: object) -> threading.Thread:
@@ -73,19 +74,27 @@ class News:
         for waiter in tuple(self._waiters):
             waiter.put(None)
 
-    def wait_until(self, condition: Callable[[], object], timeout_s: float = math.inf) -> bool:
-        """False if the time ran out first."""
+    def wait_until(
+        self,
+        condition: Callable[[], object],
+        timeout_s: float = math.inf,
+        is_announced: bool = False,
+    ) -> bool:
+        """False if the time ran out first. If every change `is_announced`, only the main thread has
+        to look in between, for signals that another thread has caught."""
         if condition():
             return True
         deadline, waiter = time.monotonic() + timeout_s, SimpleQueue[None]()
         waiters = vars(self).setdefault("_waiters", [])
         waiters.append(waiter)
+        is_main = threading.get_ident() == threading.main_thread().ident
+        interval_s = _ANNOUNCED_INTERVAL_S if is_announced and not is_main else POLL_INTERVAL_S
         try:
             while not condition():
                 if (rest_s := deadline - time.monotonic()) <= 0:
                     return False
                 with contextlib.suppress(Empty):
-                    waiter.get(timeout=min(rest_s, POLL_INTERVAL_S))
+                    waiter.get(timeout=min(rest_s, interval_s))
             return True
         finally:
             waiters.remove(waiter)
@@ -104,4 +113,4 @@ class Flag(News):
         self.announce()
 
     def wait(self, timeout_s: float = math.inf) -> bool:
-        return self._is_set or self.wait_until(self.is_set, timeout_s)
+        return self._is_set or self.wait_until(self.is_set, timeout_s, is_announced=True)

@@ -29,10 +29,8 @@ from ccl.comm.lifecycle import Lifecycle
 from ccl.comm.table import Membership
 from ccl.errors import AbortedError, Error, name_ranks
 from ccl.log import logger
-from ccl.threads import POLL_INTERVAL_S
 
-# Time for which this process was stopped, or short of a core, is not the others' silence.
-_LONGEST_STEP_S = 2 * POLL_INTERVAL_S
+_TICKS_PER_BEAT = 4
 _WARN_AFTER_S = 10.0
 
 
@@ -72,6 +70,7 @@ class Survivors:
         """
         rank, gone = self._rank, set[int]()
         self._abort.listen(self._excuse)
+        abort.listen(self._wake)
         self._tell_of_losses(gone)
         with self._lock:
             if self._agreement.attempt:  # It was aborted while it waited for its turn.
@@ -83,6 +82,7 @@ class Survivors:
             self._tick_later(attempt)
             self._attend(attempt, gone, min(_WARN_AFTER_S, limits.patience_s / 2), abort)
         finally:
+            abort.forget(self._wake)
             with self._lock:
                 # Whoever comes long after a minority has failed is trying again, as this rank may.
                 until = time.monotonic() + limits.silence_s
@@ -100,7 +100,9 @@ class Survivors:
         peers = self._peers
         while not attempt.outcome and not abort.error:
             peers.news.wait_until(
-                lambda: attempt.outcome or {*peers.lost, *peers.left} - gone, POLL_INTERVAL_S
+                lambda: attempt.outcome or abort.error or {*peers.lost, *peers.left} - gone,
+                attempt.limits.beat_s,
+                is_announced=True,
             )
             if not attempt.outcome:
                 self._tell_of_losses(gone)
@@ -115,18 +117,19 @@ class Survivors:
                 )
 
     def _tick_later(self, attempt: Attempt) -> None:
-        then = time.monotonic()
+        then, tick_s = time.monotonic(), attempt.limits.beat_s / _TICKS_PER_BEAT
 
         def tick() -> None:
             with self._lock:
                 if attempt.outcome:
                     return
-                self._agreement.advance(min(time.monotonic() - then, _LONGEST_STEP_S))
+                # Time for which this process was stopped, or short of a core, is nobody's silence.
+                self._agreement.advance(min(time.monotonic() - then, 1.25 * tick_s))
                 self._flush()
             self._tick_later(attempt)
             self._announce(attempt)
 
-        self._peers.mailbox.call_later(POLL_INTERVAL_S, tick)
+        self._peers.mailbox.call_later(tick_s, tick)
 
     def _tell_of_losses(self, gone: set[int]) -> None:
         """Of those that are not yet in `gone`, and add them."""
@@ -160,6 +163,9 @@ class Survivors:
             self._peers.news.announce()
         if self._agreement.banishment:
             self._abort.set(self._agreement.banishment)
+
+    def _wake(self, _: Error) -> None:
+        self._peers.news.announce()
 
     def _flush(self) -> None:
         outbox, self._agreement.outbox = self._agreement.outbox, []
