@@ -52,7 +52,7 @@ class Server:
             return
         match request := protocol.unpack(data):
             case [Kind.VIA, [str(), int(), bytes(), bool()] as fields, int(n_ranks)]:
-                self._first_roots[peer] = first = FirstRoot(*fields)  # type: ignore[arg-type]
+                self._first_roots[peer] = first = FirstRoot(*fields)
                 if first not in self._n_peers:
                     self._make_room_for(min(n_ranks, MAX_RANKS))
                 self._n_peers[first] = self._n_peers.get(first, 0) + 1

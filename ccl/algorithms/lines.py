@@ -2,7 +2,7 @@
 takes log n to build."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, overload
 
 from ccl.algorithms.topology import Topology
 
@@ -18,6 +18,10 @@ class Line(Sequence[int]):
     def __len__(self) -> int:
         return len(self._indices)
 
+    @overload
+    def __getitem__(self, index: int) -> int: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[int]: ...
     def __getitem__(self, index: Any) -> Any:
         found = self._indices[index]
         return [*map(self._at, found)] if isinstance(found, range) else self._at(found)
@@ -29,7 +33,7 @@ class Line(Sequence[int]):
         index = self._index_of(rank)
         return index in self._indices and self._at(index) == rank
 
-    def index(self, rank: int, *_: int) -> int:  # type: ignore[override]
+    def index(self, rank: int, *_: int) -> int:
         return self._index_of(rank)
 
 

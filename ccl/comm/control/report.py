@@ -59,7 +59,7 @@ class Report(NamedTuple):
     @classmethod
     def unpack(cls, data: Any, size: int) -> "Report":
         """Raises ValueError for anything but a report from one of `size` ranks."""
-        report = msgspec.convert(data, cls)
+        report: Report = msgspec.convert(data, cls)
         if not all(0 <= rank < size for rank in report.waits_for):
             raise ValueError("the report names a rank that does not exist")
         return report

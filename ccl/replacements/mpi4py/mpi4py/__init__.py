@@ -61,7 +61,7 @@ def _load_installed() -> None:
     elif not _IS_WANTED:
         raise ModuleNotFoundError(f"No module named {__name__!r}", name=__name__)
     else:
-        sys.meta_path.append(_Hint)  # type: ignore[arg-type]
+        sys.meta_path.append(_Hint)
 
 
 _load_installed()
