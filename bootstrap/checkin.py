@@ -158,7 +158,10 @@ class _Visit:
             if connection.state is not State.LOST:
                 rejections += 1
                 if connection.is_pending or rejections == _MAX_REJECTIONS:
-                    raise self._explain(connection, port_taken)
+                    failure = self._explain(connection, port_taken)
+                    if self._root != self._first_root:  # Or the other blocks would wait for us.
+                        withdraw(self._ids[0], self._rank, self._nranks, failure)
+                    raise failure
             elif self._host_rank is not None or self._fields.hosting is not Hosting.RANK_0:
                 raise self._root_lost(self._root, self._host_rank)
             # Else that was the root of an earlier program, and rank 0 will start another.

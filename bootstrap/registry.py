@@ -280,8 +280,8 @@ class Registry:
             return
         reason = (
             f"init: {missing} of {gathering.nranks} did not check in, and nobody has for "
-            f"{timeout_s:g} s. Check that every rank starts and reaches init with the same id, "
-            "or raise init_timeout"
+            f"{timeout_s:g} s. Check that every rank starts and reaches init with the same id "
+            "(or list of ids, in the same order), or raise init_timeout"
         )
         self._fail(gathering, WaitTimeoutError(reason, gathering.missing()[:MAX_BLAMED_RANKS]), now)
 

@@ -2,8 +2,8 @@
 
 A ring has two steps for each rank, and so does anything with a chunk for each. Such a schedule is
 modelled on three small topologies of the same kind, each twice the last. Each of its figures is
-taken to grow as a + b n + c log n, which is exact but for Bruck's all_to_all, whose bytes grow as
-n log n: those are underrated, by up to half.
+taken to grow as a + b n + c log n, which underrates Bruck's algorithms by up to half. The small
+topologies have equal hosts, so for very unequal ones the figures are only a rough guide.
 """
 
 import math

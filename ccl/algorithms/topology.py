@@ -7,7 +7,7 @@ import operator
 from array import array
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ccl.errors import ArgumentError, show
 
@@ -61,6 +61,11 @@ class Topology:
             _positions=array("i", sorted(range(len(ring)), key=ring.__getitem__)),
             _host_starts=array("i", itertools.accumulate(host_sizes, initial=0)),
         )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Pickles of every release have these three."""
+        fields = state["_hosts_by_rank"], state["ranks_per_core"], state["network_only"]
+        vars(self).update(vars(Topology(*fields)))
 
     def __repr__(self) -> str:
         return (

@@ -22,7 +22,7 @@ from ccl.settings import MAX_RANKS
 
 
 def comm_init_rank(
-    nranks: int, unique_id: UniqueId | Sequence[UniqueId], rank: int, config: Config | None = None
+    nranks: int, unique_id: UniqueId | list[UniqueId], rank: int, config: Config | None = None
 ) -> Communicator:
     """Join the communicator of `nranks` ranks that `unique_id` stands for, as `rank`.
 

@@ -73,3 +73,12 @@ def test_is_an_immutable_value():
 def test_bad_input(call, message):
     with pytest.raises(ArgumentError, match=message):
         call()
+
+
+def test_a_pickle_of_the_first_release_opens():
+    state = {"size": 3, "hosts": ((0, 2), (1,)), "ranks_per_core": 1.5, "network_only": False}
+    state |= {"ring": (0, 2, 1), "_hosts_by_rank": (0, 1, 0), "_positions": (0, 2, 1)}
+    old = object.__new__(Topology)
+    vars(old).update(state)
+    opened = pickle.loads(pickle.dumps(old))
+    assert opened == Topology("aba", 1.5) and opened.successor(0) == 2

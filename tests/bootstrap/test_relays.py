@@ -196,6 +196,14 @@ def test_a_first_root_that_has_ended(roots):
     assert f"the root at {roots[0].address}: nothing listens" in str(error)
 
 
+def test_a_later_root_that_has_ended_is_named_to_the_other_blocks(roots):
+    ids = [root.new_id() for root in roots]
+    roots[2].close()
+    waiting = ThreadRank(ids, 0, 3)
+    ThreadRank(ids, 2, 3).failure(ccl.TransportError)
+    assert f"the root at {roots[2].address}" in str(waiting.failure(ccl.AbortedError))
+
+
 @pytest.mark.parametrize("n_ids", [0, 3])
 def test_a_list_of_a_wrong_length(n_ids):
     with pytest.raises(ccl.ArgumentError, match=f"got {n_ids} ids"):

@@ -83,6 +83,9 @@ class World:
         """With no faults and no ticks, for a large world."""
         for rank in list(self.ranks):
             self._move(None, rank)
+        self.deliver_all()
+
+    def deliver_all(self):
         while pairs := [
             pair for pair, wire in self.wires.items() if wire and pair[1] in self.ranks
         ]:
@@ -290,6 +293,21 @@ def test_a_rank_that_accepted_and_was_cut_off_cannot_vote_again_with_others():
         world.plan(rank)
     world.run()
     assert list(memberships(world).values()) == [{0, 1}]
+
+
+@pytest.mark.parametrize("exclude", [None, []])
+def test_patience_counts_from_the_latest_call_of_any_rank(exclude):
+    for seed in range(12):
+        world = World(seed, size=12)
+        for rank in world.random.sample(range(12), 12):
+            world.plan(rank, exclude)
+            world._move(None, rank)
+            for _ in range(40):  # A third of the patience, in the ticks of a real rank.
+                world.deliver_all()
+                for each, agreement in world.ranks.items():
+                    agreement.advance(0.1)
+                    world._settle(each)
+        assert [*memberships(world).values()] == [set(range(12))], seed
 
 
 def test_a_rank_has_few_neighbours_however_many_ranks_there_are():

@@ -1,11 +1,13 @@
 """The agreement in every order of events, for small cases. It is the real code that is explored.
 
 A move is a call, the delivery of a wire's oldest word, or a fault. A *suspicion* is a rank giving
-up on another that is alive, as after a silence; any partition is some of those. A rank reads
-nothing before its call: test_agreement.py covers that.
+up on another that is alive, as after a silence. A *partition* cuts the ranks into halves, and each
+notices at any later time. Each rank calls once, reads nothing before, and sees no time pass:
+test_agreement.py covers those at random.
 """
 
 import io
+import itertools
 import pickle
 from typing import NamedTuple
 
@@ -15,7 +17,7 @@ import ccl
 from ccl.comm.control.agreement import Agreement
 from ccl.comm.control.attempt import Limits
 from ccl.comm.control.masks import mask_of, ranks_in
-from ccl.comm.control.notes import ShrinkRequest, pack_word, unpack_word
+from ccl.comm.control.notes import Calls, ShrinkRequest, pack_word, unpack_word
 
 NO_TIME = Limits(1e9, 1e9)
 
@@ -28,6 +30,11 @@ class Case(NamedTuple):
     exclude: int | None = None
     leaves: bool = False
     """Each rank closes the parent as soon as its call has ended."""
+    n_partitions: int = 0
+
+
+class Dead(NamedTuple):
+    result: object
 
 
 class State(NamedTuple):
@@ -39,6 +46,7 @@ class State(NamedTuple):
     """Pairs of a source and a target, each with its words."""
     n_deaths: int
     n_suspicions: int
+    n_partitions: int
 
 
 class Canonical(pickle.Pickler):
@@ -95,7 +103,7 @@ class Explorer:
             frozen, sent = None, sent + [(to, ("left", farewell)) for to in range(self.case.size)]
         ranks = replaced(state.ranks, rank, frozen)
         for to, word in sent:
-            if ranks[to] is not None and wires.get((rank, to)) != ("cut",):
+            if ranks[to] is not None and "cut" not in wires.get((rank, to), ()):
                 wires[rank, to] = (*wires.get((rank, to), ()), word)
         results = replaced(state.results, rank, result or state.results[rank] or "calling")
         live = frozenset(
@@ -119,13 +127,20 @@ class Explorer:
             for keeps_words in True, False:
                 wires = {pair: words for pair, words in state.wires if pair[1] != rank}
                 for other in set(live) - {rank}:
-                    if (words := wires.get((rank, other), ())) != ("cut",):
+                    if "cut" not in (words := wires.get((rank, other), ())):
                         wires[rank, other] = (*words * keeps_words, "died")
-                ranks, results = (
-                    replaced(state.ranks, rank, None),
-                    replaced(state.results, rank, "dead"),
+                yield state._replace(
+                    ranks=replaced(state.ranks, rank, None),
+                    results=replaced(state.results, rank, Dead(state.results[rank])),
+                    wires=frozenset(wires.items()),
+                    n_deaths=state.n_deaths - 1,
                 )
-                yield State(ranks, results, frozenset(wires.items()), state.n_deaths - 1, state[-1])
+        for side in itertools.combinations(live, len(live) // 2) if state.n_partitions else ():
+            if live[0] in side:
+                wires = dict(state.wires)
+                for pair in itertools.product(side, set(live) - set(side)):
+                    wires[pair] = wires[pair[::-1]] = "silent", "cut"
+                yield state._replace(wires=frozenset(wires.items()), n_partitions=0)
         for rank in live if state.n_suspicions else ():
             for other in set(live) - {rank} if state.results[rank] == "calling" else ():
                 wires = dict(state.wires) | {(other, rank): ("cut",), (rank, other): ("silent",)}
@@ -134,9 +149,9 @@ class Explorer:
 
     def ends(self):
         """Every state in which nothing orderly is left to happen."""
-        size, fanout, n_deaths, n_suspicions, *_ = self.case
+        size, fanout, n_deaths, n_suspicions, *_, n_partitions = self.case
         ranks = tuple(self.freeze(Agreement(rank, size, fanout)) for rank in range(size))
-        stack = [State(ranks, (None,) * size, frozenset(), n_deaths, n_suspicions)]
+        stack = [State(ranks, (None,) * size, frozenset(), n_deaths, n_suspicions, n_partitions)]
         self.seen = set(stack)
         while stack:
             orderly = list(self.moves(state := stack.pop()))
@@ -155,6 +170,7 @@ def replaced(items, index, value):
 QUICK = [Case(3, 1, 1, leaves=True), Case(3, 2, 1), Case(3, 1, 0, 1), Case(3, 2, 1, exclude=0)]
 QUICK += [Case(3, 2, 2, leaves=True), Case(3, 2, 0, 2)]
 SLOW = [Case(3, 1, 1, 1, leaves=True), Case(4, 2, 1), Case(4, 1, 1, leaves=True), Case(4, 2, 0, 1)]
+SLOW += [Case(4, 2, n_partitions=1)]
 
 
 @pytest.mark.timeout(900)
@@ -164,13 +180,16 @@ SLOW = [Case(3, 1, 1, 1, leaves=True), Case(4, 2, 1), Case(4, 1, 1, leaves=True)
 def test_one_membership_and_an_end_in_every_order(case):
     explorer, n_decided = Explorer(case), 0
     for state in explorer.ends():
-        living = {rank: result for rank, result in enumerate(state.results) if result != "dead"}
-        memberships = {result for result in living.values() if isinstance(result, tuple)}
-        assert len(memberships) <= 1, state
+        living = {
+            rank: result for rank, result in enumerate(state.results) if type(result) is not Dead
+        }
+        memberships = {result for result in living.values() if isinstance(result, Calls)}
+        results = [result.result if type(result) is Dead else result for result in state.results]
+        assert len({result for result in results if isinstance(result, Calls)}) <= 1, state
         assert set(living.values()) - memberships <= {ccl.RankLostError}, state
         for rank, result in living.items():
             assert result not in memberships or rank in ranks_in(result.ranks), state
-        if state.n_suspicions == case.n_suspicions and case.exclude is None:
+        if state[-2:] == (case.n_suspicions, case.n_partitions) and case.exclude is None:
             assert set(living.values()) == memberships, "deaths alone fail nobody"
             assert not mask_of(living) & ~memberships.copy().pop().ranks
         n_decided += len(memberships)

@@ -117,6 +117,25 @@ def test_a_busy_rank_is_awaited_and_a_stopped_one_is_left_out():
     assert run(work, 3) == [(0,), [1, 2], [1, 2]]
 
 
+def test_a_grow_blames_only_the_stopped_rank_though_all_talk_through_it():
+    def work(comm):
+        pids = comm.all_gather(os.getpid())
+        with comm.split(int(comm.rank > 0)) as group:
+            group.barrier()
+            comm.barrier()
+            if comm.rank == 0:
+                return os.kill(os.getpid(), signal.SIGSTOP)
+            wait_until(lambda: state(pids[0]) == "T")
+            with pytest.raises(ccl.WaitTimeoutError) as caught:
+                comm.grow(5, ccl.get_unique_id() if comm.rank == 1 else None, timeout=3)
+            group.barrier()
+        if comm.rank == 1:
+            os.kill(pids[0], signal.SIGCONT)
+        return caught.value.ranks
+
+    assert run(work, 4) == [None, (0,), (0,), (0,)]
+
+
 def test_a_member_that_dies_in_a_grow_ends_it_at_once():
     def work(comm):
         from ccl.bootstrap import checkin

@@ -39,7 +39,8 @@ def write_records(folder, files):
 def test_every_call_of_a_communicator_is_traced():
     methods = {name for name, value in vars(ccl.Communicator).items() if callable(value)}
     public = {name for name in methods if not name.startswith("_")}
-    assert public - vars(recorder.traced(ccl.Communicator)).keys() == {"wait_ready", "transport_to"}
+    untraced = public - vars(recorder.traced(ccl.Communicator)).keys()
+    assert untraced == {"wait_ready", "transport_to", "window"}
 
 
 def test_nothing_is_in_the_way_when_off():

@@ -53,6 +53,7 @@ class Agreement:
         self._spent: dict[int, int] = {}  # The ticket of a neighbour's latest call that is over.
         self._kept: collections.deque[_Kept] = collections.deque(maxlen=_N_KEPT_OUTCOMES)
         self._told: dict[int, Note] = {}  # In this call.
+        self._told_arrived: Mask = 0  # In its latest beat.
         self._next_beat_at = 0.0
 
     @property
@@ -69,6 +70,7 @@ class Agreement:
             *(has_failed or is_open, limits, self._fanout),
         )
         self.abandoned, self._told, self._next_beat_at = None, {}, limits.beat_s
+        self._told_arrived = 0
         silent = everybody(self._size) if is_open and self._is_in_doubt else self._silent
         attempt.count_out(Losses(self._dead, silent))
         for rank, note in self._calling.items():
@@ -108,8 +110,11 @@ class Agreement:
         if attempt := self.attempt:
             attempt.clock_s += elapsed_s
             attempt.suspect()
-            if is_beat := attempt.clock_s >= self._next_beat_at:
+            # In a call that takes long, news of an arrival does not wait for the next beat.
+            has_news = self._told_arrived not in (0, attempt.arrived)
+            if is_beat := has_news or attempt.clock_s >= self._next_beat_at:
                 self._next_beat_at = attempt.clock_s + attempt.limits.beat_s
+                self._told_arrived = attempt.arrived
             self._step(is_tick=True, is_beat=is_beat)
 
     def give_up(self, error: Error) -> None:
@@ -218,7 +223,9 @@ class Agreement:
                 is_due = is_beat or not told or _differs(note, told, is_tick)
             if is_due:
                 self._told[rank] = note
-                self._send(rank, note._replace(absent=attempt.absent(rank)) if is_beat else note)
+                if is_beat:
+                    note = note._replace(absent=attempt.absent(rank), arrived=attempt.arrived)
+                self._send(rank, note)
 
     def _end(self, attempt: Attempt, informant: int | None = None) -> None:
         outcome, self.attempt, ticket = attempt.outcome, None, attempt.ticket

@@ -43,7 +43,7 @@ class Limits(NamedTuple):
     silence_s: float
     """For a rank that does not answer at all."""
     patience_s: float
-    """For one that answers, but has not called."""
+    """For one that answers, but has not called. It counts from the latest call of any rank."""
 
     @property
     def beat_s(self) -> float:
@@ -78,6 +78,8 @@ class Attempt:
         self.heard_at: dict[int, float] = {}
         """For each rank that this one has needed: when it last spoke, or was first called."""
         self.answered: set[int] = set()
+        self.arrived: Mask = 1 << rank
+        """The ranks that are known to have called."""
         self.accepted: Proposal | None = None
         self.outcome: Outcome | None = None
         self.has_failed_alone = False
@@ -149,8 +151,9 @@ class Attempt:
         elif has(note.losses.silent | note.losses.dead, self.rank):
             self.count_out(Losses(silent=1 << rank))
         else:
-            if rank not in self.notes:
+            if rank not in self.notes or note.arrived & ~self.arrived:
                 self._progress_at = self.clock_s
+                self.arrived |= note.arrived | 1 << rank
             self.notes[rank] = note
             if note.request == self.request:
                 self._is_overdue |= note.is_overdue
@@ -179,21 +182,22 @@ class Attempt:
     def suspect(self) -> None:
         """Count out those for whom time has run out, and turn to the stand-ins of the slow."""
         silence_s, patience_s = self.limits
-        self._is_overdue |= self.clock_s - self._progress_at >= patience_s
+        stalled_s = self.clock_s - self._progress_at
+        self._is_overdue |= stalled_s >= patience_s
         mute = idle = doubtful = 0
         for rank, heard_at in self.heard_at.items():
             if (quiet_s := self.clock_s - heard_at) >= silence_s:
                 mute |= 1 << rank
             elif quiet_s >= _BEATS_PER_DOUBT * self.limits.beat_s:
                 doubtful |= 1 << rank
-            if self._is_overdue and rank in self.answered and rank not in self.notes:
+            if rank in self.answered and rank not in self.notes:
                 idle |= 1 << rank
         if self.request.exclude is None or self._is_overdue:
-            late = (mute | idle) & ~self.out
+            late = (mute | (idle if self._is_overdue else 0)) & ~self.out
             self.count_out(Losses(silent=late, late=late))
-        if (
-            doubtful | mute
-        ):  # So that the silence of a whole subtree is not waited out level by level.
+        if stalled_s >= patience_s / 2:  # Ranks beyond the idle ones may be arriving.
+            doubtful |= idle
+        if doubtful | mute:  # Or the silence of a subtree would be waited out level by level.
             self._call(self.out | doubtful | mute)
 
     def step(self) -> None:

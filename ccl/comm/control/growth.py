@@ -5,12 +5,14 @@ votes: it got the table, or it did not. Any failure is such a veto, so it keeps 
 member that the others gave up waiting for skips that round, so that its next call meets theirs.
 
 What is known of a round spreads along a tree, from control thread to control thread, so a member
-passes it on whether or not it has called.
+passes it on whether or not it has called. While a member waits, neighbours probe each other, and
+route round those that do not answer.
 """
 
 import dataclasses
 import hashlib
 import itertools
+import math
 import os
 import threading
 import time
@@ -29,6 +31,8 @@ from ccl.log import logger
 
 _NONCE_BYTES = 16
 _LAZY_S = 0.05  # News that completes nothing waits so long, to go with more.
+_PROBES_PER_WAIT = 8
+_LONGEST_PROBE_S = 1.0
 _MOST_IDS = 16
 _N_KEPT_ROUNDS = 64
 
@@ -46,6 +50,10 @@ class _Round:
     told: dict[int, tuple[object, object]] = dataclasses.field(default_factory=dict)
     """The stage and the state that each neighbour last got."""
     is_due: bool = False
+    probed_at: float = -math.inf
+    unanswered: Mask = 0
+    mute: Mask = 0
+    """Those that have left a probe unanswered until the next."""
 
 
 class Growth:
@@ -95,7 +103,7 @@ class Growth:
                 is_complete = not self._all_but(this_round.voted | this_round.gone)
             return is_complete or bool(this_round.veto) or child.fate.is_known
 
-        self._peers.news.wait_until(is_settled, child.config.init_timeout)
+        self._wait(number, is_settled, child.config.init_timeout)
         this_round.on_veto = None
         if this_round.veto:
             raise this_round.veto
@@ -125,7 +133,7 @@ class Growth:
             return ranks
 
         began, limit_s = time.monotonic(), min(first_warning_s(timeout_s), timeout_s)
-        while not peers.news.wait_until(lambda: not missing(), began + limit_s - time.monotonic()):
+        while not self._wait(number, lambda: not missing(), began + limit_s - time.monotonic()):
             late = ranks_in(missing())
             text = f"rank {rank} of {self._life.label} has waited {limit_s:g} s for "
             text += f"{name_ranks(late)} to call grow"
@@ -135,6 +143,16 @@ class Growth:
                 logger.warning("%s", text)
             limit_s = min(2 * limit_s, timeout_s)
         return not has(this_round.skipping, rank)
+
+    def _wait(self, number: int, condition: Callable[[], bool], timeout_s: float) -> bool:
+        period_s = min(timeout_s / _PROBES_PER_WAIT, _LONGEST_PROBE_S)
+        deadline, news = time.monotonic() + timeout_s, self._peers.news
+        while not news.wait_until(condition, min(period_s, deadline - time.monotonic())):
+            if time.monotonic() >= deadline:
+                return False
+            with self._lock:
+                self._probe(number, period_s)
+        return True
 
     def _all_but(self, ranks: Mask) -> Mask:
         return everybody(self._membership.size) & ~ranks
@@ -152,7 +170,7 @@ class Growth:
         this, size = self._round_at(number), self._membership.size
         this.gone |= mask_of([*self._peers.lost, *self._peers.left])
         tree = Tree(range(size), self._rank)
-        _, superior, subordinates, _ = tree.place(this.gone & ~(1 << self._rank))
+        _, superior, subordinates, _ = tree.place((this.gone | this.mute) & ~(1 << self._rank))
         state = this.offered, this.voted, this.gone, this.skipping, bool(this.veto)
         for rank in {superior, *subordinates, *this.told} - {None}:
             assert rank is not None
@@ -167,17 +185,27 @@ class Growth:
                 this.is_due = True
                 self._peers.mailbox.call_later(_LAZY_S, lambda: self._catch_up(number))
 
+    def _probe(self, number: int, period_s: float) -> None:
+        """A rank that is probed does the same, so this lasts as long as any member waits."""
+        this = self._round_at(number)
+        if time.monotonic() >= this.probed_at + period_s:
+            this.probed_at, this.mute = time.monotonic(), this.mute | this.unanswered
+            self._spread(number)
+            this.unanswered = mask_of(this.told) & ~(this.gone | this.mute)
+            for rank in ranks_in(this.unanswered):
+                self._tell(rank, number, this, period_s)
+
     def _catch_up(self, number: int) -> None:
         with self._lock:
             self._round_at(number).is_due = False
             self._spread(number, is_lazy=False)
 
-    def _tell(self, rank: int, number: int, this: _Round) -> None:
-        masks = this.offered, this.voted, this.gone, this.skipping
+    def _tell(self, rank: int, number: int, this: _Round, probe_s: float = 0.0) -> None:
+        masks = [*map(pack_mask, (this.offered, this.voted, this.gone, this.skipping))]
         ids = [[r, self._seal(os.urandom(_NONCE_BYTES), bytes(uid))] for r, uid in this.ids.items()]
         veto = this.veto and pack_error(this.veto)
         self._peers.send(
-            rank, "grow", number=number, masks=[*map(pack_mask, masks)], ids=ids, veto=veto
+            rank, "grow", number=number, masks=masks, ids=ids, veto=veto, probe_s=probe_s
         )
 
     def _seal(self, nonce: bytes, data: bytes) -> bytes:
@@ -197,7 +225,11 @@ class Growth:
             _add_ids(this, {each: self._unseal(sealed) for each, sealed in message["ids"]})
             this.veto = this.veto or (message["veto"] and unpack_error(message["veto"]))
             this.told.setdefault(rank, (None, None))
+            this.unanswered &= ~(1 << rank)
             self._spread(message["number"])
+            if message["probe_s"]:
+                self._tell(rank, message["number"], this)
+                self._probe(message["number"], message["probe_s"])
             on_veto = None if has(this.skipping, self._rank) else this.on_veto
         if this.veto and on_veto:
             on_veto(this.veto)

@@ -111,6 +111,8 @@ class Note(NamedTuple):
     """Who is known to have passed what, if that differs."""
     absent: Mask = 0
     """Ranks that are slow to call. It is only for warnings."""
+    arrived: Mask = 0
+    """Ranks that have called. It only renews the others' patience."""
 
 
 class Ending(NamedTuple):
@@ -135,7 +137,8 @@ def pack_word(word: Word) -> list[object] | None:
     dispute = [[_pack_request(request), _pack_calls(calls)] for request, calls in word.dispute]
     return [
         *(word.ticket, _pack_request(word.request), word.leader, _pack_losses(word.losses)),
-        *(word.is_overdue, tally, _pack_proposal(word.proposal), dispute, pack_mask(word.absent)),
+        *(word.is_overdue, tally, _pack_proposal(word.proposal), dispute),
+        *map(pack_mask, (word.absent, word.arrived)),
     ]
 
 
@@ -144,15 +147,15 @@ def unpack_word(data: list[Any] | None) -> Word:
         return None
     if len(data) == len(Ending._fields):
         return Ending(data[0], unpack_outcome(data[1]), _unpack_losses(data[2]))
-    ticket, request, leader, losses, is_overdue, tally, proposal, dispute, absent = data
+    ticket, request, leader, losses, is_overdue, tally, proposal, dispute, *masks = data
     if tally:
         calls, wants_final, inherited, accepted = tally
         accepted = accepted and tuple(accepted)
         tally = Tally(_unpack_calls(calls), wants_final, _unpack_proposal(inherited), accepted)
     dispute = tuple([(_unpack_request(each), _unpack_calls(calls)) for each, calls in dispute])
     request, losses = _unpack_request(request), _unpack_losses(losses)
-    proposal, absent = _unpack_proposal(proposal), unpack_mask(absent)
-    return Note(ticket, request, leader, losses, is_overdue, tally, proposal, dispute, absent)
+    proposal, masks = _unpack_proposal(proposal), [*map(unpack_mask, masks)]
+    return Note(ticket, request, leader, losses, is_overdue, tally, proposal, dispute, *masks)
 
 
 def pack_outcome(outcome: Outcome) -> list[object]:
