@@ -91,6 +91,8 @@ class Explorer:
             sent = [(to, self.freeze(pack_word(word))) for to, word in agreement.outbox if word]
             agreement.outbox = []
             outcome = attempt and attempt.outcome
+            if attempt:
+                attempt.arrived = 0  # It bears only on time, and would multiply the states.
             result = outcome and (type(outcome.error) if outcome.error else outcome.calls)
             farewell = self.freeze(agreement.outcomes) if outcome else None
             self.reactions[key] = self.freeze(agreement), sent, result, farewell
