@@ -20,8 +20,9 @@ static inline void prepare_to_write(const void *line) {
 
 enum {
     MIN_LOOPED_BYTES = 2 << 10,
-    /* The processor's own prefetcher stops at each page, and another core's lines are far away. So
-     * a copy takes turns between its two halves, and asks for the lines of each a turn ahead. */
+    /* Intel's prefetcher stops at each page, and another core's lines are far away. So there a copy
+     * takes turns between its two halves, and asks for the lines of each a turn ahead. AMD's does
+     * better alone, with one stream. */
     TURN_BYTES = 512,
 };
 
@@ -55,9 +56,14 @@ __attribute__((target("avx2"))) static inline void *copy_lines(char *to, const c
     size_t start = -(uintptr_t)to % 64, half = (nbytes - start) / 2 & -(size_t)64;
     size_t middle = start + half, end = middle + half;
     memcpy(to, from, start);
-    for (size_t at = start; at < middle; at += TURN_BYTES) {
-        copy_turn(to + at, from + at, middle - at, streaming);
-        copy_turn(to + at + half, from + at + half, middle - at, streaming);
+    if (__builtin_cpu_is("intel")) {
+        for (size_t at = start; at < middle; at += TURN_BYTES) {
+            copy_turn(to + at, from + at, middle - at, streaming);
+            copy_turn(to + at + half, from + at + half, middle - at, streaming);
+        }
+    } else {
+        for (size_t at = start; at < end; at += 64)
+            copy_line(to + at, from + at, streaming);
     }
     if (streaming)
         _mm_sfence(); /* A release store does not order streaming stores; this does. */
