@@ -104,9 +104,9 @@ class Model:
         crowding = self._topology.ranks_per_core
         if crowding <= 1 and self._topology.size == 2:
             return _PAIR_TILES
-        if crowding <= 1 or algorithm.collective != "all_reduce":
+        if crowding <= 1 or algorithm.collective not in ("all_reduce", "reduce_scatter"):
             return _HOST_TILES
-        # Its second round uses the tile again, after the core's other ranks have had the cache.
+        # A tile is reduced only after the core's other ranks have had the cache.
         return tuple(tile // (4 if crowding <= 2 else 8) for tile in _HOST_TILES)
 
 
