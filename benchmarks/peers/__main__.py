@@ -22,7 +22,9 @@ from ccl.settings import parse_size
 
 FORMAT_VERSION = 1
 MPIS = ("Open MPI", "MPICH", "Intel MPI")
-BOTH_KINDS = ("ccl", "ccl-device")
+IN_SHARED_MEMORY = ("ccl-empty", "ccl-device")
+ALL_KINDS = ("ccl", *IN_SHARED_MEMORY)
+ODD_SIZES = "12,3000,100000,300000,3000000,50000000"
 BARE_COLLECTIVES = {"all_reduce", "broadcast", "all_gather"}
 ALL_PATTERNS = ",".join(PATTERNS)
 ACCESSES = "put_signal,get,fetch_add"
@@ -52,12 +54,14 @@ class Setting(NamedTuple):
         if not can_run or "ccl-mpi4py" in self.ours or self.nranks > (2 if self.tcp else 16):
             return {}
         bare = "bare-tcp" if self.tcp else "bare"
-        return {name: name.partition("@")[0].replace("ccl", bare) for name in self.ours}
+        return {name: "bare-shared" if name in IN_SHARED_MEMORY else bare for name in self.ours}
 
 
 SETTINGS = {
-    "shm": Setting(BOTH_KINDS, MPIS),
-    "rewritten": Setting(BOTH_KINDS, MPIS, sizes="64K,1M,16M", rewrite=True),
+    "shm": Setting((*ALL_KINDS, "ccl-refused"), MPIS),
+    "rewritten": Setting(ALL_KINDS, MPIS, sizes="64K,1M,16M", rewrite=True),
+    "odd-sizes": Setting(("ccl",), MPIS, sizes=ODD_SIZES),
+    "odd-sizes-3-ranks": Setting(("ccl",), ("Open MPI", "Intel MPI"), 3, sizes=ODD_SIZES),
     "4-ranks": Setting(("ccl",), ("Open MPI", "Intel MPI"), nranks=4),
     "8-ranks": Setting(("ccl",), ("Open MPI", "Intel MPI"), nranks=8),
     "tcp": Setting(("ccl",), ("Open MPI", "Gloo"), tcp=True),

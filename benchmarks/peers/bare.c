@@ -2,7 +2,8 @@
  * nothing but move and add float32. No check, no header, no failure, no sleep. bare.py has the
  * knobs.
  *
- * Each rank posts pieces in order, and every other rank fetches each of them, or skips it. */
+ * Each rank posts pieces in order, and every other rank fetches each of them, or skips it. In
+ * the last two ways, ranks meet, and then both read and write each other's arrays. */
 #include <Python.h>
 #define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
 #include <numpy/ndarraytypes.h>
@@ -14,7 +15,7 @@
 #include "copy.h"
 
 enum { MAX_RANKS = 16, N_PIECES = 16, MAX_PIECE_BYTES = 1 << 20, INLINE_BYTES = 32 };
-enum { STAGED, STREAMED, PULLED, MAPPED };
+enum { STAGED, STREAMED, PULLED, MAPPED, PUSHED, PUSHED_MAPPED };
 
 typedef struct {
     struct {
@@ -25,6 +26,8 @@ typedef struct {
         uintptr_t address;
         alignas(INLINE_BYTES) char bytes[INLINE_BYTES];
     } notices[N_PIECES];
+    alignas(128) atomic_ulong n_meetings;
+    uintptr_t array;
     alignas(4096) char stage[N_PIECES * MAX_PIECE_BYTES];
     pid_t pid;
 } Board;
@@ -32,7 +35,7 @@ typedef struct {
 static Board *boards;
 static int me, size, crowded;
 static int way, piece_bytes, bypasses_cache, scatters;
-static unsigned long n_posted, n_known_finished, n_fetched[MAX_RANKS];
+static unsigned long n_meetings, n_posted, n_known_finished, n_fetched[MAX_RANKS];
 static alignas(4096) char inbox[MAX_PIECE_BYTES], sum[MAX_PIECE_BYTES];
 
 #define FOR_EACH_PEER(peer) for (int peer = (me + 1) % size; peer != me; peer = (peer + 1) % size)
@@ -166,19 +169,80 @@ static void all_reduce_in_shares(char *x, size_t share_bytes) {
     }
 }
 
+static void meet(void) {
+    /* Release: pairs with `await`. */
+    atomic_store_explicit(&boards[me].n_meetings, ++n_meetings, memory_order_release);
+    FOR_EACH_PEER (peer)
+        await(&boards[peer].n_meetings, n_meetings);
+}
+
+static void expose(char *array) {
+    boards[me].array = (uintptr_t)array - (way == PUSHED ? 0 : (uintptr_t)boards);
+    meet();
+}
+
+/* Where a part of the peer's array can be read: where it lies, or else at `target`. */
+static const char *get(int peer, size_t at, char *target, size_t nbytes) {
+    if (way == PUSHED_MAPPED)
+        return (char *)boards + boards[peer].array + at;
+    process_vm_readv(boards[peer].pid, &(struct iovec){target, nbytes}, 1,
+                     &(struct iovec){(char *)boards[peer].array + at, nbytes}, 1, 0);
+    return target;
+}
+
+static void put(size_t at, const char *piece, size_t nbytes) {
+    FOR_EACH_PEER (peer)
+        if (way == PUSHED_MAPPED)
+            store((char *)boards + boards[peer].array + at, piece, nbytes);
+        else
+            process_vm_writev(boards[peer].pid, &(struct iovec){(char *)piece, nbytes}, 1,
+                              &(struct iovec){(char *)boards[peer].array + at, nbytes}, 1, 0);
+}
+
+static void push_broadcast(char *x, size_t nbytes, int root) {
+    size_t head_bytes = nbytes - nbytes / size;
+    expose(x);
+    if (me == root)
+        put(head_bytes, x + head_bytes, nbytes - head_bytes);
+    else
+        store(x, get(root, 0, x, head_bytes), head_bytes);
+}
+
+static void push_all_gather(const char *x, size_t nbytes, char *out) {
+    expose(out);
+    for (size_t at = 0; at < nbytes; at += piece_bytes) {
+        store(out + me * nbytes + at, x + at, least(nbytes - at, piece_bytes));
+        put(me * nbytes + at, x + at, least(nbytes - at, piece_bytes));
+    }
+}
+
+static void push_all_reduce(char *x, size_t nbytes) {
+    size_t n_elems = nbytes / sizeof(float), end = n_elems * (me + 1) / size * sizeof(float);
+    expose(x);
+    for (size_t at = n_elems * me / size * sizeof(float); at < end; at += piece_bytes) {
+        size_t length = least(end - at, piece_bytes);
+        FOR_EACH_PEER (peer)
+            add(x + at, x + at, get(peer, at, inbox, length), length);
+        put(at, x + at, length);
+    }
+}
+
 /* Takes (x, out) for an all_gather, (x, root) for a broadcast, and (x) for an all_reduce. */
 static PyObject *call(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t n_args) {
     char *x = PyArray_DATA((PyArrayObject *)args[0]);
     size_t nbytes = PyArray_DIM((PyArrayObject *)args[0], 0) * sizeof(float);
     if (n_args == 2 && PyLong_Check(args[1]))
-        broadcast(x, nbytes, PyLong_AsLong(args[1]));
+        (way >= PUSHED ? push_broadcast : broadcast)(x, nbytes, PyLong_AsLong(args[1]));
     else if (n_args == 2)
-        all_gather(x, nbytes, PyArray_DATA((PyArrayObject *)args[1]));
+        (way >= PUSHED ? push_all_gather : all_gather)(x, nbytes,
+                                                       PyArray_DATA((PyArrayObject *)args[1]));
+    else if (way >= PUSHED)
+        push_all_reduce(x, nbytes);
     else if (scatters && nbytes % (size * sizeof(float)) == 0)
         all_reduce_in_shares(x, nbytes / size);
     else
         all_reduce_whole(x, nbytes);
-    recall_loans();
+    (way >= PUSHED ? meet : recall_loans)();
     Py_RETURN_NONE;
 }
 

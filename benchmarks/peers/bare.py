@@ -17,7 +17,7 @@ import numpy as np
 from libraries import Ccl
 
 HERE = Path(__file__).parent
-STAGED, STREAMED, PULLED, MAPPED = range(4)
+STAGED, STREAMED, PULLED, MAPPED, PUSHED, PUSHED_MAPPED = range(6)
 ARRAY_BYTES = 2 << 30
 """Addresses for one array in shared memory. They cost nothing until they are touched."""
 
@@ -77,7 +77,7 @@ class BareTcp(Loops):
 
 
 class Bare(Loops):
-    ways = (STAGED, STREAMED, PULLED)
+    ways = (STAGED, STREAMED, PULLED, PUSHED)
 
     def __init__(self):
         pieces_bytes = 64 << 10, 16 << 10, 256 << 10, 1 << 20
@@ -95,10 +95,10 @@ class Bare(Loops):
                 return mmap.mmap(first.fileno(), nbytes)
 
 
-class BareDevice(Bare):
-    """Its arrays lie in shared memory, as device tensors do."""
+class BareShared(Bare):
+    """Its arrays lie in shared memory, as `ccl.empty`'s and device tensors do."""
 
-    ways = (MAPPED, STAGED, STREAMED)
+    ways = (MAPPED, STAGED, STREAMED, PUSHED_MAPPED)
     n_arrays = 0
 
     def array(self, values):

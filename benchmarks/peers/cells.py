@@ -10,12 +10,19 @@ from multiprocessing.connection import Client
 from typing import NamedTuple
 
 import numpy as np
-from bare import Bare, BareDevice, BareTcp, Loops
-from libraries import Ccl, CclDevice, Gloo, Mpi, ramp
+from bare import Bare, BareShared, BareTcp, Loops
+from libraries import Ccl, CclDevice, CclRefused, CclShareable, Gloo, Mpi, ramp
 from patterns import PATTERNS
 
-LIBRARIES = {"ccl": Ccl, "ccl-device": CclDevice, "mpi": Mpi, "gloo": Gloo}
-LIBRARIES |= {"bare": Bare, "bare-device": BareDevice, "bare-tcp": BareTcp}
+LIBRARIES = {"ccl": Ccl, "ccl-empty": CclShareable, "ccl-device": CclDevice}
+LIBRARIES |= {"ccl-refused": CclRefused}
+LIBRARIES |= {
+    "mpi": Mpi,
+    "gloo": Gloo,
+    "bare": Bare,
+    "bare-shared": BareShared,
+    "bare-tcp": BareTcp,
+}
 N_BATCHES = 5
 BATCH_S = 0.02
 MOST_SINGLE_CALLS = 2000

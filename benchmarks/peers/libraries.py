@@ -6,6 +6,8 @@ A method returns a function of no arguments, so that the timed loop holds nothin
 import functools
 import json
 import os
+import sys
+from pathlib import Path
 
 import numpy as np
 
@@ -149,6 +151,25 @@ class Ccl(Library):
     def recv(self, x, peer):
         call = self.comm.recv
         return lambda: call(x, peer)
+
+
+class CclRefused(Ccl):
+    """As in a sandbox that lets no process copy from another."""
+
+    def __init__(self):
+        sys.path.append(str(Path(__file__).parents[2] / "tests"))
+        from support.seccomp import forbid
+
+        forbid("process_vm_readv")
+        forbid("process_vm_writev")
+        super().__init__()
+
+
+class CclShareable(Ccl):
+    def array(self, values):
+        array = self.ccl.empty(values.shape, values.dtype)
+        array[:] = values
+        return array, array
 
 
 class CclDevice(Ccl):
