@@ -79,6 +79,17 @@ def id_of_call(job_id: UniqueId, number: int) -> UniqueId:
     return derive_id(job_id, f"init {number}", reusable=True)
 
 
+def launcher_pid() -> int | None:
+    """The ancestor that started this host's ranks, if that is known."""
+    pid = os.getppid()
+    if named := read("CCL_LAUNCHER_PID"):  # There may be wrappers in between, or a container.
+        while str(pid) != named and (stat := process_stat(pid)):
+            pid = stat.parent
+        return pid if str(pid) == named else None
+    is_launched = any(map(read, ("TORCHELASTIC_RUN_ID", "PMIX_RANK", "PMI_RANK", "SLURM_STEP_ID")))
+    return pid if is_launched and pid > 1 else None  # An orphan's parent is everybody's ancestor.
+
+
 def first_host(node_list: str) -> str:
     """The first name in a Slurm node list such as 'gpu[07-09,12],login1'."""
     first_only = re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list)

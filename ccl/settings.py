@@ -41,6 +41,7 @@ VARIABLES = frozenset(
         "CCL_NPU_SOC",
         # From `ccl run` to its ranks.
         "CCL_JOB_ID",
+        "CCL_LAUNCHER_PID",
         # From a rank to its descendants.
         "CCL_RANK_HOLDER",
     }

@@ -35,6 +35,7 @@ def rank_environments(
     shared.pop("CCL_ALONE", None)  # That was for us: a tool may be a launcher.
     shared |= {
         "CCL_JOB_ID": str(placement.job_id),
+        "CCL_LAUNCHER_PID": str(os.getpid()),
         "WORLD_SIZE": str(placement.size),
         "LOCAL_WORLD_SIZE": str(placement.local_size),
         "GROUP_RANK": str(placement.node_rank),

@@ -1,5 +1,6 @@
 """Connections through shared memory: a nameless memory file, passed over a Unix socket."""
 
+import ctypes
 import os
 import resource
 import socket
@@ -10,9 +11,12 @@ from collections.abc import Callable, Sequence
 
 from ccl._os import Mapping, memory_file
 from ccl.bootstrap.control import Descriptor
+from ccl.bootstrap.environment import launcher_pid
 from ccl.errors import TransportError
 from ccl.transports import _links
 from ccl.transports.interface import Connection, Meeting, Transport
+
+_PR_SET_PTRACER = 0x59616D61
 
 
 class _Board:
@@ -51,8 +55,9 @@ class ShmTransport(Transport):
 
     def open(self, meeting: Meeting) -> Connection:
         with self._lock:
-            board = self._live_board() or _Board()
-            self._live_board = weakref.ref(board)
+            if not (board := self._live_board()):
+                _allow_siblings()
+                self._live_board = weakref.ref(board := _Board())
         first = meeting.rank < meeting.peer
         fds: list[int] = []
         held: list[Descriptor] = []
@@ -78,6 +83,13 @@ def loopback_connection(doorbell: int) -> Connection:
     board = _Board()
     fds = Descriptor(_new_file()), board.file, Descriptor(os.dup(doorbell))
     return ShmConnection(board, fds, _links.SIDE_LOOPBACK, os.getpid())
+
+
+def _allow_siblings() -> None:
+    """Yama lets only ancestors copy from a process, unless that names another and its descendants.
+    Without Yama the call fails, and is not needed."""
+    if pid := launcher_pid():
+        ctypes.CDLL(None).prctl(*map(ctypes.c_ulong, (_PR_SET_PTRACER, pid, 0, 0, 0)))
 
 
 def _new_file() -> int:

@@ -54,6 +54,7 @@ WAY_STREAMED: int
 WAY_PULLED: int
 WAY_MAPPED: int
 BYPASS_CACHE: int
+COOPERATE: int
 ANY_PEER: int
 NO_ROOT: int
 RAGGED_AXIS: int
@@ -109,7 +110,7 @@ class Program:
 class Trial:
     """Methods of moving a tile, among which the engine keeps finding the fastest."""
 
-    def __new__(cls, methods: tuple[int, ...], tiles_per_sample: int, margin: float, /) -> Self: ...
+    def __new__(cls, methods: tuple[int, ...], n_turns: int, margin: float, /) -> Self: ...
 
 @final
 class Choice:

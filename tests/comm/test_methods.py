@@ -1,26 +1,31 @@
-"""A call that is repeated goes through every method of crossing shared memory, with one result."""
+"""Every method of crossing shared memory gives one result, whichever the other ranks use."""
 
 import numpy as np
 import pytest
 
 import ccl
 from ccl import npu
+from ccl.comm.plane import methods
+from ccl.engine._engine import Trial
 from support.ranks import values
 
-N_CALLS = 50  # More than a trial has tiles.
+MOST_METHODS = 4
 
 
-@pytest.mark.parametrize("n_elems", [5_003, 70_001])
+@pytest.mark.parametrize(("nranks", "n_elems"), [(3, 5_003), (3, 70_001), (2, 300_007)])
 @pytest.mark.parametrize("kind", [np.array, npu.tensor])
-def test_every_method_gives_the_same(kind, n_elems):
-    def job(comm):
-        rank, size = comm.rank, comm.size
+def test_every_method_gives_the_same(kind, nranks, n_elems):
+    def job(world):
+        rank, size = world.rank, world.size
         everybody = [values(peer, n_elems) for peer in range(size)]
 
         def placed(array):
-            return np.array(array) if kind is np.array else npu.tensor(array, device=comm.device)
+            return np.array(array) if kind is np.array else npu.tensor(array, device=world.device)
 
-        for step in range(N_CALLS):
+        for step in range(MOST_METHODS**2):
+            index = step + rank * (step // MOST_METHODS)
+            methods.Trial = lambda ways, *rest, i=index: Trial((ways[i % len(ways)],), *rest)
+            comm = world.split(0)
             x, joined = placed(everybody[rank] + step), placed(np.zeros(size * n_elems, np.float32))
             expected = [each + step for each in everybody]
             comm.all_gather(x, out=joined)
@@ -31,5 +36,6 @@ def test_every_method_gives_the_same(kind, n_elems):
             comm.broadcast(y, step % size)
             assert np.array_equal(np.from_dlpack(y), expected[step % size - 1])
             assert np.array_equal(np.from_dlpack(comm.all_reduce(x)), sum(expected))
+            comm.close()
 
-    ccl.spawn(job, 3)
+    ccl.spawn(job, nranks)

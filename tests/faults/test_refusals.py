@@ -25,6 +25,7 @@ N_IN_ONE_TILE = 1 << 16
 def always_lend():
     """Otherwise the engine lends only if it finds that faster."""
     loans = {native.WAY_PULLED, native.WAY_MAPPED}
+    loans |= {way | native.COOPERATE for way in loans}
     methods.Trial = lambda ways, *rest: native.Trial(tuple(loans & {*ways}) or ways[:1], *rest)
 
 

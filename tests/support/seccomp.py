@@ -13,6 +13,7 @@ SYSTEM_CALLS = {
     "pidfd_open": (434, 434),
     "prctl": (157, 167),
     "process_vm_readv": (310, 270),
+    "process_vm_writev": (311, 271),
     "sched_setaffinity": (203, 122),
 }
 

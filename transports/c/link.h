@@ -51,6 +51,7 @@ typedef struct {
     Way way;
     uint64_t segment_id; /* These two are for WAY_MAPPED. */
     const char *segment_start;
+    bool cooperates; /* While it is lent, we have time to copy a part of it for the peer. */
     /* Set if every other rank of the host is sent this payload now, so that one copy will do.
      * Those messages all point to the same word, which starts at NO_CELL and is the links'. */
     int64_t *board_cell;
@@ -81,7 +82,8 @@ typedef struct {
     /* What to poll for; a link that rings the doorbell instead leaves `fd` negative. With
      * LOOK_AGAIN_SOON there, sleep only briefly, since nothing might wake you. */
     void (*describe_wait)(Link *, int wants, struct pollfd *);
-    /* Take back anything lent, and tell the peer. Afterwards the link is only destroyed. */
+    /* Take back anything lent and any target, and tell the peer. Afterwards the link is only
+     * destroyed. */
     void (*shut)(Link *);
     void (*destroy)(Link *);
 } LinkOps;

@@ -21,6 +21,9 @@ enum {
     MIN_BOARD_BYTES = 2 << 10,
     BOUNCE_BYTES = 128 << 10,
     N_SEGMENTS = 64,
+    MIN_COOPERATIVE_BYTES = 32 << 10,
+    N_SHARES = 32, /* A lender that cooperates is given some of so many shares of a message. */
+    FEWEST_SHARES = 4,
 };
 
 typedef struct {
@@ -42,6 +45,7 @@ typedef struct {
     uint32_t arena_head_after[N_SLOTS]; /* The low bits of each. */
     bool lending;
     bool declined[N_WAYS];
+    bool cannot_cooperate;
 
     /* Reading. */
     unsigned n_read;
@@ -50,6 +54,9 @@ typedef struct {
     bool is_on_board;      /* Whether they lie in a cell of the peer's, */
     unsigned cell;         /* and in which. */
     bool borrowing;        /* The slot being read is a loan of the whole message. */
+    size_t invited_bytes;  /* At the end of that loan, left to the lender. */
+    int n_lender_shares;   /* 0 until the first invitation; -1 if there can be none. */
+    bool was_first;        /* We have had to wait for the lender's part. */
     char *bounce;
     Segment *segments; /* N_SEGMENTS, once a peer has lent from one. */
     Segment answer;
@@ -214,13 +221,26 @@ OFF_PATH static LinkStatus lend(ShmLink *self, Message *message) {
     slot->nbytes = message->header.nbytes;
     slot->offset = (uintptr_t)message->payload - (mapped ? (uintptr_t)message->segment_start : 0);
     slot->segment_id = message->segment_id;
+    slot->cooperates = message->cooperates && !self->cannot_cooperate;
     publish(self, slot, mapped ? FRAGMENT_MAPPED : FRAGMENT_PULLED, message);
     self->lending = true;
     return LINK_AGAIN;
 }
 
+static LinkStatus shm_flush(Link *);
+
+static void cooperate(ShmLink *self, const Message *message) {
+    InvitationState outcome = accept_invitation(&self->out->invitation, self->connection->peer_pid,
+                                                message->payload, message->header.nbytes);
+    self->cannot_cooperate |= outcome == INVITATION_REFUSED;
+    if (outcome != INVITATION_NONE)
+        shm_flush(&self->link);
+}
+
 OFF_PATH static LinkStatus await_loan(ShmLink *self, Message *message) {
     bool shut = peer_has_shut(self); /* First: a peer may release the loan and then shut. */
+    if (message->cooperates && !shut)
+        cooperate(self, message);
     look_for_releases(self);
     if (self->n_seen_released != self->n_written)
         return shut ? LINK_BROKEN : LINK_AGAIN;
@@ -293,14 +313,50 @@ static void release_slot(ShmLink *self) {
     self->is_on_board = false;
 }
 
+/* How much of the loan we are to read now. The first time, the lender is invited to the rest. */
+static size_t divide_loan(ShmLink *self, const Slot *slot, char *target) {
+    size_t nbytes = self->link.unread_bytes;
+    if (target && slot->cooperates && !self->invited_bytes && nbytes == self->link.header.nbytes &&
+        nbytes >= MIN_COOPERATIVE_BYTES) {
+        if (!self->n_lender_shares)
+            self->n_lender_shares = may_invite(self->connection->peer_pid) ? N_SHARES / 2 : -1;
+        if (self->n_lender_shares < 0)
+            return nbytes;
+        size_t own_bytes = nbytes / N_SHARES * (N_SHARES - self->n_lender_shares) & -GRAIN_BYTES;
+        self->invited_bytes = nbytes - own_bytes;
+        self->was_first = false;
+        invite(&self->in->invitation, target + own_bytes, self->invited_bytes);
+    }
+    return nbytes - self->invited_bytes;
+}
+
+/* Done once the lender will write no more. `*nbytes` is how much it did write. */
+OFF_PATH static LinkStatus end_invitation(ShmLink *self, size_t *nbytes) {
+    InvitationState outcome = settle_invitation(&self->in->invitation);
+    if (outcome == INVITATION_ACCEPTED) {
+        self->was_first = true;
+        return peer_has_shut(self) ? link_break(&self->link, 0) : LINK_AGAIN;
+    }
+    *nbytes = outcome == INVITATION_WRITTEN ? self->invited_bytes : 0;
+    self->invited_bytes = 0;
+    /* Next time, whoever was first gets more. */
+    int n_shares = self->n_lender_shares + (self->was_first ? -1 : 1);
+    if (*nbytes && FEWEST_SHARES <= n_shares && n_shares <= N_SHARES - FEWEST_SHARES)
+        self->n_lender_shares = n_shares;
+    return LINK_DONE;
+}
+
 /* Give back a loan that we cannot read. The writer stages what is left of the message. */
 static LinkStatus decline_loan(ShmLink *self) {
+    LinkStatus status = self->invited_bytes ? end_invitation(self, &(size_t){0}) : LINK_DONE;
+    if (status != LINK_DONE)
+        return status;
     release_slot(self);
     shm_flush(&self->link);
     return LINK_AGAIN;
 }
 
-OFF_PATH static LinkStatus open_mapped(ShmLink *self, const Slot *slot) {
+OFF_PATH static LinkStatus open_mapped(ShmLink *self, const Slot *slot, char *target) {
     if (!self->segments && !(self->segments = calloc(N_SEGMENTS, sizeof(Segment))))
         return decline_loan(self);
     Segment *segment = &self->segments[slot->segment_id % N_SEGMENTS];
@@ -317,11 +373,11 @@ OFF_PATH static LinkStatus open_mapped(ShmLink *self, const Slot *slot) {
     }
     if (!segment->start)
         return decline_loan(self);
-    uint64_t offset = slot->offset;
-    if (offset > segment->nbytes || self->link.unread_bytes > segment->nbytes - offset)
+    uint64_t offset = slot->offset, nbytes = self->link.header.nbytes;
+    if (offset > segment->nbytes || nbytes > segment->nbytes - offset)
         return link_break(&self->link, EPROTO);
-    self->fragment = segment->start + offset;
-    self->fragment_bytes = self->link.unread_bytes;
+    self->fragment = segment->start + offset + nbytes - self->link.unread_bytes;
+    self->fragment_bytes = divide_loan(self, slot, target);
     return LINK_DONE;
 }
 
@@ -370,11 +426,11 @@ static LinkStatus open_fragment(ShmLink *self, char *target) {
         return LINK_DONE;
     case FRAGMENT_MAPPED:
         self->borrowing = true;
-        return open_mapped(self, slot);
+        return open_mapped(self, slot, target);
     case FRAGMENT_PULLED:
         self->borrowing = true;
         if (target)
-            return pull(self, slot, target, unread);
+            return pull(self, slot, target, divide_loan(self, slot, target));
         if (!self->bounce)
             self->bounce = aligned_alloc(CACHE_LINE_BYTES, BOUNCE_BYTES);
         return pull(self, slot, self->bounce, min_size(unread, BOUNCE_BYTES));
@@ -420,8 +476,12 @@ static LinkStatus shm_consume(Link *link, size_t nbytes) {
 
 static LinkStatus shm_read(Link *link, char *target, size_t *nbytes) {
     ShmLink *self = (ShmLink *)link;
-    LinkStatus status = open_fragment(self, target);
-    if (status != LINK_DONE)
+    LinkStatus status = LINK_DONE;
+    if (self->invited_bytes == link->unread_bytes && self->invited_bytes) {
+        status = end_invitation(self, &self->fragment_bytes);
+        self->fragment = target;
+    }
+    if (status != LINK_DONE || (status = open_fragment(self, target)) != LINK_DONE)
         return status;
     *nbytes = self->fragment_bytes;
     if (self->fragment != target)
@@ -449,9 +509,14 @@ static void shm_describe_wait(Link *link, int wants, struct pollfd *wait) {
 }
 
 static void shm_shut(Link *link) {
+    ShmLink *self = (ShmLink *)link;
+    ShmConnection *connection = self->connection;
+    if (self->invited_bytes)
+        revoke_invitation(&self->in->invitation, connection->peer_pid, &connection->peer_has_ended);
+    self->invited_bytes = 0;
     /* Release: the peer still gets all that we sent. The fence in the flush then puts the flag
      * before any later write to memory that was lent. */
-    atomic_store_explicit(&((ShmLink *)link)->out->shut, true, memory_order_release);
+    atomic_store_explicit(&self->out->shut, true, memory_order_release);
     shm_flush(link);
 }
 

@@ -8,6 +8,7 @@
 #include <stdatomic.h>
 
 #include "link.h"
+#include "shm_invitation.h"
 
 enum {
     CACHE_LINE_BYTES = 64,
@@ -42,6 +43,7 @@ typedef struct {
             uint64_t nbytes;
             uint64_t offset; /* In the arena, the sender's memory, or the segment; or a cell. */
             uint64_t segment_id;
+            uint64_t cooperates; /* Whether the lender would accept an invitation. */
         };
     };
 } Slot;
@@ -59,6 +61,8 @@ typedef struct {
     /* Written by the writer, and seldom. */
     alignas(APART_BYTES) atomic_bool shut;
     atomic_bool writer_asleep; /* Cleared by whoever rings its doorbell. */
+
+    alignas(APART_BYTES) Invitation invitation;
 
     alignas(1024) char arena[ARENA_BYTES];
     char padding_after[47 << 10];

@@ -168,7 +168,5 @@ class Planner:
     def _trials_for(self, collective: str | None, sizes: range) -> tuple[native.Trial, ...] | None:
         """Calls of one kind and about one size share what is learnt, whatever their root."""
         if (key := (collective, sizes)) not in self._trials:
-            self._trials[key] = methods.trials_for(
-                collective, sizes.start, self.plans.topology.size
-            )
+            self._trials[key] = methods.trials_for(collective, sizes.start, self.plans.topology)
         return self._trials[key]

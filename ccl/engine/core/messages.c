@@ -373,9 +373,10 @@ static void finish_writing(Engine *engine, Port *port) {
     else if (header->kind != EAGER)
         return;
     RunQueue *queue = header->kind == EAGER ? &exchange->to_offer : &exchange->to_stream;
+    bool is_whole = (queue->head->done_bytes += header->nbytes) >= queue->head->nbytes;
     if (queue->head->trial)
-        trial_end_tile(queue->head->trial, header->nbytes);
-    if ((queue->head->done_bytes += header->nbytes) < queue->head->nbytes)
+        trial_end_tile(queue->head->trial, header->nbytes, is_whole);
+    if (!is_whole)
         return;
     engine->n_streaming -= is_long(queue->head);
     queue_push(&exchange->unflushed, queue_pop(queue));

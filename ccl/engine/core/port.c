@@ -37,7 +37,8 @@ bool port_did(Engine *engine, Port *port, int direction, LinkStatus status) {
 }
 
 Message message_from(const Run *run, Region region, const char *payload, Header header) {
-    Message message = {.header = header, .payload = payload, .way = run->method & ~BYPASS_CACHE};
+    Message message = {.header = header, .payload = payload, .way = run->method & WAY_BITS};
+    message.cooperates = run->method & COOPERATE;
     if (message.way == WAY_MAPPED) {
         if (region <= REGION_TARGET) {
             message.segment_id = run->buffers[region].segment_id;

@@ -214,7 +214,8 @@ HOT_PATH OFF_PATH bool sweep_tile(Engine *engine, Run *run) {
     count_move(engine);
     size_t rest_elems = run->longest_elems - cursor->tile * run->tile_elems;
     if (run->trial)
-        trial_end_tile(run->trial, min_size(rest_elems, run->tile_elems));
+        trial_end_tile(run->trial, min_size(rest_elems, run->tile_elems),
+                       rest_elems <= run->tile_elems);
     if (rest_elems <= run->tile_elems)
         return true;
     begin_tile(engine, run, cursor->tile + 1, 0);

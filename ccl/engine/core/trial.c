@@ -3,13 +3,18 @@
 #include <stdlib.h>
 #include <time.h>
 
+/* Tiles make samples, samples make slots, and slots make a cycle. Its first slot is not timed, so
+ * that a short job tries nothing. The second times the best method. If that has changed its speed,
+ * each method then has a slot. */
 enum {
-    /* Queues and caches take this many tiles to settle after a change of method. */
-    N_UNTIMED_TILES = 4,
-    /* The pause after a trial, in trials. It starts at none, as the first meets cold pages. */
-    SECOND_PAUSE = 8,
-    LONGEST_PAUSE = 64,
+    TILES_PER_SAMPLE = 4,
+    SAMPLES_PER_SLOT = 1 + N_SAMPLES, /* In the first, queues and caches settle. */
+    WATCH_SLOT = 1,
+    FIRST_TRIED_SLOT,
+    SLOTS_PER_CYCLE = 32,
+    CYCLES_PER_TRIAL = 8, /* At most, since another method may have changed its speed. */
 };
+static const double CHANGED = 1.25, HOPELESS = 1.5; /* Ratios of scores. */
 
 int64_t now_ns(void) {
     struct timespec now;
@@ -17,19 +22,10 @@ int64_t now_ns(void) {
     return now.tv_sec * (int64_t)1000000000 + now.tv_nsec;
 }
 
-static unsigned tiles_per_method(const Trial *trial) {
-    return N_UNTIMED_TILES + N_SAMPLES * trial->tiles_per_sample;
-}
-
-static bool is_under_way(const Trial *trial) {
-    return trial->n_methods > 1 && trial->n_tiles < trial->n_methods * tiles_per_method(trial);
-}
-
 int trial_begin_tile(Trial *trial) {
-    if (!is_under_way(trial))
-        return trial->methods[trial->best];
-    trial->began_ns = now_ns();
-    return trial->methods[trial->n_tiles / tiles_per_method(trial)];
+    if (trial->is_timed)
+        trial->began_ns = now_ns();
+    return trial->methods[trial->current];
 }
 
 static int compare(const void *left, const void *right) {
@@ -37,29 +33,63 @@ static int compare(const void *left, const void *right) {
            (*(const double *)left < *(const double *)right);
 }
 
-static void record(Trial *trial, double ns_per_elem) {
-    unsigned method = trial->n_tiles / tiles_per_method(trial),
-             tile = trial->n_tiles % tiles_per_method(trial);
-    if (tile < N_UNTIMED_TILES)
-        return;
-    double *sample = &trial->samples[(tile - N_UNTIMED_TILES) / trial->tiles_per_sample];
-    if ((tile - N_UNTIMED_TILES) % trial->tiles_per_sample == 0)
-        *sample = 0;
-    *sample += ns_per_elem;
-    if (tile + 1 < tiles_per_method(trial))
-        return;
-    /* The median, so that a late peer or a lost time slice does not decide. */
-    qsort(trial->samples, N_SAMPLES, sizeof *trial->samples, compare);
-    trial->scores[method] = trial->samples[N_SAMPLES / 2];
-    if (method == 0 || trial->scores[method] < trial->margin * trial->scores[trial->best])
-        trial->best = method;
+static unsigned slot_of(const Trial *trial) {
+    return trial->n_samples / SAMPLES_PER_SLOT % SLOTS_PER_CYCLE;
 }
 
-void trial_end_tile(Trial *trial, size_t n_elems) {
-    if (is_under_way(trial))
-        record(trial, (double)(now_ns() - trial->began_ns) / (n_elems ? n_elems : 1));
-    if (++trial->n_tiles < trial->n_methods * tiles_per_method(trial) * (1 + trial->pause))
+static void watch(Trial *trial, double score) {
+    double earlier = trial->scores[trial->best];
+    bool is_due = trial->n_samples / SAMPLES_PER_SLOT / SLOTS_PER_CYCLE % CYCLES_PER_TRIAL == 0;
+    trial->is_trying = is_due || score > CHANGED * earlier || earlier > CHANGED * score;
+    trial->watched = score;
+}
+
+static void rate(Trial *trial, double score) {
+    trial->scores[trial->current] = score;
+    if (trial->current + 1 < trial->n_methods)
         return;
-    trial->n_tiles = 0;
-    trial->pause = trial->pause ? LONGEST_PAUSE : SECOND_PAUSE;
+    trial->best = 0;
+    for (unsigned method = 1; method < trial->n_methods; method++)
+        if (trial->scores[method] < trial->margin * trial->scores[trial->best])
+            trial->best = method;
+    trial->is_trying = false;
+}
+
+/* False once the rest of the slot is of no interest. */
+static bool record(Trial *trial, double ns_per_elem) {
+    unsigned index = trial->n_samples % SAMPLES_PER_SLOT - 1;
+    bool is_watch = slot_of(trial) == WATCH_SLOT;
+    trial->samples[index] = ns_per_elem;
+    if (index + 1 == N_SAMPLES) {
+        /* The median, so that a late peer or a lost time slice does not decide. */
+        qsort(trial->samples, N_SAMPLES, sizeof *trial->samples, compare);
+        (is_watch ? watch : rate)(trial, trial->samples[N_SAMPLES / 2]);
+        return false;
+    }
+    if (is_watch || trial->current == trial->best || index ||
+        ns_per_elem < HOPELESS * trial->watched)
+        return true;
+    rate(trial, ns_per_elem);
+    return false;
+}
+
+static void begin_sample(Trial *trial, bool goes_on) {
+    unsigned slot = slot_of(trial), index = trial->n_samples % SAMPLES_PER_SLOT;
+    trial->is_timed = index == 1 ? slot == WATCH_SLOT || trial->is_trying : goes_on;
+    bool is_tried = trial->is_trying && (trial->is_timed || !index);
+    trial->current = is_tried ? slot - FIRST_TRIED_SLOT : trial->best;
+    trial->n_tiles = trial->n_calls = trial->n_elems = trial->spent_ns = 0;
+}
+
+void trial_end_tile(Trial *trial, size_t n_elems, bool ends_call) {
+    if (trial->is_timed)
+        trial->spent_ns += now_ns() - trial->began_ns;
+    trial->n_elems += n_elems;
+    /* A sample is of whole turns; but within a long call, tiles follow each other at one pace. */
+    bool ends_turns = ends_call && ++trial->n_calls % trial->n_turns == 0;
+    if (++trial->n_tiles < TILES_PER_SAMPLE * (ends_turns ? 1 : trial->n_turns))
+        return;
+    bool goes_on = trial->is_timed && record(trial, trial->spent_ns / (trial->n_elems + 1.0));
+    trial->n_samples++;
+    begin_sample(trial, goes_on);
 }

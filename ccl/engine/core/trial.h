@@ -10,23 +10,37 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* A method is a Way for what is sent, perhaps with this flag for what is written here. */
-enum { BYPASS_CACHE = 1 << 4 };
+/* A method is a Way for what is sent, perhaps with these flags. */
+enum {
+    WAY_BITS = 15,
+    BYPASS_CACHE = 1 << 4, /* For what is written here. */
+    COOPERATE = 1 << 5,    /* Copy a part of each loan for its reader. */
+};
 enum { MAX_METHODS = 4, N_SAMPLES = 3 };
 
 typedef struct {
+    /* Fixed. */
     int methods[MAX_METHODS];
-    unsigned n_methods, best;
-    double margin; /* A later method wins with less than this much of the best time so far. */
-    unsigned tiles_per_sample, pause;
-    unsigned n_tiles; /* Since the latest trial began. */
-    int64_t began_ns;
+    unsigned n_methods;
+    unsigned n_turns; /* In so many calls, a rank may have had every role. */
+    double margin;    /* A later method wins with less than this much of the best time so far. */
+
+    /* The sample that is being taken. */
+    unsigned current;
+    bool is_timed;
+    unsigned n_tiles, n_calls;
+    int64_t began_ns, spent_ns;
+    size_t n_elems;
+
+    unsigned n_samples, best;
+    bool is_trying;
     double samples[N_SAMPLES], scores[MAX_METHODS];
+    double watched; /* The latest score of the best method. */
 } Trial;
 
 /* The method for the next tile. */
 int trial_begin_tile(Trial *);
-void trial_end_tile(Trial *, size_t n_elems);
+void trial_end_tile(Trial *, size_t n_elems, bool ends_call);
 
 int64_t now_ns(void);
 

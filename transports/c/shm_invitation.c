@@ -1,0 +1,81 @@
+#include "shm_invitation.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <sys/uio.h>
+#include <time.h>
+#include <unistd.h>
+
+_Static_assert(sizeof((Invitation *)0)->range == sizeof(struct iovec), "the kernel reads it");
+
+enum { PATH_BYTES = 64, LOOK_AGAIN_NS = 100000 };
+
+/* Both processes and /proc must number threads alike. */
+bool may_invite(pid_t lender) {
+    char path[PATH_BYTES], own_pid[PATH_BYTES] = "";
+    struct stat ours, theirs;
+    snprintf(path, sizeof path, "/proc/%d/ns/pid", (int)lender);
+    return readlink("/proc/self", own_pid, sizeof own_pid - 1) > 0 && atoi(own_pid) == getpid() &&
+           !stat("/proc/self/ns/pid", &ours) && !stat(path, &theirs) &&
+           ours.st_ino == theirs.st_ino;
+}
+
+void invite(Invitation *self, char *start, size_t nbytes) {
+    atomic_store_explicit(&self->range.start, start, memory_order_relaxed);
+    atomic_store_explicit(&self->range.nbytes, nbytes, memory_order_relaxed);
+    /* Release: the range, and our earlier uses of the target, come before the lender's write. */
+    atomic_store_explicit(&self->state, INVITATION_OPEN, memory_order_release);
+}
+
+InvitationState settle_invitation(Invitation *self) {
+    int state = INVITATION_OPEN;
+    /* Acquire on failure: the lender's write comes before our use of the target. */
+    if (!atomic_compare_exchange_strong(&self->state, &state, INVITATION_NONE) && state > 0)
+        return INVITATION_ACCEPTED;
+    return state;
+}
+
+/* A thread that is stopped, frozen or asleep has left the call, or has yet to make it. */
+static bool may_be_in_the_call(pid_t process, pid_t thread) {
+    char path[PATH_BYTES], status[128] = "";
+    snprintf(path, sizeof path, "/proc/%d/task/%d/stat", (int)process, (int)thread);
+    int file = open(path, O_RDONLY | O_CLOEXEC);
+    if (file < 0)
+        return errno != ENOENT && errno != ESRCH;
+    bool was_read = read(file, status, sizeof status - 1) > 0;
+    close(file);
+    const char *name_end = strrchr(status, ')');
+    return !was_read || !name_end || name_end[2] == 'R' || name_end[2] == 'D';
+}
+
+void revoke_invitation(Invitation *self, pid_t lender, const atomic_bool *lender_has_ended) {
+    /* Sequentially consistent, all: a call that begins after these looks finds the range empty. */
+    atomic_store(&self->range.nbytes, 0);
+    while (settle_invitation(self) == INVITATION_ACCEPTED && !atomic_load(lender_has_ended) &&
+           may_be_in_the_call(lender, atomic_load(&self->state)))
+        nanosleep(&(struct timespec){.tv_nsec = LOOK_AGAIN_NS}, NULL);
+}
+
+InvitationState accept_invitation(Invitation *self, pid_t reader, const char *payload,
+                                  size_t nbytes) {
+    int state = INVITATION_OPEN;
+    /* Relaxed at first, to leave the line with the reader. The swap pairs with `invite`. */
+    if (atomic_load_explicit(&self->state, memory_order_relaxed) != state ||
+        !atomic_compare_exchange_strong(&self->state, &state, syscall(SYS_gettid)))
+        return INVITATION_NONE;
+    size_t end_bytes = atomic_load_explicit(&self->range.nbytes, memory_order_relaxed);
+    bool is_written = false;
+    if (end_bytes <= nbytes) {
+        struct iovec end = {(char *)payload + nbytes - end_bytes, end_bytes};
+        is_written = process_vm_writev(reader, &end, 1, (const struct iovec *)&self->range, 1, 0) ==
+                     (ssize_t)end_bytes;
+    }
+    state = is_written ? INVITATION_WRITTEN : INVITATION_REFUSED;
+    atomic_store_explicit(&self->state, state, memory_order_release); /* Pairs with the settling. */
+    return state;
+}
