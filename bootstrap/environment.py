@@ -80,14 +80,19 @@ def id_of_call(job_id: UniqueId, number: int) -> UniqueId:
 
 
 def launcher_pid() -> int | None:
-    """The ancestor that started this host's ranks, if that is known."""
+    """The ancestor that started this host's ranks, if that is one of ours or torchrun."""
     pid = os.getppid()
     if named := read("CCL_LAUNCHER_PID"):  # There may be wrappers in between, or a container.
         while str(pid) != named and (stat := process_stat(pid)):
             pid = stat.parent
         return pid if str(pid) == named else None
-    is_launched = any(map(read, ("TORCHELASTIC_RUN_ID", "PMIX_RANK", "PMI_RANK", "SLURM_STEP_ID")))
-    return pid if is_launched and pid > 1 else None  # An orphan's parent is everybody's ancestor.
+    try:  # torchrun's variables alone may have been inherited.
+        is_torchrun = re.search(
+            rb"torchrun|torch\.distributed", Path(f"/proc/{pid}/cmdline").read_bytes()
+        )
+    except OSError:
+        return None
+    return pid if is_torchrun and read("TORCHELASTIC_RUN_ID") else None
 
 
 def first_host(node_list: str) -> str:

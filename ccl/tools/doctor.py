@@ -149,7 +149,7 @@ def _memory() -> Iterator[Finding]:
     yield Finding("ok", "shared memory works; it is memfd, so /dev/shm's size does not matter")
     scope = Path("/proc/sys/kernel/yama/ptrace_scope")
     if scope.exists() and (level := scope.read_text().strip()) != "0":
-        unless = " unless one launcher has started the ranks" * (level == "1")
+        unless = " unless ccl run or torchrun starts the ranks" * (level == "1")
         yield Finding(
             "ok",
             f"kernel.yama.ptrace_scope is {level}, so large arrays may be copied twice{unless}",

@@ -33,8 +33,7 @@ ssize_t process_vm_writev(pid_t pid, const struct iovec *here, unsigned long n_h
         raise(SIGSTOP);
     } else if (!strcmp(delay, "slow in the call")) { /* The kernel has read the range by then. */
         there = &taken;
-        for (clock_t end = clock() + CLOCKS_PER_SEC / 2; clock() < end;) {
-        }
+        usleep(500000); /* As at a fault on a remote file. */
     }
     ssize_t nbytes = syscall(SYS_process_vm_writev, pid, here, n_here, there, n_there, flags);
     note("left", nbytes > 0);

@@ -111,6 +111,11 @@ def test_ranks_let_in_their_launcher_and_nobody_else(env, tmp_path, wrapper):
     assert [path.name for path in tmp_path.iterdir()] == [f"ptracer-{launcher.pid}"]
 
 
+def test_the_parent_of_a_rank_that_inherited_torchruns_variables_is_not_let_in(env, tmp_path):
+    run(ccl.Communicator.barrier, env | {"CCL_LAUNCHER_PID": None, "TORCHELASTIC_RUN_ID": "job"})
+    assert not any(tmp_path.iterdir())
+
+
 def test_a_launcher_that_is_no_ancestor_is_not_let_in(env, tmp_path):
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as stranger:
         run(ccl.Communicator.barrier, env | {"CCL_LAUNCHER_PID": str(stranger.pid)})

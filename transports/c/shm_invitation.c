@@ -13,7 +13,7 @@
 
 _Static_assert(sizeof((Invitation *)0)->range == sizeof(struct iovec), "the kernel reads it");
 
-enum { PATH_BYTES = 64, LOOK_AGAIN_NS = 100000 };
+enum { PATH_BYTES = 64, TEXT_BYTES = 128, LOOK_AGAIN_NS = 100000 };
 
 /* Both processes and /proc must number threads alike. */
 bool may_invite(pid_t lender) {
@@ -40,23 +40,35 @@ InvitationState settle_invitation(Invitation *self) {
     return state;
 }
 
-/* A thread that is stopped, frozen or asleep has left the call, or has yet to make it. */
-static bool may_be_in_the_call(pid_t process, pid_t thread) {
-    char path[PATH_BYTES], status[128] = "";
-    snprintf(path, sizeof path, "/proc/%d/task/%d/stat", (int)process, (int)thread);
+/* The start of one of a thread's files in /proc, or "". False if the thread is gone. */
+static bool read_about(pid_t process, pid_t thread, const char *name, char text[TEXT_BYTES]) {
+    char path[PATH_BYTES];
+    snprintf(path, sizeof path, "/proc/%d/task/%d/%s", (int)process, (int)thread, name);
     int file = open(path, O_RDONLY | O_CLOEXEC);
-    if (file < 0)
-        return errno != ENOENT && errno != ESRCH;
-    bool was_read = read(file, status, sizeof status - 1) > 0;
-    close(file);
-    const char *name_end = strrchr(status, ')');
-    return !was_read || !name_end || name_end[2] == 'R' || name_end[2] == 'D';
+    bool is_gone = file < 0 && (errno == ENOENT || errno == ESRCH);
+    ssize_t nbytes = file < 0 ? 0 : read(file, text, TEXT_BYTES - 1);
+    text[nbytes > 0 ? nbytes : 0] = 0;
+    if (file >= 0)
+        close(file);
+    return !is_gone;
 }
 
-void revoke_invitation(Invitation *self, pid_t lender, const atomic_bool *lender_has_ended) {
+/* A thread is stopped or frozen only outside the call. One that sleeps may be in it, at a fault. */
+static bool may_be_in_the_call(pid_t process, pid_t thread) {
+    char text[TEXT_BYTES];
+    if (!read_about(process, thread, "stat", text))
+        return false;
+    const char *name_end = strrchr(text, ')');
+    if (name_end && name_end[1] && name_end[2] && strchr("TtZX", name_end[2]))
+        return false;
+    read_about(process, thread, "wchan", text);
+    return !strstr(text, "refrigerator") && !strstr(text, "freezer") && !strstr(text, "get_signal");
+}
+
+void revoke_invitation(Invitation *self, pid_t lender) {
     /* Sequentially consistent, all: a call that begins after these looks finds the range empty. */
     atomic_store(&self->range.nbytes, 0);
-    while (settle_invitation(self) == INVITATION_ACCEPTED && !atomic_load(lender_has_ended) &&
+    while (settle_invitation(self) == INVITATION_ACCEPTED &&
            may_be_in_the_call(lender, atomic_load(&self->state)))
         nanosleep(&(struct timespec){.tv_nsec = LOOK_AGAIN_NS}, NULL);
 }

@@ -37,7 +37,7 @@ void invite(Invitation *, char *start, size_t nbytes);
 /* End it, and say what came of it; but one that is ACCEPTED goes on. */
 InvitationState settle_invitation(Invitation *);
 /* Afterwards the range is never written. It waits only for a system call that is under way. */
-void revoke_invitation(Invitation *, pid_t lender, const atomic_bool *lender_has_ended);
+void revoke_invitation(Invitation *, pid_t lender);
 
 /* ---- For the lender ---- */
 

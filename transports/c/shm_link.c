@@ -510,9 +510,8 @@ static void shm_describe_wait(Link *link, int wants, struct pollfd *wait) {
 
 static void shm_shut(Link *link) {
     ShmLink *self = (ShmLink *)link;
-    ShmConnection *connection = self->connection;
     if (self->invited_bytes)
-        revoke_invitation(&self->in->invitation, connection->peer_pid, &connection->peer_has_ended);
+        revoke_invitation(&self->in->invitation, self->connection->peer_pid);
     self->invited_bytes = 0;
     /* Release: the peer still gets all that we sent. The fence in the flush then puts the flag
      * before any later write to memory that was lent. */

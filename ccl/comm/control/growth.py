@@ -145,7 +145,7 @@ class Growth:
         return not has(this_round.skipping, rank)
 
     def _wait(self, number: int, condition: Callable[[], bool], timeout_s: float) -> bool:
-        period_s = min(timeout_s / _PROBES_PER_WAIT, _LONGEST_PROBE_S)
+        period_s = min(max(timeout_s / _PROBES_PER_WAIT, _LAZY_S), _LONGEST_PROBE_S)
         deadline, news = time.monotonic() + timeout_s, self._peers.news
         while not news.wait_until(condition, min(period_s, deadline - time.monotonic())):
             if time.monotonic() >= deadline:
@@ -229,7 +229,8 @@ class Growth:
             self._spread(message["number"])
             if message["probe_s"]:
                 self._tell(rank, message["number"], this)
-                self._probe(message["number"], message["probe_s"])
+                if not this.veto and self._all_but(this.voted | this.gone):
+                    self._probe(message["number"], message["probe_s"])
             on_veto = None if has(this.skipping, self._rank) else this.on_veto
         if this.veto and on_veto:
             on_veto(this.veto)

@@ -23,8 +23,7 @@ int64_t now_ns(void) {
 }
 
 int trial_begin_tile(Trial *trial) {
-    if (trial->is_timed)
-        trial->began_ns = now_ns();
+    trial->began_ns = trial->is_timed ? now_ns() : 0;
     return trial->methods[trial->current];
 }
 
@@ -82,7 +81,7 @@ static void begin_sample(Trial *trial, bool goes_on) {
 }
 
 void trial_end_tile(Trial *trial, size_t n_elems, bool ends_call) {
-    if (trial->is_timed)
+    if (trial->began_ns) /* Sends to several peers overlap, and may have begun in another sample. */
         trial->spent_ns += now_ns() - trial->began_ns;
     trial->n_elems += n_elems;
     /* A sample is of whole turns; but within a long call, tiles follow each other at one pace. */
