@@ -2,8 +2,8 @@
 
 A move is a call, the delivery of a wire's oldest word, or a fault. A *suspicion* is a rank giving
 up on another that is alive, as after a silence. A *partition* cuts the ranks into halves, and each
-notices at any later time. Each rank calls once, reads nothing before, and sees no time pass:
-test_agreement.py covers those at random.
+rank notices all of it at any later time. Each rank calls once, reads nothing before, and sees no
+time pass: test_agreement.py covers those at random.
 """
 
 import io
@@ -84,6 +84,9 @@ class Explorer:
                 attempt = agreement.begin(ShrinkRequest(self.case.exclude), NO_TIME, True)
             elif kind == "word":
                 agreement.receive(source, unpack_word(pickle.loads(self.values[detail])))
+            elif kind == "cut off":
+                for other in detail:
+                    agreement.lose(other, is_dead=False)
             elif kind == "left":
                 agreement.see_off(source, pickle.loads(self.values[detail]))
             else:
@@ -140,8 +143,10 @@ class Explorer:
         for side in itertools.combinations(live, len(live) // 2) if state.n_partitions else ():
             if live[0] in side:
                 wires = dict(state.wires)
-                for pair in itertools.product(side, set(live) - set(side)):
-                    wires[pair] = wires[pair[::-1]] = "silent", "cut"
+                rest = tuple(rank for rank in live if rank not in side)
+                for near, far in (side, rest), (rest, side):
+                    wires |= dict.fromkeys(itertools.product(far, near), ("cut",))
+                    wires |= {(far[0], rank): (("cut off", far), "cut") for rank in near}
                 yield state._replace(wires=frozenset(wires.items()), n_partitions=0)
         for rank in live if state.n_suspicions else ():
             for other in set(live) - {rank} if state.results[rank] == "calling" else ():
@@ -175,7 +180,7 @@ SLOW = [Case(3, 1, 1, 1, leaves=True), Case(4, 2, 1), Case(4, 1, 1, leaves=True)
 SLOW += [Case(4, 2, n_partitions=1)]
 
 
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(1800)
 @pytest.mark.parametrize(
     "case", [*QUICK, *(pytest.param(case, marks=pytest.mark.slow) for case in SLOW)], ids=str
 )

@@ -246,6 +246,8 @@ class Agreement:
         self._calling = {r: n for r, n in self._calling.items() if not self._is_spent(r, n.ticket)}
         if attempt.has_failed_alone and outcome.error:
             self.abandoned = _Abandoned(attempt.request, outcome.error, mask_of(attempt.notes))
+            for rank in sorted(attempt.notes.keys() - self._told.keys()):
+                self._send(rank, attempt.note_for(rank))  # Or it would not know whose end this is.
         else:
             self._keep(outcome).told.update(audience, [] if informant is None else [informant])
         for rank in sorted(audience):
