@@ -9,6 +9,7 @@ time pass: test_agreement.py covers those at random.
 import io
 import itertools
 import pickle
+import random
 from typing import NamedTuple
 
 import pytest
@@ -154,11 +155,14 @@ class Explorer:
                 fewer = state._replace(n_suspicions=state.n_suspicions - 1)
                 yield self.after(fewer, rank, other, "silent", wires)
 
-    def ends(self):
-        """Every state in which nothing orderly is left to happen."""
+    def start(self):
         size, fanout, n_deaths, n_suspicions, *_, n_partitions = self.case
         ranks = tuple(self.freeze(Agreement(rank, size, fanout)) for rank in range(size))
-        stack = [State(ranks, (None,) * size, frozenset(), n_deaths, n_suspicions, n_partitions)]
+        return State(ranks, (None,) * size, frozenset(), n_deaths, n_suspicions, n_partitions)
+
+    def ends(self):
+        """Every state in which nothing orderly is left to happen."""
+        stack = [self.start()]
         self.seen = set(stack)
         while stack:
             orderly = list(self.moves(state := stack.pop()))
@@ -176,11 +180,11 @@ def replaced(items, index, value):
 
 QUICK = [Case(3, 1, 1, leaves=True), Case(3, 2, 1), Case(3, 1, 0, 1), Case(3, 2, 1, exclude=0)]
 QUICK += [Case(3, 2, 2, leaves=True), Case(3, 2, 0, 2)]
-SLOW = [Case(3, 1, 1, 1, leaves=True), Case(4, 2, 1), Case(4, 1, 1, leaves=True), Case(4, 2, 0, 1)]
+SLOW = [Case(3, 1, 1, 1, leaves=True), Case(4, 2, 1), Case(4, 1, 1, leaves=True)]
 SLOW += [Case(4, 2, n_partitions=1)]
 
 
-@pytest.mark.timeout(1800)
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize(
     "case", [*QUICK, *(pytest.param(case, marks=pytest.mark.slow) for case in SLOW)], ids=str
 )
@@ -202,3 +206,15 @@ def test_one_membership_and_an_end_in_every_order(case):
         n_decided += len(memberships)
     print(len(explorer.seen), "states")
     assert n_decided
+
+
+def test_a_suspicion_among_four_ends_every_call_at_once():
+    """This case has too many states to visit them all, so it takes orders at random."""
+    explorer, generator = Explorer(Case(4, 2, 0, 1)), random.Random(1)
+    for _ in range(2000):
+        state = explorer.start()
+        while orderly := list(explorer.moves(state)):
+            faults = list(explorer.faults(state)) if generator.random() < 0.3 else []
+            state = generator.choice(faults or orderly)
+        assert len(set(state.results) - {ccl.RankLostError}) <= 1, state
+        assert "calling" not in state.results, state
