@@ -61,6 +61,17 @@ def names_plugins(algorithm: str | None, tuner: str | None) -> bool:
     )
 
 
+def channels_for_sends(topology: Topology, fewest: int | None, most: int | None) -> int:
+    """Over how many connections a long send to a network peer is striped."""
+    wanted = _MOST_AUTOMATIC_CHANNELS if _gains_by_channels(topology) else 1
+    return min(max(wanted, fewest or 1), most or MAX_CHANNELS)
+
+
+def _gains_by_channels(topology: Topology) -> bool:
+    """More connections lift the limit on one flow, not that of a busy processor."""
+    return topology.n_hosts > 1 and topology.ranks_per_core <= 1
+
+
 class Selector:
     """One rank's choices on one topology: by setting, else by tuner, else by the model."""
 
@@ -198,8 +209,7 @@ class Selector:
             wanted = self._supervisor.call(self._culprit, self._tuner.channels, *question)
         if wanted is not None:
             wanted = checked_int(wanted, f"{self._culprit}: channels", 1, MAX_CHANNELS)
-        elif spans_hosts and topology.ranks_per_core <= 1:
-            # More connections lift the limit on one flow, not that of a busy processor.
+        elif _gains_by_channels(topology):
             wanted = min(chunk_bytes // _BYTES_PER_CHANNEL, _MOST_AUTOMATIC_CHANNELS)
         return min(max(wanted or 1, self._min_channels), self._max_channels)
 

@@ -54,7 +54,9 @@ WAY_STREAMED: int
 WAY_PULLED: int
 WAY_MAPPED: int
 BYPASS_CACHE: int
-COOPERATE: int
+WRITE_PART: int
+WRITE_ALL: int
+USE_MEMCPY: int
 ANY_PEER: int
 NO_ROOT: int
 RAGGED_AXIS: int
@@ -110,7 +112,9 @@ class Program:
 class Trial:
     """Methods of moving a tile, among which the engine keeps finding the fastest."""
 
-    def __new__(cls, methods: tuple[int, ...], n_turns: int, margin: float, /) -> Self: ...
+    def __new__(
+        cls, methods: tuple[int, ...], n_turns: int, margin: float, option: int = 0, /
+    ) -> Self: ...
 
 @final
 class Choice:
@@ -288,7 +292,7 @@ class Engine:
     def use_planner(self, planner: _Planner, dtypes: dict[Any, Any], /) -> None:
         """The dict keeps its kernels, and is shared by the engines whose kernels are the same."""
 
-    def attach(self, peer: int, lane: int, capsule: object, /) -> None:
+    def attach(self, peer: int, lane: int, capsule: object, n_channels: int = 1, /) -> None:
         """Hand over an open link, which must live until `close`."""
 
     def prepare(

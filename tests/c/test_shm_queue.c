@@ -100,7 +100,7 @@ static LinkStatus take_some(End *end, char *target) {
     if (!link->unread_bytes)
         return link->ops->consume(link, 0);
     if (scramble(end->n_received) % 2)
-        return link->ops->read(link, target, &nbytes);
+        return link->ops->read(link, &(Target){.start = target}, &nbytes);
     LinkStatus status = link->ops->view(link, &bytes, &nbytes);
     if (status != LINK_DONE)
         return status;
@@ -250,7 +250,7 @@ static void test_shut(void) {
     const char *bytes;
     size_t nbytes;
     CHECK(reader->ops->peek(reader) == LINK_DONE);
-    CHECK(reader->ops->read(reader, ends[1].target, &nbytes) == LINK_DONE);
+    CHECK(reader->ops->read(reader, &(Target){.start = ends[1].target}, &nbytes) == LINK_DONE);
     CHECK(nbytes == 3 && memcmp(ends[1].target, "abc", 3) == 0);
     CHECK(reader->ops->peek(reader) == LINK_DONE);
     CHECK(reader->ops->view(reader, &bytes, &nbytes) == LINK_NEEDS_MAPPING);
@@ -270,7 +270,7 @@ static void test_bad_slot(void) {
     CHECK(writer->ops->send(writer, &message) == LINK_DONE);
     slot_at(((ShmConnection *)pair.ends[0])->blocks[0], 0)->offset = ARENA_BYTES - 99;
     CHECK(reader->ops->peek(reader) == LINK_DONE);
-    CHECK(reader->ops->read(reader, ends[1].target, &nbytes) == LINK_BROKEN);
+    CHECK(reader->ops->read(reader, &(Target){.start = ends[1].target}, &nbytes) == LINK_BROKEN);
     CHECK(reader->error_number == EPROTO);
     free_ends(ends, pair);
 }
@@ -282,7 +282,7 @@ static void check_arrival(Link *reader, const char *expected) {
     char target[NBYTES];
     size_t nbytes;
     CHECK(reader->ops->peek(reader) == LINK_DONE);
-    CHECK(reader->ops->read(reader, target, &nbytes) == LINK_DONE);
+    CHECK(reader->ops->read(reader, &(Target){.start = target}, &nbytes) == LINK_DONE);
     CHECK(nbytes == NBYTES && memcmp(target, expected, NBYTES) == 0);
 }
 

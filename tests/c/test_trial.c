@@ -1,7 +1,8 @@
 /* Runs a trial against a clock of its own, and prints the method of each tile.
  *
- * The arguments are phases: a number of tiles, and then what a tile takes with each of three
- * methods. Every other call is ten times as slow, as a root's may be, and has a short last tile. */
+ * The arguments are the option, and phases: a number of tiles, and then what a tile takes with each
+ * of four methods. Every other call is ten times as slow, as a root's may be, and has a short last
+ * tile. */
 #include "../../ccl/engine/core/trial.h"
 
 #include <stdio.h>
@@ -17,8 +18,12 @@ int clock_gettime(clockid_t clock, struct timespec *now) {
 }
 
 int main(int n_args, char **args) {
-    Trial trial = {.methods = {0, 1, 2}, .n_methods = 3, .n_turns = 2, .margin = 0.95};
-    for (char **phase = args + 1; phase + 3 < args + n_args; phase += 4) {
+    Trial trial = {.methods = {0, 1, 2},
+                   .n_methods = 3,
+                   .n_turns = 2,
+                   .margin = 0.95,
+                   .option = atoi(args[1])};
+    for (char **phase = args + 2; phase + 4 < args + n_args; phase += 5) {
         for (int tile = 0; tile < atoi(phase[0]); tile++) {
             int method = trial_begin_tile(&trial);
             clock_ns += atoi(phase[1 + method]) * (tile % 4 < 2 ? 1 : 10);

@@ -1,10 +1,11 @@
-/* Preloaded into a rank, it notes some system calls as files in $CALLS, and can hold one up. */
+/* Preloaded into a rank, it notes some system calls as files in $CALLS, and can hold a write up. */
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
 #include <time.h>
@@ -38,4 +39,19 @@ ssize_t process_vm_writev(pid_t pid, const struct iovec *here, unsigned long n_h
     ssize_t nbytes = syscall(SYS_process_vm_writev, pid, here, n_here, there, n_there, flags);
     note("left", nbytes > 0);
     return nbytes;
+}
+
+static void *trap;
+
+static void on_trap(int number) {
+    (void)number;
+    note("entered", 0);
+    raise(SIGSTOP);
+    mprotect(trap, 1, PROT_READ | PROT_WRITE);
+}
+
+/* The process stops when it next touches this page. */
+void stop_at(void *page) {
+    signal(SIGSEGV, on_trap);
+    mprotect(trap = page, 1, PROT_NONE);
 }

@@ -9,7 +9,7 @@ from ccl.comm.plane import methods
 from ccl.engine._engine import Trial
 from support.ranks import values
 
-MOST_METHODS = 4
+MOST_METHODS = 5
 
 
 @pytest.mark.parametrize(("nranks", "n_elems"), [(3, 5_003), (3, 70_001), (2, 300_007)])

@@ -1,5 +1,7 @@
-"""A lender that writes a part of its message into the reader's own array."""
+"""A lender that writes its message, or a part of it, into the reader's own array."""
 
+import ctypes
+import mmap
 import os
 import signal
 import subprocess
@@ -13,13 +15,20 @@ import pytest
 import ccl
 from ccl.comm.plane import methods
 from ccl.engine import _engine as native
+from support.cbuild import compile_and_run
 from support.processes import state, wait_until
 from support.ranks import JOB_DEADLINE_S, values
 from support.seccomp import forbid
 
 N_ELEMS = 1_000_003
-KINDS = {"private": (np.empty, native.WAY_PULLED), "shareable": (ccl.empty, native.WAY_MAPPED)}
-
+KINDS = {
+    "private": (np.empty, native.WAY_PULLED | native.WRITE_PART),
+    "shareable": (ccl.empty, native.WAY_MAPPED | native.WRITE_PART),
+    "shareable, whole": (ccl.empty, native.WAY_MAPPED | native.WRITE_ALL),
+}
+COPIES = {"loop": 0, "memcpy": native.USE_MEMCPY, "streaming": native.BYPASS_CACHE}
+BY_THE_KERNEL = {"GLIBC_TUNABLES": "glibc.pthread.rseq=0"}
+"""With no restartable sequences, a lender writes even a mapped target by a system call."""
 YAMA = Path("/proc/sys/kernel/yama/ptrace_scope")
 
 pytestmark = pytest.mark.skipif(
@@ -41,14 +50,57 @@ def env(preload, tmp_path):
     return {"LD_PRELOAD": preload, "CALLS": str(tmp_path)}
 
 
+@pytest.fixture(scope="module")
+def restartable(tmp_path_factory):
+    sources = ["tests/c/test_restartable.c", "transports/c/restartable.c"]
+    printed = compile_and_run(sources, tmp_path_factory.mktemp("restartable"))
+    if printed == "unavailable\n":
+        pytest.skip("needs x86-64 with AVX2, and glibc 2.35")
+    return printed
+
+
 def run(function, env):
     return ccl.spawn(function, 2, env=env, timeout=JOB_DEADLINE_S)
 
 
-def cooperating(comm, kind):
-    make, way = KINDS[kind]
-    methods.Trial = lambda _, *rest: native.Trial((way | native.COOPERATE,), *rest)
+def cooperating(comm, kind, copy="loop"):
+    make, method = KINDS[kind]
+    methods.Trial = lambda _, *rest: native.Trial((method | COPIES[copy],), *rest[:2])
     return comm.split(0), make(N_ELEMS, np.float32)
+
+
+def move_a_part(comm, whole, step):
+    part, root = slice(step % 50, N_ELEMS - 999 * (step % 50)), step % 2
+    x = whole[part]
+    for move in "broadcast", "send":
+        whole[:] = expected = values(comm.rank, N_ELEMS, seed=step)
+        expected[part] = values(root, N_ELEMS, seed=step)[part]
+        if move == "broadcast":
+            comm.broadcast(x, root)
+        else:
+            (comm.send if comm.rank == root else comm.recv)(x, 1 - comm.rank)
+        assert np.array_equal(whole, expected)
+
+
+def test_a_restartable_copy_goes_on_or_ends_as_it_is_told(restartable):
+    assert restartable == "checked\n"
+
+
+def test_a_mapped_target_is_written_with_no_system_call(env, tmp_path, restartable):
+    def work(world):
+        for kind in "shareable", "shareable, whole":
+            for copy in COPIES:
+                comm, whole = cooperating(world, kind, copy)
+                for step in range(3):
+                    move_a_part(comm, whole, step)
+                whole[:] = values(comm.rank, N_ELEMS)
+                assert np.array_equal(
+                    comm.all_reduce(whole), sum(values(r, N_ELEMS) for r in (0, 1))
+                )
+                comm.close()
+
+    run(work, env)
+    assert not any(tmp_path.glob("entered-*"))
 
 
 @pytest.mark.parametrize("is_refused", [False, True])
@@ -61,45 +113,58 @@ def test_every_element_arrives(env, tmp_path, kind, is_refused):
         step, has_tried = 0, False
         while step < 12 or not has_tried:
             step += 1
-            part, root = slice(step % 50, N_ELEMS - 999 * (step % 50)), step % 2
-            x = whole[part]
-            for move in "broadcast", "send":
-                whole[:] = expected = values(comm.rank, N_ELEMS, seed=step)
-                expected[part] = values(root, N_ELEMS, seed=step)[part]
-                if move == "broadcast":
-                    comm.broadcast(x, root)
-                else:
-                    (comm.send if comm.rank == root else comm.recv)(x, 1 - comm.rank)
-                assert np.array_equal(whole, expected)
+            move_a_part(comm, whole, step)
             has_tried = comm.all_reduce((tmp_path / f"left-{1 - is_refused}").exists(), "max")
 
-    run(work, env)
+    run(work, env | BY_THE_KERNEL)
+
+
+def fail_while_the_lender_writes(comm, x, notes, is_stopped, set_trap=lambda: None):
+    x[:], lender = 1, comm.broadcast(os.getpid())
+
+    def abort():
+        wait_until((notes / "entered-0").exists)
+        wait_until(lambda: not is_stopped or state(lender) == "T")
+        comm.abort()
+
+    if comm.rank:
+        threading.Thread(target=abort).start()
+    else:
+        set_trap()
+    with pytest.raises(ccl.AbortedError):
+        while True:
+            comm.broadcast(x)
+    if comm.rank:
+        x[:] = -1
+        os.kill(lender, signal.SIGCONT)
+        wait_until((notes / "lender has failed").exists)
+        assert (x == -1).all()
+    else:
+        (notes / "lender has failed").touch()
 
 
 @pytest.mark.parametrize("delay", ["stopped before the call", "slow in the call"])
 @pytest.mark.parametrize("kind", KINDS)
-def test_an_output_is_never_written_after_a_failure(env, tmp_path, kind, delay):
+def test_the_kernel_writes_no_output_after_a_failure(env, tmp_path, kind, delay):
     def work(world):
-        comm, x = cooperating(world, kind)
-        x[:], lender = 1, comm.broadcast(os.getpid())
+        fail_while_the_lender_writes(*cooperating(world, kind), tmp_path, "stopped" in delay)
 
-        def abort():
-            wait_until((tmp_path / "entered-0").exists)
-            wait_until(lambda: delay.startswith("slow") or state(lender) == "T")
-            comm.abort()
+    run(work, env | BY_THE_KERNEL | {"DELAY": delay})
 
-        if comm.rank:
-            threading.Thread(target=abort).start()
-        with pytest.raises(ccl.AbortedError):
-            while True:
-                comm.broadcast(x)
-        if comm.rank:
-            x[:] = -1
-            os.kill(lender, signal.SIGCONT)
-            wait_until(lambda: any(tmp_path.glob("left-*")))
-            assert (x == -1).all()
 
-    run(work, env | {"DELAY": delay})
+@pytest.mark.parametrize("copy", COPIES)
+@pytest.mark.parametrize("kind", ["shareable", "shareable, whole"])
+def test_a_lender_that_was_stopped_in_its_copy_writes_no_more(
+    env, tmp_path, restartable, kind, copy
+):
+    def work(world):
+        comm, x = cooperating(world, kind, copy)
+        page = ctypes.c_void_p(x[-5000:].ctypes.data & -mmap.PAGESIZE)
+        fail_while_the_lender_writes(
+            comm, x, tmp_path, True, lambda: ctypes.CDLL(None).stop_at(page)
+        )
+
+    run(work, env)
 
 
 @pytest.mark.parametrize("wrapper", [[], ["sh", "-c", '"$@"; exit', "sh"]])

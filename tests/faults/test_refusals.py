@@ -25,8 +25,8 @@ N_IN_ONE_TILE = 1 << 16
 def always_lend():
     """Otherwise the engine lends only if it finds that faster."""
     loans = {native.WAY_PULLED, native.WAY_MAPPED}
-    loans |= {way | native.COOPERATE for way in loans}
-    methods.Trial = lambda ways, *rest: native.Trial(tuple(loans & {*ways}) or ways[:1], *rest)
+    loans |= {way | share for way in loans for share in (native.WRITE_PART, native.WRITE_ALL)}
+    methods.Trial = lambda ways, *rest: native.Trial(tuple(loans & {*ways}) or ways[:1], *rest[:2])
 
 
 def move_a_lot(me, comm):

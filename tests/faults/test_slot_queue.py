@@ -4,10 +4,9 @@ import pytest
 
 from support.cbuild import compile_and_run
 
-SOURCES = ["tests/c/test_shm_queue.c"]
-SOURCES += [
-    f"transports/c/{name}.c" for name in ("shm_link", "shm_invitation", "shm_connection", "index")
-]
+PARTS = "link", "writer", "reader", "invitation", "connection"
+SOURCES = ["tests/c/test_shm_queue.c", "transports/c/index.c", "transports/c/restartable.c"]
+SOURCES += [f"transports/c/shm_{part}.c" for part in PARTS]
 # GCC warns that ThreadSanitizer ignores fences. Ours order wake-ups and revocations, never data.
 THREAD_SANITIZER = ["-O1", "-g", "-fsanitize=thread", "-Wno-tsan"]
 

@@ -6,8 +6,10 @@ import struct
 import numpy as np
 import pytest
 
+import ccl
 from ccl.engine._engine import MESSAGE_LANE
-from support.faults import socket_to
+from support import faults
+from support.faults import caught, check, socket_to
 from support.ranks import values
 from support.threads import on_threads
 
@@ -57,6 +59,80 @@ def test_stripes_of_strided_widened_and_ragged_buffers():
         return len(bytes_received(comm))
 
     assert on_threads(job, 3, transport="tcp", min_channels=5) == [2 * 5] * 3
+
+
+N_STRIPED = 700_001
+
+
+@pytest.mark.parametrize("n_channels", [1, 3, 16])
+def test_a_long_send_is_spread_evenly_over_the_channels(n_channels):
+    def job(comm):
+        rank, peer, x = comm.rank, 1 - comm.rank, np.empty(N_STRIPED, np.float32)
+        comm.sendrecv(np.ones(1000), peer, np.ones(1000), peer)
+        n_links = len(bytes_received(comm))
+        comm.barrier()
+        comm.sendrecv(values(rank, N_STRIPED), peer, x, peer)
+        assert (x == values(peer, N_STRIPED)).all()
+        return n_links, [count for count in bytes_received(comm).values() if count > 20_000]
+
+    for n_links, counts in on_threads(job, 2, transport="tcp", min_channels=n_channels):
+        assert n_links == 2
+        assert counts == pytest.approx([4 * N_STRIPED / n_channels] * n_channels, rel=0.06)
+
+
+def test_striped_sends_of_every_kind_arrive_whole_in_any_order():
+    def job(comm):
+        rank, peer = comm.rank, 1 - comm.rank
+        lengths = [N_STRIPED, 3, 1 << 19, 100_000, 3 * N_STRIPED]
+
+        def message(sender, tag):
+            return values(sender, lengths[tag], seed=tag)
+
+        sends = [
+            comm.send(np.repeat(message(rank, tag), 2)[::2], peer, tag=tag, async_op=True)
+            for tag in range(5)
+        ]
+        room = np.zeros((5, 3 * max(lengths) + 3), np.float32)
+        targets = [room[tag, :: 1 + 2 * (tag % 2 == rank)] for tag in range(5)]
+        ccl.wait_all(
+            [
+                comm.recv(targets[tag], peer, tag=tag, partial=True, async_op=True)
+                for tag in (4, 0, 3, 2, 1)
+            ]
+        )
+        ccl.wait_all(sends)
+        for tag, target in enumerate(targets):
+            assert (target[: lengths[tag]] == message(peer, tag)).all()
+            assert not target[lengths[tag] :].any()
+        arrays = comm.sendrecv_object([message(rank, tag) for tag in range(5)], peer, peer)
+        assert all((arrays[tag] == message(peer, tag)).all() for tag in range(5))
+
+    on_threads(job, 2, transport="tcp", min_channels=3)
+
+
+def test_a_sender_may_leave_once_its_stripes_are_written():
+    def job(me):
+        for _ in range(5):
+            with me.join(min_channels=4) as comm:
+                if me.rank:
+                    comm.send(values(1, N_STRIPED), 0)
+                else:
+                    assert (comm.recv_array(1) == values(1, N_STRIPED)).all()
+
+    faults.run(job, 2, placement="tcp")
+
+
+def test_a_broken_channel_fails_both_ends_of_a_send():
+    def job(me):
+        comm, x = me.join(min_channels=2), values(0, N_STRIPED)
+        move = comm.send if me.rank else comm.recv
+        move(x, 1 - me.rank)
+        me.meet()
+        if me.rank:
+            socket_to(comm, 0, MESSAGE_LANE - 2).shutdown(socket.SHUT_RDWR)
+        check(caught(lambda: [move(x, 1 - me.rank) for _ in range(2)]), ccl.TransportError)
+
+    faults.run(job, 2, placement="tcp")
 
 
 def test_links_open_only_when_used():

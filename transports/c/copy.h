@@ -1,10 +1,13 @@
-/* Two copies for payloads, each with the signature of memcpy, and a hint for the cache. */
+/* The copies for payloads, and a hint for the cache. */
 #ifndef CCL_COPY_H
 #define CCL_COPY_H
 
 #include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
+
+/* Which is fastest depends on the processor, and on where the lines are. */
+typedef enum { COPY_CACHED, COPY_STREAMING, COPY_BY_LIBC } CopyKind;
 
 /* Start to take a line from the cores that have read it, so that a later write need not wait. */
 static inline void prepare_to_write(const void *line) {
@@ -72,9 +75,9 @@ __attribute__((target("avx2"))) static inline void *copy_lines(char *to, const c
 }
 #endif
 
-/* The `rep movsb` in glibc's memcpy is slower on lines that another core holds. On AMD's processors
- * it is several times slower when the target lies a few bytes past the source within a page, as a
- * numpy array does beside a slot. */
+/* The `rep movsb` in glibc's memcpy is the faster on some processors. On Intel's it is slower on
+ * lines that another core holds. On some of AMD's it is several times slower when the target lies a
+ * few bytes past the source within a page, as a numpy array does beside a slot. */
 static inline void *cached_copy(void *target, const void *source, size_t nbytes) {
 #ifdef __x86_64__
     if (nbytes >= MIN_LOOPED_BYTES && __builtin_cpu_supports("avx2"))
@@ -91,6 +94,13 @@ static inline void *streaming_copy(void *target, const void *source, size_t nbyt
         return copy_lines(target, source, nbytes, true);
 #endif
     return memcpy(target, source, nbytes);
+}
+
+static inline void copy_by(CopyKind kind, void *target, const void *source, size_t nbytes) {
+    if (kind == COPY_BY_LIBC)
+        memcpy(target, source, nbytes);
+    else
+        (kind == COPY_STREAMING ? streaming_copy : cached_copy)(target, source, nbytes);
 }
 
 #endif

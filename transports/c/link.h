@@ -8,6 +8,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "copy.h"
 #include "inlining.h"
 
 #define LINK_CAPSULE "ccl.transports.Link"
@@ -44,6 +45,9 @@ typedef enum {
     N_WAYS,
 } Way;
 
+/* How much of a loan its lender offers to write into the reader's target. */
+typedef enum { SHARE_NONE, SHARE_PART, SHARE_ALL } Share;
+
 /* An outgoing message. Pass the same one until `send` is done; the payload is then free. */
 typedef struct {
     Header header;
@@ -51,13 +55,22 @@ typedef struct {
     Way way;
     uint64_t segment_id; /* These two are for WAY_MAPPED. */
     const char *segment_start;
-    bool cooperates; /* While it is lent, we have time to copy a part of it for the peer. */
+    Share share;
+    CopyKind copy; /* For WAY_STAGED. */
     /* Set if every other rank of the host is sent this payload now, so that one copy will do.
      * Those messages all point to the same word, which starts at NO_CELL and is the links'. */
     int64_t *board_cell;
     bool begun; /* These two are the link's, and start at zero. */
     size_t sent_bytes;
 } Message;
+
+/* Where the unread bytes of an incoming message go. It has room for all of them. */
+typedef struct {
+    char *start;
+    uint64_t segment_id; /* 0 if it lies in none. */
+    const char *segment_start;
+    CopyKind copy; /* A hint. */
+} Target;
 
 enum { NO_CELL = -1, LOOK_AGAIN_SOON = -2 };
 enum { WANT_READ = 1, WANT_WRITE = 2 };
@@ -75,8 +88,8 @@ typedef struct {
     /* Finish with viewed bytes. Only if this is done may what was read be trusted.
      * The message ends with its last byte; an empty one ends with a call for zero bytes. */
     LinkStatus (*consume)(Link *, size_t nbytes);
-    /* Copy and consume some unread bytes. `target` has room for all of them. */
-    LinkStatus (*read)(Link *, char *target, size_t *nbytes);
+    /* Copy and consume some unread bytes. */
+    LinkStatus (*read)(Link *, const Target *, size_t *nbytes);
     /* Ask to be woken, or stop asking. The caller fences and tries again before it sleeps. */
     void (*set_asleep)(Link *, bool asleep);
     /* What to poll for; a link that rings the doorbell instead leaves `fd` negative. With
@@ -95,7 +108,6 @@ struct Link {
     bool receiving; /* A message is under way; the next two describe it. */
     Header header;
     size_t unread_bytes;
-    bool bypasses_cache; /* The caller's hint that the target of `read` will not be used soon. */
     uint64_t wanted_segment;
     int error_number; /* Why it broke; 0 if the peer closed it. */
 };

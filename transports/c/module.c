@@ -43,7 +43,7 @@ static PyObject *link_provide_segment(NativeLink *self, PyObject *args) {
         return NULL;
     if (!self->connection || !self->connection->board.buf)
         return PyErr_Format(PyExc_TypeError, "only a shared-memory link borrows segments");
-    shm_provide_segment(self->link, (const char *)(uintptr_t)address, nbytes);
+    shm_provide_segment(self->link, (char *)(uintptr_t)address, nbytes);
     Py_RETURN_NONE;
 }
 

@@ -61,6 +61,6 @@ void close_incoming(ShmConnection *, QueueLease);
 Link *shm_link_new(Connection *, LinkId);
 
 /* Answer LINK_NEEDS_MAPPING, from any thread. With NULL, the peer is asked for copies instead. */
-void shm_provide_segment(Link *, const char *start, size_t nbytes);
+void shm_provide_segment(Link *, char *start, size_t nbytes);
 
 #endif

@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -10,6 +11,8 @@
 #include <sys/uio.h>
 #include <time.h>
 #include <unistd.h>
+
+#include "restartable.h"
 
 _Static_assert(sizeof((Invitation *)0)->range == sizeof(struct iovec), "the kernel reads it");
 
@@ -25,11 +28,18 @@ bool may_invite(pid_t lender) {
            ours.st_ino == theirs.st_ino;
 }
 
-void invite(Invitation *self, char *start, size_t nbytes) {
+void invite(Invitation *self, char *start, size_t nbytes, Whereabouts where) {
+    self->where = where;
     atomic_store_explicit(&self->range.start, start, memory_order_relaxed);
     atomic_store_explicit(&self->range.nbytes, nbytes, memory_order_relaxed);
     /* Release: the range, and our earlier uses of the target, come before the lender's write. */
     atomic_store_explicit(&self->state, INVITATION_OPEN, memory_order_release);
+}
+
+InvitationState look_at_invitation(Invitation *self) {
+    /* Acquire: pairs with the releases in `invite` and `conclude`. */
+    int state = atomic_load_explicit(&self->state, memory_order_acquire);
+    return state > 0 ? INVITATION_ACCEPTED : state;
 }
 
 InvitationState settle_invitation(Invitation *self) {
@@ -53,8 +63,9 @@ static bool read_about(pid_t process, pid_t thread, const char *name, char text[
     return !is_gone;
 }
 
-/* A thread is stopped or frozen only outside the call. One that sleeps may be in it, at a fault. */
-static bool may_be_in_the_call(pid_t process, pid_t thread) {
+/* A thread that is stopped or frozen looks at the range again before it writes. One that sleeps may
+ * be in the system call, at a fault. */
+static bool may_be_writing(pid_t process, pid_t thread) {
     char text[TEXT_BYTES];
     if (!read_about(process, thread, "stat", text))
         return false;
@@ -66,28 +77,50 @@ static bool may_be_in_the_call(pid_t process, pid_t thread) {
 }
 
 void revoke_invitation(Invitation *self, pid_t lender) {
-    /* Sequentially consistent, all: a call that begins after these looks finds the range empty. */
+    /* Sequentially consistent, all: a write that begins after these looks finds the range empty. */
     atomic_store(&self->range.nbytes, 0);
     while (settle_invitation(self) == INVITATION_ACCEPTED &&
-           may_be_in_the_call(lender, atomic_load(&self->state)))
+           may_be_writing(lender, atomic_load(&self->state)))
         nanosleep(&(struct timespec){.tv_nsec = LOOK_AGAIN_NS}, NULL);
 }
 
-InvitationState accept_invitation(Invitation *self, pid_t reader, const char *payload,
-                                  size_t nbytes) {
-    int state = INVITATION_OPEN;
-    /* Relaxed at first, to leave the line with the reader. The swap pairs with `invite`. */
-    if (atomic_load_explicit(&self->state, memory_order_relaxed) != state ||
-        !atomic_compare_exchange_strong(&self->state, &state, syscall(SYS_gettid)))
-        return INVITATION_NONE;
-    size_t end_bytes = atomic_load_explicit(&self->range.nbytes, memory_order_relaxed);
-    bool is_written = false;
-    if (end_bytes <= nbytes) {
-        struct iovec end = {(char *)payload + nbytes - end_bytes, end_bytes};
-        is_written = process_vm_writev(reader, &end, 1, (const struct iovec *)&self->range, 1, 0) ==
-                     (ssize_t)end_bytes;
-    }
-    state = is_written ? INVITATION_WRITTEN : INVITATION_REFUSED;
-    atomic_store_explicit(&self->state, state, memory_order_release); /* Pairs with the settling. */
-    return state;
+size_t invited_bytes(Invitation *self) {
+    if (look_at_invitation(self) != INVITATION_OPEN)
+        return 0;
+    return atomic_load_explicit(&self->range.nbytes, memory_order_relaxed); /* After the look. */
+}
+
+static _Thread_local pid_t this_thread; /* The system call costs a twentieth of a short loan. */
+
+static void forget_this_thread(void) {
+    this_thread = 0;
+}
+
+__attribute__((constructor)) static void watch_forks(void) {
+    pthread_atfork(NULL, NULL, forget_this_thread);
+}
+
+bool accept_invitation(Invitation *self) {
+    if (!this_thread)
+        this_thread = syscall(SYS_gettid);
+    /* Sequentially consistent: a revocation either sees us, or has emptied the range by now. */
+    return atomic_compare_exchange_strong(&self->state, &(int){INVITATION_OPEN}, this_thread);
+}
+
+static bool conclude(Invitation *self, bool is_written) {
+    /* Release: our write comes before the reader's use of the target. */
+    atomic_store_explicit(&self->state, is_written ? INVITATION_WRITTEN : INVITATION_REFUSED,
+                          memory_order_release);
+    return is_written;
+}
+
+bool write_mapped(Invitation *self, char *target, const char *source, size_t nbytes) {
+    return conclude(
+        self, copy_restartably(self->where.copy, target, source, nbytes, &self->range.nbytes));
+}
+
+bool write_by_kernel(Invitation *self, pid_t reader, const char *source, size_t nbytes) {
+    const struct iovec here = {(char *)source, nbytes}, *there = (struct iovec *)&self->range;
+    return conclude(self,
+                    reader && process_vm_writev(reader, &here, 1, there, 1, 0) == (ssize_t)nbytes);
 }

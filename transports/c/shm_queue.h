@@ -43,7 +43,7 @@ typedef struct {
             uint64_t nbytes;
             uint64_t offset; /* In the arena, the sender's memory, or the segment; or a cell. */
             uint64_t segment_id;
-            uint64_t cooperates; /* Whether the lender would accept an invitation. */
+            uint64_t share; /* For which the lender would accept an invitation. */
         };
     };
 } Slot;

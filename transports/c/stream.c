@@ -141,14 +141,14 @@ static LinkStatus stream_consume(Link *link, size_t nbytes) {
     return LINK_DONE;
 }
 
-static LinkStatus stream_read(Link *link, char *target, size_t *nbytes) {
+static LinkStatus stream_read(Link *link, const Target *target, size_t *nbytes) {
     StreamLink *self = (StreamLink *)link;
     if (buffered(self)) {
         *nbytes = min_size(buffered(self), link->unread_bytes);
-        cached_copy(target, self->inbox + self->in_start, *nbytes);
+        cached_copy(target->start, self->inbox + self->in_start, *nbytes);
         return stream_consume(link, *nbytes);
     }
-    ssize_t got = self->io->read(self->stream, target, link->unread_bytes);
+    ssize_t got = self->io->read(self->stream, target->start, link->unread_bytes);
     if (got > 0) {
         *nbytes = got;
         self->in_position += got;

@@ -111,7 +111,7 @@ def _in_receive_from_any(evidence: Evidence, stall: Stall, breaks: Breaks) -> Er
 
 def _broken_link(evidence: Evidence, stall: Stall, breaks: Breaks) -> Error | None:
     for (peer, lane), (since, _) in breaks.items():
-        is_its_lane = (lane == MESSAGE_LANE) == stall.run.is_message
+        is_its_lane = (lane <= MESSAGE_LANE) == stall.run.is_message
         is_its_peer = (
             peer in stall.waits_for if stall.waits_for else peer not in evidence.peers.left
         )

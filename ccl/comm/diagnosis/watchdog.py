@@ -78,7 +78,7 @@ class Watchdog:
             for peer, lane, cannot_read, cannot_write, _ in ports
             if cannot_read or cannot_write
         }
-        blocking_ranks = sorted({peer for peer, lane, *_ in ports if lane != native.MESSAGE_LANE})
+        blocking_ranks = sorted({peer for peer, lane, *_ in ports if lane > native.MESSAGE_LANE})
         known, timed_stalls = self._evidence.stalls.table, {}
         for run, n_moves, shortest_timeout_s, has_begun, n_arrived in queues:
             # A collective that is held waits for a stream of this rank's, and for no peer.

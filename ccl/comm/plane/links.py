@@ -8,6 +8,7 @@ import errno
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from ccl.algorithms.selection import channels_for_sends
 from ccl.comm.control.peers import Peers
 from ccl.comm.lifecycle import Lifecycle
 from ccl.comm.plane.connections import Lease, Route, Shared
@@ -20,7 +21,7 @@ from ccl.threads import News, RLock
 from ccl.transports._links import NativeConnection, NativeLink
 from ccl.transports.registry import AUTOMATIC
 
-Key = tuple[int, int]  # A peer, and a lane: one for each channel, and one for sends and receives.
+Key = tuple[int, int]  # A peer, and a lane: which of the links to it. engine.h numbers them.
 
 _EXPLANATION_S = 0.5  # How long a failed dial waits to hear that the peer itself is gone.
 _KNOCK_S = 1.0
@@ -244,10 +245,20 @@ class Links:
 
     def _keep(self, key: Key, link: OpenLink) -> None:
         self.open[key] = link
-        self._engine.attach(*key, link.native.capsule)
+        self._engine.attach(*key, link.native.capsule, self._count_channels(*key, link))
         self._wanted.pop(key, None)
         self._opened.announce()
         logger.info("rank %d -> rank %d, lane %d, via %s", self._rank, *key, link.transport)
+
+    def _count_channels(self, peer: int, lane: int, link: OpenLink) -> int:
+        """Over which a long send is striped. Both ends come to the same count."""
+        transport = self._meetings.transports.get(link.transport)
+        if lane != MESSAGE_LANE or peer == self._rank or not transport or transport.same_host_only:
+            return 1
+        config = self._life.config
+        return channels_for_sends(
+            self._membership.topology, config.min_channels, config.max_channels
+        )
 
     def _on_connection(self, route: Route, fault: str | None) -> None:
         with self._lock:

@@ -60,7 +60,7 @@ class Loans:
     def _on_segment(self, peer: int, message: dict[str, Any], fds: list[int]) -> None:
         if fds and (peer, message["segment"]) not in self._borrowed:
             with contextlib.suppress(OSError):
-                self._borrowed[peer, message["segment"]] = Mapping(fds[0], writable=False)
+                self._borrowed[peer, message["segment"]] = Mapping(fds[0], writable=True)
         self._provide(peer, message["lane"], message["segment"])
 
     def _provide(self, peer: int, lane: int, segment_id: int) -> None:

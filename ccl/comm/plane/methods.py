@@ -4,11 +4,13 @@ from ccl.algorithms.collectives import REDUCING, ROOTED
 from ccl.algorithms.topology import Topology
 from ccl.engine._engine import (
     BYPASS_CACHE,
-    COOPERATE,
+    USE_MEMCPY,
     WAY_MAPPED,
     WAY_PULLED,
     WAY_STAGED,
     WAY_STREAMED,
+    WRITE_ALL,
+    WRITE_PART,
     Trial,
 )
 
@@ -44,7 +46,12 @@ def trials_for(collective: str | None, nbytes: int, topology: Topology) -> tuple
     # Noise must not decide. A send that fits the queue sees only its own half of the cost.
     margin = 0.6 if collective is None and nbytes < _MIN_PACED_BYTES else 0.95
     mapped: tuple[int, ...] = (WAY_MAPPED | bypass,)
-    if pulled and collective in _ONE_WAY and topology.ranks_per_core <= 1:
-        pulled, mapped = (*pulled, pulled[0] | COOPERATE), (*mapped, mapped[0] | COOPERATE)
-    choices = (*copied, *pulled), (*mapped, *copied)
-    return tuple(Trial(methods, n_turns, margin) for methods in choices)
+    if topology.ranks_per_core <= 1:  # A lender that writes needs a core while its reader has one.
+        is_one_way = collective in _ONE_WAY
+        mapped = (mapped[0] | (WRITE_PART if is_one_way else WRITE_ALL), *mapped)
+        if pulled and is_one_way:
+            pulled = (*pulled, pulled[0] | WRITE_PART)
+    return tuple(
+        Trial((first, first | USE_MEMCPY, *others), n_turns, margin, USE_MEMCPY)
+        for first, *others in [(*copied, *pulled), (*mapped, *copied)]
+    )

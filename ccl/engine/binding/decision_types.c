@@ -155,8 +155,8 @@ static PyObject *trial_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUS
         return NULL;
     Trial *trial = &self->trial;
     PyObject *methods;
-    bool is_whole =
-        PyArg_ParseTuple(args, "O!Id", &PyTuple_Type, &methods, &trial->n_turns, &trial->margin);
+    bool is_whole = PyArg_ParseTuple(args, "O!Id|i", &PyTuple_Type, &methods, &trial->n_turns,
+                                     &trial->margin, &trial->option);
     trial->n_methods = is_whole ? min_size(PyTuple_GET_SIZE(methods), MAX_METHODS) : 0;
     for (unsigned i = 0; is_whole && i < trial->n_methods; i++)
         is_whole = PyArg_Parse(PyTuple_GET_ITEM(methods, i), "i", &trial->methods[i]);

@@ -44,7 +44,7 @@ static void engine_dealloc(EngineObject *self) {
     Py_XDECREF(self->window_dtype);
     PyMem_Free(self->engine.window);
     PyMem_Free(self->message_ports);
-    for (int list = COLLECTIVE_PORTS; list <= MESSAGE_PORTS; list++)
+    for (int list = COLLECTIVE_PORTS; list < N_PORT_LISTS; list++)
         for (Port *port = first_port(&self->engine, list), *next; port; port = next) {
             next = port->next;
             PyMem_Free(port);
@@ -53,7 +53,9 @@ static void engine_dealloc(EngineObject *self) {
 }
 
 static PortObject *add_port(EngineObject *self, int peer, int lane) {
-    int list = lane == MESSAGE_LANE ? MESSAGE_PORTS : COLLECTIVE_PORTS;
+    int list = lane > MESSAGE_LANE    ? COLLECTIVE_PORTS
+               : lane == MESSAGE_LANE ? MESSAGE_PORTS
+                                      : STRIPE_PORTS;
     PortObject *made = allocate_zeros(1, sizeof *made);
     if (!made)
         return NULL;
@@ -113,14 +115,27 @@ static PyObject *engine_use_planner(EngineObject *self, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+static bool add_channels(EngineObject *self, Port *port, int n_channels) {
+    Port *last = port;
+    for (int i = 1; i <= n_channels; i++) {
+        PortObject *channel = find_port(self, port->peer, MESSAGE_LANE - i);
+        if (!channel)
+            return false;
+        last = last->next_channel = &channel->port;
+    }
+    port->n_channels = n_channels;
+    return true;
+}
+
 static PyObject *engine_attach(EngineObject *self, PyObject *args) {
-    int peer, lane;
+    int peer, lane, n_channels = 1;
     PyObject *capsule;
     Link *link;
     PortObject *port;
-    if (!PyArg_ParseTuple(args, "iiO", &peer, &lane, &capsule) ||
+    if (!PyArg_ParseTuple(args, "iiO|i", &peer, &lane, &capsule, &n_channels) ||
         !(link = PyCapsule_GetPointer(capsule, LINK_CAPSULE)) ||
-        !(port = find_port(self, peer, lane)))
+        !(port = find_port(self, peer, lane)) ||
+        (n_channels > 1 && !add_channels(self, &port->port, n_channels)))
         return NULL;
     if (link->calls_python) /* Relaxed: the release below orders it. */
         atomic_store_explicit(&self->engine.calls_python, true, memory_order_relaxed);

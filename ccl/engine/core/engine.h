@@ -12,13 +12,16 @@ typedef struct Window Window;
 
 /* ---- Ports: the engine's end of a link, which may not be open yet ---- */
 
+/* The channels of collectives are lanes 0 and up, and those of long sends are below this one. */
 enum { MESSAGE_LANE = -1 };
 
 /* Sends and receives with one peer. messages.c has the protocol. */
 typedef struct {
-    RunQueue to_offer, to_stream, unflushed; /* Sends, in the order of their life. */
-    RunQueue to_grant, granted;              /* Receives, likewise. */
-    size_t n_runs;                           /* That are known to be with this peer. */
+    RunQueue to_offer, to_stream, unflushed;  /* Sends, in the order of their life. */
+    RunQueue to_grant, granted;               /* Receives, likewise. */
+    RunQueue striped[WANT_WRITE + 1];         /* Either, if their data takes the channels. */
+    size_t stripe_done_bytes[WANT_WRITE + 1]; /* Only in a channel's own port. */
+    size_t n_runs;                            /* That are known to be with this peer. */
     uint64_t n_offers, n_arrived;
     uint64_t n_moves;                  /* Rises whenever a long transfer gets on. */
     size_t borrowed_bytes, owed_bytes; /* Of the peer's credit, and of ours. */
@@ -36,6 +39,9 @@ struct Port {
     Port *next; /* Fixed, like the next two. */
     int peer, lane;
     _Atomic(Link *) link;
+    /* For stripes.c, and set before the link. A port for messages starts a chain of channels. */
+    Port *next_channel;
+    unsigned n_channels;
 
     /* The driver's. */
     bool requested, dirty;
@@ -97,7 +103,7 @@ typedef struct {
 } Matcher;
 
 typedef enum { NO_DRIVER, CALLER_DRIVES, BACKGROUND_DRIVES } Driver;
-enum { COLLECTIVE_PORTS, MESSAGE_PORTS };
+enum { COLLECTIVE_PORTS, MESSAGE_PORTS, STRIPE_PORTS, N_PORT_LISTS };
 
 struct Engine {
     /* Fixed before its first run. */
@@ -106,7 +112,7 @@ struct Engine {
     size_t eager_bytes; /* The longest send that need not wait for its receive; with 0, none. */
 
     ChoiceTable choices;
-    _Atomic(Port *) ports[2];
+    _Atomic(Port *) ports[N_PORT_LISTS];
     _Atomic(Run *) inbox, cancelled, retired; /* Stacks, with the newest on top. */
     _Atomic uint64_t n_submitted, n_retired;
     atomic_int driver;
@@ -192,7 +198,7 @@ static inline Run *take_all(_Atomic(Run *) *stack) {
 }
 
 #define FOR_EACH_PORT(port, engine)                                                                \
-    for (int list_ = COLLECTIVE_PORTS; list_ <= MESSAGE_PORTS; list_++)                            \
+    for (int list_ = COLLECTIVE_PORTS; list_ < N_PORT_LISTS; list_++)                              \
         for (Port *port = first_port(engine, list_); port; port = port->next)
 
 /* ---- For any thread ---- */
@@ -231,6 +237,7 @@ void raise_event(Engine *, EventKind, Port *, Run *, uint64_t detail);
 Link *port_link(Engine *, Port *, int direction);
 bool port_did(Engine *, Port *, int direction, LinkStatus);
 Message message_from(const Run *, Region, const char *payload, Header);
+Target target_at(const Run *, Region, char *start);
 
 /* collectives.c */
 void advance_collectives(Engine *, bool thorough);

@@ -20,9 +20,9 @@ void store_in_target(Run *run, const char *bytes, size_t nbytes) {
 LinkStatus read_into_target(Link *link, Run *run) {
     size_t nbytes = 0;
     if (!run->buffers[REGION_TARGET].layout) {
-        char *target = run->buffers[REGION_TARGET].data + run->done_bytes;
-        link->bypasses_cache = run->method & BYPASS_CACHE;
-        LinkStatus status = link->ops->read(link, target, &nbytes);
+        char *start = run->buffers[REGION_TARGET].data + run->done_bytes;
+        Target target = target_at(run, REGION_TARGET, start);
+        LinkStatus status = link->ops->read(link, &target, &nbytes);
         run->done_bytes += nbytes;
         return status;
     }

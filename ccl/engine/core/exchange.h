@@ -8,6 +8,7 @@
 enum {
     DATA_BYTES = 1 << 20, /* The most that one message carries. */
     MOST_MESSAGES_PER_PASS = 256,
+    MIN_STRIPED_BYTES = 2 << 20,
 };
 
 /* Whether a caller that holds the GIL should leave it to a thread that does not. */
@@ -36,5 +37,17 @@ LinkStatus read_into_target(Link *, Run *);
 bool compose_payload(Engine *, Port *, Run *, Header);
 bool send_outgoing(Engine *, Port *);  /* True once it is written whole. */
 void flush_exchange(Engine *, Port *); /* That ends the runs in `unflushed`. */
+
+/* ---- stripes.c ---- */
+
+#define FOR_EACH_CHANNEL(channel, port)                                                            \
+    for (Port *channel = (port)->next_channel; channel; channel = channel->next_channel)
+
+static inline bool is_striped(const Port *port, const Run *run) {
+    return port->n_channels && run->nbytes >= MIN_STRIPED_BYTES;
+}
+
+bool open_channels(Engine *, Port *); /* True once they all are. */
+void advance_stripes(Engine *, Port *);
 
 #endif

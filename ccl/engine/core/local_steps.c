@@ -54,10 +54,6 @@ bool fold(Run *run, const Step *step, char *target, size_t nbytes) {
     return false;
 }
 
-bool bypasses_cache(const Run *run, const Step *step) {
-    return run->method & BYPASS_CACHE && step->target.region == REGION_TARGET;
-}
-
 OFF_PATH void run_local_step(const Run *run, const Step *step, const Tile *tile) {
     const Kernel *kernel = run->kernel;
     size_t n_elems = tile->n_elems, plain = kernel->itemsize, wire = kernel->wire_itemsize;
@@ -91,7 +87,6 @@ OFF_PATH void run_local_step(const Run *run, const Step *step, const Tile *tile)
         break;
     default:
         if (target != source)
-            (bypasses_cache(run, step) ? streaming_copy : cached_copy)(target, source,
-                                                                       tile->nbytes);
+            copy_by(copy_into(run, step->target.region), target, source, tile->nbytes);
     }
 }

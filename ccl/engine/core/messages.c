@@ -5,6 +5,8 @@
  * then does its DATA follow. So the receiver can always empty the link, which is why one tag never
  * blocks another, and what it holds for a peer is bounded by that peer's credit.
  *
+ * The data of a long send to a network peer takes other links (stripes.c).
+ *
  * Before an array of another dtype or shape than the last comes its DESCRIPTION. */
 #include "exchange.h"
 #include "match.h"
@@ -171,8 +173,11 @@ static bool take_grant(Engine *engine, Port *port, uint64_t ticket) {
     if (!node)
         return false;
     index_remove(&engine->offered, key, node);
-    queue_push(&port->exchange.to_stream, CONTAINER_OF(node, Run, node));
-    engine->n_streaming += is_long(CONTAINER_OF(node, Run, node));
+    Run *send = CONTAINER_OF(node, Run, node);
+    Exchange *exchange = &port->exchange;
+    queue_push(is_striped(port, send) ? &exchange->striped[WANT_WRITE] : &exchange->to_stream,
+               send);
+    engine->n_streaming += is_long(send);
     count_progress(engine, port);
     return true;
 }
@@ -224,7 +229,8 @@ static LinkStatus read_some(Link *link, Exchange *exchange) {
     if (exchange->receiver)
         return read_into_target(link, exchange->receiver);
     size_t done_bytes = link->header.nbytes - link->unread_bytes;
-    return link->ops->read(link, exchange->arrival->payload + done_bytes, &(size_t){0});
+    return link->ops->read(link, &(Target){.start = exchange->arrival->payload + done_bytes},
+                           &(size_t){0});
 }
 
 static void match_arrival(Engine *engine, Arrival *arrival) {
@@ -341,8 +347,12 @@ static bool compose(Engine *engine, Port *port) {
     Exchange *exchange = &port->exchange;
     Run *run;
     if ((run = exchange->to_grant.head)) {
+        /* Our ends must be open before the sender can finish, and leave. */
+        if (is_striped(port, run) && !open_channels(engine, port))
+            return false;
         exchange->outgoing = (Message){.header = {.kind = GRANT, .word = run->ticket}};
-        queue_push(&exchange->granted, queue_pop(&exchange->to_grant));
+        queue_push(is_striped(port, run) ? &exchange->striped[WANT_READ] : &exchange->granted,
+                   queue_pop(&exchange->to_grant));
     } else if (exchange->owed_bytes >= RETURNED_BYTES) {
         exchange->outgoing = (Message){.header = {.kind = CREDIT, .word = exchange->owed_bytes}};
         exchange->owed_bytes = 0;
@@ -405,13 +415,15 @@ HOT_PATH OFF_PATH void advance_messages(Engine *engine, bool thorough) {
         read_messages(engine, port, thorough || (is_full && engine->n_messages));
         if (port->dirty)
             write_messages(engine, port);
+        if (link_of(port) && port->n_channels)
+            advance_stripes(engine, port);
     }
 }
 
 void free_messages(Engine *engine) {
     free_matcher(&engine->matcher);
     index_clear(&engine->offered);
-    for (Port *port = first_port(engine, MESSAGE_PORTS); port; port = port->next) {
+    FOR_EACH_PORT (port, engine) {
         free_arrival(port->exchange.arrival);
         free_arrival(port->exchange.description);
         free(port->exchange.packed);

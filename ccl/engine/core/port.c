@@ -38,7 +38,10 @@ bool port_did(Engine *engine, Port *port, int direction, LinkStatus status) {
 
 Message message_from(const Run *run, Region region, const char *payload, Header header) {
     Message message = {.header = header, .payload = payload, .way = run->method & WAY_BITS};
-    message.cooperates = run->method & COOPERATE;
+    message.share = run->method & WRITE_ALL    ? SHARE_ALL
+                    : run->method & WRITE_PART ? SHARE_PART
+                                               : SHARE_NONE;
+    message.copy = copy_into(run, REGION_SCRATCH);
     if (message.way == WAY_MAPPED) {
         if (region <= REGION_TARGET) {
             message.segment_id = run->buffers[region].segment_id;
@@ -48,4 +51,11 @@ Message message_from(const Run *run, Region region, const char *payload, Header 
             message.way = WAY_STAGED;
     }
     return message;
+}
+
+Target target_at(const Run *run, Region region, char *start) {
+    if (region != REGION_TARGET)
+        return (Target){.start = start};
+    const Buffer *buffer = &run->buffers[region];
+    return (Target){start, buffer->segment_id, buffer->segment_start, copy_into(run, region)};
 }

@@ -109,7 +109,7 @@ static LinkStatus read_some(Link *link, const Part *own, Part *part) {
     if (header->kind == REPLY)
         return read_into_target(link, part->accesses.head);
     char *target = own->data + header->word + header->nbytes - link->unread_bytes;
-    return link->ops->read(link, target, &(size_t){0});
+    return link->ops->read(link, &(Target){.start = target}, &(size_t){0});
 }
 
 static void finish_reading(Engine *engine, Port *port, Part *part, const Header *header) {

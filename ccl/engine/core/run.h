@@ -136,6 +136,12 @@ static inline bool is_message(const Run *run) {
     return run->kind >= RUN_SEND;
 }
 
+static inline CopyKind copy_into(const Run *run, Region region) {
+    if (run->method & BYPASS_CACHE && region == REGION_TARGET)
+        return COPY_STREAMING;
+    return run->method & USE_MEMCPY ? COPY_BY_LIBC : COPY_CACHED;
+}
+
 static inline bool is_probe(const Run *receive) {
     return receive->fit >= FIT_LOOKING;
 }

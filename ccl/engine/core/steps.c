@@ -73,11 +73,12 @@ static bool receive_tile(Engine *engine, Run *run, const Step *step, const Tile 
         return false;
     if (!tile->nbytes)
         return took(engine, port, link->ops->consume(link, 0));
-    char *target = address_of(run, step->target, tile);
-    link->bypasses_cache = bypasses_cache(run, step);
-    for (size_t got; *done_bytes < tile->nbytes; *done_bytes += got)
-        if (!took(engine, port, link->ops->read(link, target + *done_bytes, &got)))
+    char *start = address_of(run, step->target, tile);
+    for (size_t got; *done_bytes < tile->nbytes; *done_bytes += got) {
+        Target target = target_at(run, step->target.region, start + *done_bytes);
+        if (!took(engine, port, link->ops->read(link, &target, &got)))
             return false;
+    }
     return true;
 }
 

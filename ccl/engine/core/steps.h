@@ -84,7 +84,6 @@ static inline void mark_dirty(Engine *engine, Port *port) {
 /* local_steps.c */
 bool fold(Run *, const Step *, char *target, size_t nbytes); /* The cursor's operands. */
 void run_local_step(const Run *, const Step *, const Tile *);
-bool bypasses_cache(const Run *, const Step *);
 
 /* steps.c */
 void begin_sweeps(Engine *, Run *);

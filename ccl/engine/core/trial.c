@@ -43,8 +43,18 @@ static void watch(Trial *trial, double score) {
     trial->watched = score;
 }
 
+static void switch_option(Trial *trial) {
+    for (unsigned method = 0; method < trial->n_methods; method++)
+        trial->methods[method] ^= trial->option;
+    double won = trial->scores[1];
+    trial->scores[1] = trial->scores[0];
+    trial->scores[0] = won;
+}
+
 static void rate(Trial *trial, double score) {
     trial->scores[trial->current] = score;
+    if (trial->option && trial->current == 1 && score < trial->margin * trial->scores[0])
+        switch_option(trial);
     if (trial->current + 1 < trial->n_methods)
         return;
     trial->best = 0;

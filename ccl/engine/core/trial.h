@@ -14,16 +14,20 @@
 enum {
     WAY_BITS = 15,
     BYPASS_CACHE = 1 << 4, /* For what is written here. */
-    COOPERATE = 1 << 5,    /* Copy a part of each loan for its reader. */
+    WRITE_PART = 1 << 5,   /* Write a part of each loan into its reader's target, */
+    WRITE_ALL = 1 << 6,    /* or all of it. */
+    USE_MEMCPY = 1 << 7,   /* In place of our own loop. */
 };
-enum { MAX_METHODS = 4, N_SAMPLES = 3 };
+enum { MAX_METHODS = 5, N_SAMPLES = 3 };
 
 typedef struct {
-    /* Fixed. */
     int methods[MAX_METHODS];
     unsigned n_methods;
     unsigned n_turns; /* In so many calls, a rank may have had every role. */
     double margin;    /* A later method wins with less than this much of the best time so far. */
+    /* A flag that suits all methods alike, or 0. It is all that the first two differ in, and the
+     * others follow the winner of those. */
+    int option;
 
     /* The sample that is being taken. */
     unsigned current;
