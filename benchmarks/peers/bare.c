@@ -34,7 +34,7 @@ typedef struct {
 
 static Board *boards;
 static int me, size, crowded;
-static int way, piece_bytes, bypasses_cache, scatters;
+static int way, piece_bytes, bypasses_cache, scatters, uses_memcpy;
 static unsigned long n_meetings, n_posted, n_known_finished, n_fetched[MAX_RANKS];
 static alignas(4096) char inbox[MAX_PIECE_BYTES], sum[MAX_PIECE_BYTES];
 
@@ -62,6 +62,12 @@ static void await_readers(unsigned long n_pieces) {
             least(n_known_finished, await(&boards[peer].n_finished[me].count, n_pieces));
 }
 
+static char *copy(bool streaming, char *target, const char *source, size_t nbytes) {
+    CopyKind kind = streaming ? COPY_STREAMING : uses_memcpy ? COPY_BY_LIBC : COPY_CACHED;
+    copy_by(kind, target, source, nbytes);
+    return target;
+}
+
 static void post(const char *piece, size_t nbytes) {
     await_readers(n_posted < N_PIECES ? 0 : n_posted - N_PIECES + 1);
     size_t turn = n_posted % N_PIECES;
@@ -69,7 +75,7 @@ static void post(const char *piece, size_t nbytes) {
     if (nbytes <= INLINE_BYTES)
         memcpy(boards[me].notices[turn].bytes, piece, nbytes);
     else if (way <= STREAMED)
-        piece = (way == STREAMED ? streaming_copy : cached_copy)(stage, piece, nbytes);
+        piece = copy(way == STREAMED, stage, piece, nbytes);
     boards[me].notices[turn].address = (uintptr_t)piece - (way == PULLED ? 0 : (uintptr_t)boards);
     /* Release: pairs with `await`. */
     atomic_store_explicit(&boards[me].notices[turn].number, ++n_posted, memory_order_release);
@@ -101,7 +107,7 @@ static void recall_loans(void) {
 
 static void store(char *target, const char *piece, size_t nbytes) {
     if (piece != target)
-        (bypasses_cache ? streaming_copy : cached_copy)(target, piece, nbytes);
+        copy(bypasses_cache, target, piece, nbytes);
 }
 
 static void receive(int peer, char *target, size_t nbytes) {
@@ -256,7 +262,8 @@ static PyObject *join(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 static PyObject *tune(PyObject *Py_UNUSED(module), PyObject *args) {
-    bool parsed = PyArg_ParseTuple(args, "ppii", &scatters, &bypasses_cache, &way, &piece_bytes);
+    bool parsed = PyArg_ParseTuple(args, "pppii", &scatters, &bypasses_cache, &uses_memcpy, &way,
+                                   &piece_bytes);
     return parsed ? Py_NewRef(Py_None) : NULL;
 }
 

@@ -81,7 +81,7 @@ class Bare(Loops):
 
     def __init__(self):
         pieces_bytes = 64 << 10, 16 << 10, 256 << 10, 1 << 20
-        super().__init__("bare", way=self.ways, piece_bytes=pieces_bytes)
+        super().__init__("bare", uses_memcpy=(True, False), way=self.ways, piece_bytes=pieces_bytes)
         self.shared = self._share(self.size * (self.loops.BOARD_BYTES + 2 * ARRAY_BYTES))
         cpus = set().union(*self.comm.all_gather_object(os.sched_getaffinity(0)))
         self.loops.join(self.shared, self.rank, self.size, self.size > len(cpus))

@@ -147,8 +147,12 @@ def checked_cell(library, collective, nbytes):
 def measure(library, collective, nbytes, rewrite):
     cell = checked_cell(library, collective, nbytes)
     calls = cell.calls
-    while (each_s := time_batch(library, cell, calls, rewrite)) * len(calls) < BATCH_S / 2:
-        calls = calls * 2  # This is also the warm-up.
+    n_long_batches = 0
+    while n_long_batches < 2:  # This is also the warm-up. One batch may be long by mischance.
+        each_s = time_batch(library, cell, calls, rewrite)
+        n_long_batches += 1
+        if each_s * len(calls) < BATCH_S / 2:
+            calls, n_long_batches = calls * 2, 0
     if isinstance(library, Loops):  # Libraries run with their defaults.
         library.tune(lambda: time_batch(library, cell, calls, rewrite))
     calls = cell.calls * max(1, round(BATCH_S / each_s / len(cell.calls)))
