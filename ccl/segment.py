@@ -1,6 +1,6 @@
 """Memory that other processes on the host can map.
 
-A collective lends any buffer that lies in a live segment to its peers, instead of copying it.
+Peers read and write a buffer that lies in a live segment in place, with no copy in between.
 """
 
 import bisect
@@ -51,7 +51,7 @@ class Segment:
         ]
 
     def free(self) -> None:
-        """Stop lending the segment and tell its borrowers. Dropping the object does the same."""
+        """Stop sharing the segment, and tell who maps it. Dropping the object does the same."""
         _live.pop(self.id, None)
         self._finalizer()
 

@@ -235,8 +235,8 @@ def _poll(link: StreamLink, reading: bool, writing: bool, timeout_s: float) -> b
 def _transfer(link: StreamLink, rest: memoryview, reading: bool) -> None:
     deadline = time.monotonic() + _DEADLINE_S
     while rest:
-        with rest[:] as loan:
-            moved = link.read_into(loan) if reading else link.write(loan)
+        with rest[:] as view:
+            moved = link.read_into(view) if reading else link.write(view)
         rest = rest[moved:]
         left_s = deadline - time.monotonic()
         if not moved and (left_s <= 0 or not _poll(link, reading, not reading, left_s)):

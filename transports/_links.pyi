@@ -2,7 +2,7 @@ from typing import final
 
 from ccl._os import Mapping
 
-BOARD_BYTES: int
+MULTICAST_BYTES: int
 SHM_FILE_BYTES: int  # A shorter file has room for fewer links.
 SMALL_MESSAGE_BYTES: int
 SIDE_FIRST: int
@@ -41,7 +41,7 @@ class NativeConnection:
     def owes_delivery(self) -> bool:
         """The peer's host lacks some of what a closed link that was to linger has sent."""
 
-    def open_link(self, communicator: int, rank: int, peer: int, lane: int, /) -> NativeLink:
+    def open_link(self, communicator: int, rank: int, peer: int, channel: int, /) -> NativeLink:
         """Once for each link. The peer passes the same, with the two ranks swapped."""
 
     def clean_up(self, closed: dict[int, None], /) -> bool:
@@ -56,7 +56,13 @@ class NativeConnection:
     def close(self) -> None: ...
 
 def over_memory(
-    file: int, side: int, board: Mapping, peer_board: Mapping, doorbell: int, peer_pid: int, /
+    file: int,
+    side: int,
+    multicast: Mapping,
+    peer_multicast: Mapping,
+    doorbell: int,
+    peer_pid: int,
+    /,
 ) -> NativeConnection:
     """The doorbell is the peer's."""
 

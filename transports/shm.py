@@ -19,22 +19,24 @@ from ccl.transports.interface import Connection, Meeting, Transport
 _PR_SET_PTRACER = 0x59616D61
 
 
-class _Board:
+class _Multicast:
     """Where a process stages what is for its whole host. It lasts as long as any connection."""
 
     def __init__(self) -> None:
-        self.file = Descriptor(memory_file("ccl-board", _links.BOARD_BYTES))
+        self.file = Descriptor(memory_file("ccl-multicast", _links.MULTICAST_BYTES))
         self.memory = Mapping(self.file.fileno(), writable=True)
 
 
 class ShmConnection(Connection):
-    def __init__(self, board: _Board, fds: Sequence[Descriptor], side: int, peer_pid: int) -> None:
-        """The descriptors are the connection's file, the peer's board and the peer's doorbell."""
-        file, peer_board, doorbell = fds
-        boards = board.memory, Mapping(peer_board.fileno(), writable=True)
-        self.native = _links.over_memory(file.fileno(), side, *boards, doorbell.fileno(), peer_pid)
-        self._held: tuple[_Board, Descriptor, Descriptor] | None = board, file, doorbell
-        peer_board.close()
+    def __init__(
+        self, multicast: _Multicast, fds: Sequence[Descriptor], side: int, peer_pid: int
+    ) -> None:
+        """`fds` are the connection's file, and the peer's multicast buffer and doorbell."""
+        file, peer_multicast, doorbell = fds
+        buffers = multicast.memory, Mapping(peer_multicast.fileno(), writable=True)
+        self.native = _links.over_memory(file.fileno(), side, *buffers, doorbell.fileno(), peer_pid)
+        self._held: tuple[_Multicast, Descriptor, Descriptor] | None = multicast, file, doorbell
+        peer_multicast.close()
 
     def close(self, linger_s: float) -> None:
         """What we wrote lives on in the peer's mappings. Ours go with the last link."""
@@ -51,13 +53,13 @@ class ShmTransport(Transport):
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._live_board: Callable[[], _Board | None] = lambda: None
+        self._live_multicast: Callable[[], _Multicast | None] = lambda: None
 
     def open(self, meeting: Meeting) -> Connection:
         with self._lock:
-            if not (board := self._live_board()):
+            if not (multicast := self._live_multicast()):
                 _allow_siblings()
-                self._live_board = weakref.ref(board := _Board())
+                self._live_multicast = weakref.ref(multicast := _Multicast())
         first = meeting.rank < meeting.peer
         fds: list[int] = []
         held: list[Descriptor] = []
@@ -65,24 +67,24 @@ class ShmTransport(Transport):
             if first:
                 fds.append(_new_file())
             try:
-                meeting.send(b"", [*fds, board.file.fileno(), meeting.doorbell])
+                meeting.send(b"", [*fds, multicast.file.fileno(), meeting.doorbell])
                 meeting.receive(fds)
             finally:
                 held += map(Descriptor, fds)
             if len(held) != 3:
                 raise TransportError("no descriptors are left; raise the limit (ulimit -n)")
             side = _links.SIDE_FIRST if first else _links.SIDE_SECOND
-            return ShmConnection(board, held, side, _peer_pid(meeting.socket))
+            return ShmConnection(multicast, held, side, _peer_pid(meeting.socket))
         finally:  # Or an error's traceback would keep them open.
-            del board
+            del multicast
             held.clear()
 
 
 def loopback_connection(doorbell: int) -> Connection:
     """For the links from a rank to itself."""
-    board = _Board()
-    fds = Descriptor(_new_file()), board.file, Descriptor(os.dup(doorbell))
-    return ShmConnection(board, fds, _links.SIDE_LOOPBACK, os.getpid())
+    multicast = _Multicast()
+    fds = Descriptor(_new_file()), multicast.file, Descriptor(os.dup(doorbell))
+    return ShmConnection(multicast, fds, _links.SIDE_LOOPBACK, os.getpid())
 
 
 def _allow_siblings() -> None:

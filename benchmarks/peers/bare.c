@@ -30,9 +30,9 @@ typedef struct {
     uintptr_t array;
     alignas(4096) char stage[N_PIECES * MAX_PIECE_BYTES];
     pid_t pid;
-} Board;
+} Queue;
 
-static Board *boards;
+static Queue *queues;
 static int me, size, crowded;
 static int way, piece_bytes, bypasses_cache, scatters, uses_memcpy;
 static unsigned long n_meetings, n_posted, n_known_finished, n_fetched[MAX_RANKS];
@@ -59,7 +59,7 @@ static void await_readers(unsigned long n_pieces) {
     n_known_finished = n_posted;
     FOR_EACH_PEER (peer)
         n_known_finished =
-            least(n_known_finished, await(&boards[peer].n_finished[me].count, n_pieces));
+            least(n_known_finished, await(&queues[peer].n_finished[me].count, n_pieces));
 }
 
 static char *copy(bool streaming, char *target, const char *source, size_t nbytes) {
@@ -71,36 +71,36 @@ static char *copy(bool streaming, char *target, const char *source, size_t nbyte
 static void post(const char *piece, size_t nbytes) {
     await_readers(n_posted < N_PIECES ? 0 : n_posted - N_PIECES + 1);
     size_t turn = n_posted % N_PIECES;
-    char *stage = boards[me].stage + turn * piece_bytes;
+    char *stage = queues[me].stage + turn * piece_bytes;
     if (nbytes <= INLINE_BYTES)
-        memcpy(boards[me].notices[turn].bytes, piece, nbytes);
+        memcpy(queues[me].notices[turn].bytes, piece, nbytes);
     else if (way <= STREAMED)
         piece = copy(way == STREAMED, stage, piece, nbytes);
-    boards[me].notices[turn].address = (uintptr_t)piece - (way == PULLED ? 0 : (uintptr_t)boards);
+    queues[me].notices[turn].address = (uintptr_t)piece - (way == PULLED ? 0 : (uintptr_t)queues);
     /* Release: pairs with `await`. */
-    atomic_store_explicit(&boards[me].notices[turn].number, ++n_posted, memory_order_release);
+    atomic_store_explicit(&queues[me].notices[turn].number, ++n_posted, memory_order_release);
 }
 
 /* Where the peer's next piece can be read: where it lies, or else at `target`. */
 static const char *fetch(int peer, char *target, size_t nbytes) {
-    __auto_type notice = &boards[peer].notices[n_fetched[peer] % N_PIECES];
+    __auto_type notice = &queues[peer].notices[n_fetched[peer] % N_PIECES];
     await(&notice->number, n_fetched[peer] + 1);
     if (nbytes <= INLINE_BYTES)
         return notice->bytes;
     if (way != PULLED)
-        return (char *)boards + notice->address;
-    process_vm_readv(boards[peer].pid, &(struct iovec){target, nbytes}, 1,
+        return (char *)queues + notice->address;
+    process_vm_readv(queues[peer].pid, &(struct iovec){target, nbytes}, 1,
                      &(struct iovec){(void *)notice->address, nbytes}, 1, 0);
     return target;
 }
 
 static void finish(int peer) {
     /* Release: pairs with `await`. */
-    atomic_store_explicit(&boards[me].n_finished[peer].count, ++n_fetched[peer],
+    atomic_store_explicit(&queues[me].n_finished[peer].count, ++n_fetched[peer],
                           memory_order_release);
 }
 
-static void recall_loans(void) {
+static void await_zero_copy_readers(void) {
     if (way == PULLED || way == MAPPED)
         await_readers(n_posted);
 }
@@ -151,7 +151,7 @@ static void all_reduce_whole(char *x, size_t nbytes) {
             finish(peer);
             partial = total;
         }
-        recall_loans();
+        await_zero_copy_readers();
         store(x + at, total, length);
     }
 }
@@ -177,32 +177,32 @@ static void all_reduce_in_shares(char *x, size_t share_bytes) {
 
 static void meet(void) {
     /* Release: pairs with `await`. */
-    atomic_store_explicit(&boards[me].n_meetings, ++n_meetings, memory_order_release);
+    atomic_store_explicit(&queues[me].n_meetings, ++n_meetings, memory_order_release);
     FOR_EACH_PEER (peer)
-        await(&boards[peer].n_meetings, n_meetings);
+        await(&queues[peer].n_meetings, n_meetings);
 }
 
 static void expose(char *array) {
-    boards[me].array = (uintptr_t)array - (way == PUSHED ? 0 : (uintptr_t)boards);
+    queues[me].array = (uintptr_t)array - (way == PUSHED ? 0 : (uintptr_t)queues);
     meet();
 }
 
 /* Where a part of the peer's array can be read: where it lies, or else at `target`. */
 static const char *get(int peer, size_t at, char *target, size_t nbytes) {
     if (way == PUSHED_MAPPED)
-        return (char *)boards + boards[peer].array + at;
-    process_vm_readv(boards[peer].pid, &(struct iovec){target, nbytes}, 1,
-                     &(struct iovec){(char *)boards[peer].array + at, nbytes}, 1, 0);
+        return (char *)queues + queues[peer].array + at;
+    process_vm_readv(queues[peer].pid, &(struct iovec){target, nbytes}, 1,
+                     &(struct iovec){(char *)queues[peer].array + at, nbytes}, 1, 0);
     return target;
 }
 
 static void put(size_t at, const char *piece, size_t nbytes) {
     FOR_EACH_PEER (peer)
         if (way == PUSHED_MAPPED)
-            store((char *)boards + boards[peer].array + at, piece, nbytes);
+            store((char *)queues + queues[peer].array + at, piece, nbytes);
         else
-            process_vm_writev(boards[peer].pid, &(struct iovec){(char *)piece, nbytes}, 1,
-                              &(struct iovec){(char *)boards[peer].array + at, nbytes}, 1, 0);
+            process_vm_writev(queues[peer].pid, &(struct iovec){(char *)piece, nbytes}, 1,
+                              &(struct iovec){(char *)queues[peer].array + at, nbytes}, 1, 0);
 }
 
 static void push_broadcast(char *x, size_t nbytes, int root) {
@@ -248,7 +248,7 @@ static PyObject *call(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssi
         all_reduce_in_shares(x, nbytes / size);
     else
         all_reduce_whole(x, nbytes);
-    (way >= PUSHED ? meet : recall_loans)();
+    (way >= PUSHED ? meet : await_zero_copy_readers)();
     Py_RETURN_NONE;
 }
 
@@ -256,8 +256,8 @@ static PyObject *join(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_buffer shared; /* Never released, as it is used until the process ends. */
     if (!PyArg_ParseTuple(args, "w*iip", &shared, &me, &size, &crowded))
         return NULL;
-    boards = shared.buf;
-    boards[me].pid = getpid();
+    queues = shared.buf;
+    queues[me].pid = getpid();
     Py_RETURN_NONE;
 }
 
@@ -278,7 +278,7 @@ static struct PyModuleDef definition = {
 
 PyMODINIT_FUNC PyInit__bare(void) {
     PyObject *module = PyModule_Create(&definition);
-    if (module && PyModule_AddIntConstant(module, "BOARD_BYTES", sizeof(Board)) < 0)
+    if (module && PyModule_AddIntConstant(module, "QUEUE_BYTES", sizeof(Queue)) < 0)
         Py_CLEAR(module);
     return module;
 }

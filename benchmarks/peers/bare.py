@@ -82,7 +82,7 @@ class Bare(Loops):
     def __init__(self):
         pieces_bytes = 64 << 10, 16 << 10, 256 << 10, 1 << 20
         super().__init__("bare", uses_memcpy=(True, False), way=self.ways, piece_bytes=pieces_bytes)
-        self.shared = self._share(self.size * (self.loops.BOARD_BYTES + 2 * ARRAY_BYTES))
+        self.shared = self._share(self.size * (self.loops.QUEUE_BYTES + 2 * ARRAY_BYTES))
         cpus = set().union(*self.comm.all_gather_object(os.sched_getaffinity(0)))
         self.loops.join(self.shared, self.rank, self.size, self.size > len(cpus))
 
@@ -104,7 +104,7 @@ class BareShared(Bare):
     def array(self, values):
         self.n_arrays += 1
         place = 2 * self.rank + self.n_arrays % 2
-        offset = self.size * self.loops.BOARD_BYTES + place * ARRAY_BYTES
+        offset = self.size * self.loops.QUEUE_BYTES + place * ARRAY_BYTES
         array = np.frombuffer(self.shared, values.dtype, len(values), offset)
         array[:] = values
         return array, array

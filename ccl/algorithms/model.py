@@ -10,7 +10,7 @@ MAX_TILED_BYTES = 24 << 20
 """The most that one tile of all of a rank's chunks may come to."""
 _TILE_ALIGNMENT = 64
 _HOST_TILES: tuple[int, ...] = (256 << 10,)  # Small enough to stay in the cache between rounds.
-_PAIR_TILES = (512 << 10,)  # A cell of the board is too small for these, but a pair uses none.
+_PAIR_TILES = (512 << 10,)  # A multicast cell is too small for these, but a pair uses none.
 _LOOPBACK_TILES = (1 << 20,)  # Each write to a socket costs some microseconds.
 _NETWORK_TILES = (256 << 10, 1 << 20, 4 << 20)
 _N_FREE_LINKS = 16  # A rank soon has about so many anyway.

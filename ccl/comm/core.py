@@ -29,9 +29,9 @@ from ccl.comm.diagnosis.reports import dormant_farewell
 from ccl.comm.lifecycle import Fate, Lifecycle, Settings, remark_on
 from ccl.comm.plane.connections import Lease
 from ccl.comm.plane.links import Links
-from ccl.comm.plane.loans import Loans
 from ccl.comm.plane.planner import Planner
 from ccl.comm.plane.plugin_links import PluginLinks
+from ccl.comm.plane.segments import Segments
 from ccl.comm.table import Membership
 from ccl.engine import _engine as native
 from ccl.errors import AbortedError, Error, UsageError, name_ranks, plain_line
@@ -58,7 +58,7 @@ class Parts(NamedTuple):
     peers: Peers
     survivors: Survivors
     growth: Growth
-    loans: Loans
+    segments: Segments
     monitor: Monitor
 
 
@@ -158,7 +158,7 @@ class Core:
                 monitor = Monitor(membership, life, peers, engine, links, self._origin)
                 peers.reporter = monitor
                 resizing = Survivors(membership, life, peers), Growth(membership, life, peers)
-                self._parts = Parts(peers, *resizing, Loans(life, peers, engine, links), monitor)
+                self._parts = Parts(peers, *resizing, Segments(life, peers, engine, links), monitor)
             if not (self._is_awake or life.is_freed):
                 links.listen(self._parts.peers)
                 self._parts.monitor.start()
@@ -344,7 +344,7 @@ class Core:
         if self._origin:
             self.links.close(drain_s)
         if parts:
-            parts.loans.close()
+            parts.segments.close()
             parts.monitor.close()
         self.lease.release(drain_s, may_wait)
         if self.planner:

@@ -86,11 +86,11 @@ class Events:
 
     # ---- In the driver's, between two of its passes ----
 
-    def on_link_needed(self, peer: int, lane: int) -> None:
-        self._core.links.request(peer, lane)
+    def on_link_needed(self, peer: int, channel: int) -> None:
+        self._core.links.request(peer, channel)
 
-    def on_mapping_needed(self, peer: int, lane: int, segment_id: int) -> None:
-        self._core.parts.loans.borrow(peer, lane, segment_id)
+    def on_mapping_needed(self, peer: int, channel: int, segment_id: int) -> None:
+        self._core.parts.segments.map(peer, channel, segment_id)
 
     def on_late_refusal(self, run: Run, error: Exception) -> None:
         """A second phase cannot be bound. It is too late to refuse: the others are in the call."""

@@ -60,7 +60,7 @@ USE_MEMCPY: int
 ANY_PEER: int
 NO_ROOT: int
 RAGGED_AXIS: int
-MESSAGE_LANE: int
+P2P_CHANNEL: int
 SEND_OR_RECEIVE: int
 """In place of an index into `ccl.algorithms.collectives.COLLECTIVES`."""
 LIBRARY_FOLDERS: list[str]
@@ -96,7 +96,7 @@ class Kernel:
 
 @final
 class Program:
-    """Steps on chunks, for any length. `links` has a peer and a lane for each link of the steps."""
+    """Steps on chunks, for any length. `links` has a peer and a channel for each link."""
 
     def __new__(
         cls,
@@ -109,7 +109,7 @@ class Program:
     ) -> Self: ...
 
 @final
-class Trial:
+class Autotuner:
     """Methods of moving a tile, among which the engine keeps finding the fastest."""
 
     def __new__(
@@ -124,7 +124,7 @@ class Choice:
         cls,
         min_bytes: int,
         max_bytes: int,
-        trials: tuple[Trial, ...] | None,
+        autotuners: tuple[Autotuner, ...] | None,
         program: Program = ...,
         tile_bytes: int = ...,
         method: str = ...,
@@ -257,8 +257,8 @@ class _Handler(Protocol):
     def raise_failure(self, run: Run, /) -> None: ...
     def awaited_ranks(self) -> list[int]: ...
     def abort_for(self, reason: str, /) -> None: ...
-    def on_link_needed(self, peer: int, lane: int, /) -> None: ...
-    def on_mapping_needed(self, peer: int, lane: int, segment_id: int, /) -> None: ...
+    def on_link_needed(self, peer: int, channel: int, /) -> None: ...
+    def on_mapping_needed(self, peer: int, channel: int, segment_id: int, /) -> None: ...
     def on_late_refusal(self, run: Run, error: Exception, /) -> None: ...
     def on_mismatch(self, run: Run, peer: int, their_hash: int, /) -> None: ...
     def on_bad_request(self, peer: int, offset_bytes: int, /) -> None: ...
@@ -292,7 +292,7 @@ class Engine:
     def use_planner(self, planner: _Planner, dtypes: dict[Any, Any], /) -> None:
         """The dict keeps its kernels, and is shared by the engines whose kernels are the same."""
 
-    def attach(self, peer: int, lane: int, capsule: object, n_channels: int = 1, /) -> None:
+    def attach(self, peer: int, channel: int, capsule: object, n_stripes: int = 1, /) -> None:
         """Hand over an open link, which must live until `close`."""
 
     def prepare(

@@ -36,7 +36,7 @@ def test_proved_for_every_root_of_uneven_hosts(algorithm):
 
 @pytest.mark.parametrize("name", ["two_level", "two_level_leader"])
 @pytest.mark.parametrize("n_hosts", [8, 9, 11, 16])
-def test_two_levels_with_many_hosts_and_several_lanes(name, n_hosts):
+def test_two_levels_with_many_hosts_and_several_rings(name, n_hosts):
     check(find("all_reduce", name, "test"), Topology([*range(n_hosts)] * 2 + [3]))
 
 

@@ -31,11 +31,11 @@ typedef struct End {
     Link *link;
     struct End *peer;
     int doorbell;
-    bool takes_loans;
+    bool takes_zero_copy;
     unsigned side, n_messages, n_sent, n_received;
     bool composed;
     Message message;
-    int64_t board_cell;
+    int64_t multicast_cell;
     char *source, *target; /* The source is also this end's segment. */
 } End;
 
@@ -71,9 +71,9 @@ static void compose(End *end) {
         .way = (number + number / 64) % N_WAYS,
         .segment_id = SEGMENT_ID,
         .segment_start = end->source,
-        .board_cell = number % 3 ? &end->board_cell : NULL,
+        .multicast_cell = number % 3 ? &end->multicast_cell : NULL,
     };
-    end->board_cell = NO_CELL;
+    end->multicast_cell = NO_CELL;
 }
 
 /* These two return whether anything moved. */
@@ -121,7 +121,7 @@ static bool try_to_receive(End *end) {
     CHECK(status != LINK_BROKEN);
     if (status == LINK_NEEDS_MAPPING) {
         CHECK(link->wanted_segment == SEGMENT_ID);
-        shm_provide_segment(link, end->takes_loans ? end->peer->source : NULL, MOST_BYTES);
+        shm_provide_segment(link, end->takes_zero_copy ? end->peer->source : NULL, MOST_BYTES);
     }
     if (!link->receiving) {
         CHECK(memcmp(end->target, content_of(side, number), header.nbytes) == 0);
@@ -156,8 +156,8 @@ static void *run_end(void *argument) {
     return NULL;
 }
 
-static Board *new_board(void) {
-    return memset(aligned_alloc(4096, sizeof(Board)), 0, sizeof(Board));
+static Multicast *new_multicast(void) {
+    return memset(aligned_alloc(4096, sizeof(Multicast)), 0, sizeof(Multicast));
 }
 
 static Link *open_link(Connection *connection, uint64_t communicator, unsigned rank) {
@@ -169,19 +169,19 @@ static Link *open_link(Connection *connection, uint64_t communicator, unsigned r
 /* Both ends of a connection, on the same addresses. */
 typedef struct {
     Connection *ends[2];
-    Board *boards[2];
+    Multicast *multicasts[2];
     int file;
 } Pair;
 
-static Pair connect_pair(Board *board, const int doorbells[2], pid_t pid) {
+static Pair connect_pair(Multicast *multicast, const int doorbells[2], pid_t pid) {
     enum { N_SHARED_BLOCKS = 4 };
-    Pair pair = {.boards = {board, new_board()}, .file = memfd_create("test", 0)};
+    Pair pair = {.multicasts = {multicast, new_multicast()}, .file = memfd_create("test", 0)};
     CHECK(ftruncate(pair.file, shm_file_bytes((1 << N_SHARED_BLOCKS) - 1)) == 0);
     char *memory = mmap(NULL, shm_file_bytes(1 << N_SHARED_BLOCKS), PROT_READ | PROT_WRITE,
                         MAP_SHARED, pair.file, 0);
     for (unsigned side = 0; side < 2; side++) {
-        pair.ends[side] = shm_connection_new(pair.file, side, pair.boards[side], pair.boards[!side],
-                                             doorbells[!side], pid);
+        pair.ends[side] = shm_connection_new(pair.file, side, pair.multicasts[side],
+                                             pair.multicasts[!side], doorbells[!side], pid);
         ShmConnection *end = (ShmConnection *)pair.ends[side];
         munmap(end->directory, shm_file_bytes(0));
         end->directory = (Directory *)memory;
@@ -194,18 +194,18 @@ static Pair connect_pair(Board *board, const int doorbells[2], pid_t pid) {
 static void free_pair(Pair pair) {
     for (unsigned side = 0; side < 2; side++)
         pair.ends[side]->ops->destroy(pair.ends[side]);
-    free(pair.boards[1]);
+    free(pair.multicasts[1]);
     close(pair.file);
 }
 
-static Pair connect_ends(End ends[2], bool takes_loans, unsigned n_messages) {
+static Pair connect_ends(End ends[2], bool takes_zero_copy, unsigned n_messages) {
     int doorbells[] = {eventfd(0, 0), eventfd(0, 0)};
-    Pair pair = connect_pair(new_board(), doorbells, takes_loans ? getpid() : 0);
+    Pair pair = connect_pair(new_multicast(), doorbells, takes_zero_copy ? getpid() : 0);
     for (unsigned side = 0; side < 2; side++)
         ends[side] = (End){.link = open_link(pair.ends[side], 0, side),
                            .peer = &ends[!side],
                            .doorbell = doorbells[side],
-                           .takes_loans = takes_loans,
+                           .takes_zero_copy = takes_zero_copy,
                            .side = side,
                            .n_messages = n_messages,
                            .source = calloc(1, MOST_BYTES),
@@ -222,29 +222,29 @@ static void free_ends(End ends[2], Pair pair) {
         free(end->target);
     }
     free_pair(pair);
-    free(pair.boards[0]);
+    free(pair.multicasts[0]);
 }
 
-static void test_traffic(bool takes_loans, unsigned n_messages) {
+static void test_traffic(bool takes_zero_copy, unsigned n_messages) {
     End ends[2];
     pthread_t other;
-    Pair pair = connect_ends(ends, takes_loans, n_messages);
+    Pair pair = connect_ends(ends, takes_zero_copy, n_messages);
     CHECK(pthread_create(&other, NULL, run_end, &ends[1]) == 0);
     run_end(&ends[0]);
     pthread_join(other, NULL);
     free_ends(ends, pair);
 }
 
-/* What was sent before a shut arrives; a loan does not, even if it has been looked at. */
+/* What was sent before a shut arrives; a zero-copy message does not, even once looked at. */
 static void test_shut(void) {
     End ends[2];
     Pair pair = connect_ends(ends, true, 0);
     Link *writer = ends[0].link, *reader = ends[1].link;
     Message small = {.header.nbytes = 3, .payload = "abc"};
-    Message loan = {.header.nbytes = MOST_BYTES, .way = WAY_MAPPED, .segment_id = SEGMENT_ID};
-    loan.payload = loan.segment_start = ends[0].source;
+    Message mapped = {.header.nbytes = MOST_BYTES, .way = WAY_MAPPED, .segment_id = SEGMENT_ID};
+    mapped.payload = mapped.segment_start = ends[0].source;
     CHECK(writer->ops->send(writer, &small) == LINK_DONE);
-    CHECK(writer->ops->send(writer, &loan) == LINK_AGAIN);
+    CHECK(writer->ops->send(writer, &mapped) == LINK_AGAIN);
     writer->ops->shut(writer);
 
     const char *bytes;
@@ -286,20 +286,21 @@ static void check_arrival(Link *reader, const char *expected) {
     CHECK(nbytes == NBYTES && memcmp(target, expected, NBYTES) == 0);
 }
 
-/* One copy serves two readers, and a full board blames only the reader who is behind. */
-static void test_board(void) {
+/* One copy serves two readers, and a full multicast buffer blames only the reader who is behind. */
+static void test_multicast(void) {
     enum { PROMPT, LATE };
-    Board *board = new_board();
+    Multicast *multicast = new_multicast();
     Pair pairs[2];
     Link *writers[2], *readers[2];
     for (int i = PROMPT; i <= LATE; i++) {
-        pairs[i] = connect_pair(board, NO_DOORBELLS, 0);
+        pairs[i] = connect_pair(multicast, NO_DOORBELLS, 0);
         writers[i] = open_link(pairs[i].ends[0], 1, 0);
         readers[i] = open_link(pairs[i].ends[1], 1, 1);
     }
     for (unsigned number = 0; number <= MOST_CELLS_PER_OWNER; number++) {
         int64_t cell = NO_CELL;
-        Message first = {.header.nbytes = NBYTES, .payload = noise + number, .board_cell = &cell};
+        Message first = {
+            .header.nbytes = NBYTES, .payload = noise + number, .multicast_cell = &cell};
         Message second = first;
         second.payload = NULL; /* It would crash if it were copied again. */
         if (number == MOST_CELLS_PER_OWNER) {
@@ -316,7 +317,7 @@ static void test_board(void) {
         readers[i]->ops->destroy(readers[i]);
         free_pair(pairs[i]);
     }
-    free(board);
+    free(multicast);
 }
 
 static bool is_any(LinkId id, void *context) {
@@ -324,19 +325,19 @@ static bool is_any(LinkId id, void *context) {
     return true;
 }
 
-static unsigned count_held_cells(Board *board) {
+static unsigned count_held_cells(Multicast *multicast) {
     unsigned n_held = 0;
     for (unsigned cell = 0; cell < N_CELLS; cell++)
-        n_held += (board->states[cell].bits & COUNT_MASK) != 0;
+        n_held += (multicast->states[cell].bits & COUNT_MASK) != 0;
     return n_held;
 }
 
-/* Communicators that fill the board hold up no other. Their cells and queues come back, whether the
- * reader closes its link, never opens it, or dies. */
+/* Communicators that fill the multicast buffer hold up no other. Their cells and queues come back,
+ * whether the reader closes its link, never opens it, or dies. */
 static void test_unread_cells(void) {
     enum { N_LINKS = N_CELLS / MOST_CELLS_PER_OWNER + 1, DIES = 9 };
-    Board *board = new_board();
-    Pair pair = connect_pair(board, NO_DOORBELLS, 0);
+    Multicast *multicast = new_multicast();
+    Pair pair = connect_pair(multicast, NO_DOORBELLS, 0);
     for (unsigned round = 0; round <= DIES; round++) { /* More links than the file has room for. */
         Link *writers[N_LINKS];
         for (unsigned i = 0; i < N_LINKS; i++) {
@@ -344,11 +345,11 @@ static void test_unread_cells(void) {
             for (unsigned number = 0; number < MOST_CELLS_PER_OWNER; number++) {
                 int64_t cell = NO_CELL;
                 Message message = {
-                    .header.nbytes = NBYTES, .payload = noise + i, .board_cell = &cell};
+                    .header.nbytes = NBYTES, .payload = noise + i, .multicast_cell = &cell};
                 CHECK(writers[i]->ops->send(writers[i], &message) == LINK_DONE);
             }
         }
-        CHECK(count_held_cells(board) == N_CELLS);
+        CHECK(count_held_cells(multicast) == N_CELLS);
         for (unsigned i = 0; i < N_LINKS; i++) {
             if (round != DIES && round % 2) {
                 Link *reader = open_link(pair.ends[1], scramble(round * N_LINKS + i), 1);
@@ -359,12 +360,12 @@ static void test_unread_cells(void) {
         }
         if (round != DIES)
             pair.ends[1]->ops->clean_up(pair.ends[1], is_any, NULL);
-        CHECK(count_held_cells(board) == (round == DIES ? N_CELLS : 0));
+        CHECK(count_held_cells(multicast) == (round == DIES ? N_CELLS : 0));
     }
     pair.ends[0]->ops->note_peer_end(pair.ends[0]);
     free_pair(pair);
-    CHECK(count_held_cells(board) == 0);
-    free(board);
+    CHECK(count_held_cells(multicast) == 0);
+    free(multicast);
 }
 
 int main(int n_args, char **args) {
@@ -376,7 +377,7 @@ int main(int n_args, char **args) {
     test_traffic(false, n_messages);
     test_shut();
     test_bad_slot();
-    test_board();
+    test_multicast();
     test_unread_cells();
-    printf("%u messages each way, lent and declined\n", n_messages);
+    printf("%u messages each way, zero-copy and declined\n", n_messages);
 }

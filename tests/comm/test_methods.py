@@ -6,7 +6,7 @@ import pytest
 import ccl
 from ccl import npu
 from ccl.comm.plane import methods
-from ccl.engine._engine import Trial
+from ccl.engine._engine import Autotuner
 from support.ranks import values
 
 MOST_METHODS = 5
@@ -24,7 +24,9 @@ def test_every_method_gives_the_same(kind, nranks, n_elems):
 
         for step in range(MOST_METHODS**2):
             index = step + rank * (step // MOST_METHODS)
-            methods.Trial = lambda ways, *rest, i=index: Trial((ways[i % len(ways)],), *rest)
+            methods.Autotuner = lambda ways, *rest, i=index: Autotuner(
+                (ways[i % len(ways)],), *rest
+            )
             comm = world.split(0)
             x, joined = placed(everybody[rank] + step), placed(np.zeros(size * n_elems, np.float32))
             expected = [each + step for each in everybody]

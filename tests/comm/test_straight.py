@@ -31,7 +31,7 @@ def test_it_gives_numpys_values_wherever_it_has_to_stop(nranks, placement):
     def job(world):
         for algorithm in ("direct", "direct_scatter", "ring"):
             with world.split(0, config=ccl.Config(algorithm=algorithm)) as comm:
-                for n_elems in (1, 70, 2048, 2049):  # Inline, staged, on the board, and too long.
+                for n_elems in (1, 70, 2048, 2049):  # Inline, staged, multicast, and too long.
                     check_calls(comm, n_elems)
 
     run(job, nranks, placement=placement)

@@ -19,7 +19,7 @@ EDGES_BYTES = [
     16 * KIB,  # The read-ahead of a stream; from here, device memory goes by reference.
     64 * KIB,  # The longest fragment, a stream's outbox, and an eager send.
     128 * KIB,  # The bounce and packing buffers; from here, chunks are striped.
-    256 * KIB,  # A tile, and a stream's inbox; from here, host memory is lent.
+    256 * KIB,  # A tile, and a stream's inbox; from here, host memory may be pulled.
     1024 * KIB,  # The arena, and a piece of a long send.
 ]
 LENGTHS = [0, 1, 2, *(edge // 4 + step for edge in EDGES_BYTES for step in (-1, 0, 1))]

@@ -14,9 +14,9 @@ import pytest
 
 import ccl
 from ccl.bootstrap import checkin
-from ccl.comm.diagnosis import dead_ends
+from ccl.comm.diagnosis import unfinishable
 from ccl.comm.membership import init_job
-from ccl.engine._engine import MESSAGE_LANE
+from ccl.engine._engine import P2P_CHANNEL
 from support.every_call import COLLECTIVES, MESSAGES, share_of, then_barrier
 from support.faults import KILLED, caught, check, die, once_stalled, run, socket_to, until
 from support.processes import state
@@ -289,7 +289,7 @@ def test_a_slow_reader_gets_all_that_a_departed_rank_wrote_over_tcp():
     def job(me):
         comm = me.join()
         comm.sendrecv(np.zeros(1), 1 - me.rank, np.zeros(1), 1 - me.rank)
-        sock = socket_to(comm, 1 - me.rank, MESSAGE_LANE)
+        sock = socket_to(comm, 1 - me.rank, P2P_CHANNEL)
         sock.setsockopt(
             socket.SOL_SOCKET, *[(socket.SO_SNDBUF, 1 << 20), (socket.SO_RCVBUF, 1 << 15)][me.rank]
         )
@@ -313,7 +313,7 @@ def test_a_slow_reader_gets_all_that_a_departed_rank_wrote_over_tcp():
 
 def test_a_data_link_that_is_cut_while_both_ranks_live():
     def job(me):
-        comm, dead_ends._BROKEN_GRACE_S = me.join(), 0.2
+        comm, unfinishable._BROKEN_GRACE_S = me.join(), 0.2
         if me.rank == 0:
             once_stalled(comm, lambda: socket_to(comm, 1, 0).shutdown(socket.SHUT_RDWR))
             return caught(comm.barrier)

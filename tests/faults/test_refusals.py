@@ -18,20 +18,24 @@ from support.ranks import PLACEMENTS, values
 from support.seccomp import forbid
 
 everywhere = pytest.mark.parametrize("placement", PLACEMENTS)
-N_LENT = 1 << 19
+N_ZERO_COPY = 1 << 19
 N_IN_ONE_TILE = 1 << 16
 
 
-def always_lend():
-    """Otherwise the engine lends only if it finds that faster."""
-    loans = {native.WAY_PULLED, native.WAY_MAPPED}
-    loans |= {way | share for way in loans for share in (native.WRITE_PART, native.WRITE_ALL)}
-    methods.Trial = lambda ways, *rest: native.Trial(tuple(loans & {*ways}) or ways[:1], *rest[:2])
+def always_zero_copy():
+    """Otherwise the engine does that only if it finds that faster."""
+    zero_copy = {native.WAY_PULLED, native.WAY_MAPPED}
+    zero_copy |= {
+        way | share for way in zero_copy for share in (native.WRITE_PART, native.WRITE_ALL)
+    }
+    methods.Autotuner = lambda ways, *rest: native.Autotuner(
+        tuple(zero_copy & {*ways}) or ways[:1], *rest[:2]
+    )
 
 
 def move_a_lot(me, comm):
     for step in range(3):
-        everybody = [values(rank, N_LENT, seed=step) for rank in range(me.size)]
+        everybody = [values(rank, N_ZERO_COPY, seed=step) for rank in range(me.size)]
         x = everybody[me.rank].copy()
         assert np.array_equal(comm.all_gather(x), np.concatenate(everybody))
         comm.sendrecv(x, (me.rank + 1) % me.size, y := np.empty_like(x), (me.rank - 1) % me.size)
@@ -41,9 +45,9 @@ def move_a_lot(me, comm):
 
 def in_segment(x, keep):
     keep.append(Segment(x.nbytes))
-    lent = np.frombuffer(keep[-1].mapping, x.dtype)
-    lent[:] = x
-    return lent
+    shared = np.frombuffer(keep[-1].mapping, x.dtype)
+    shared[:] = x
+    return shared
 
 
 @contextlib.contextmanager
@@ -80,7 +84,7 @@ def spare_address_space(nbytes):
 )
 def test_a_forbidden_system_call(name, transport):
     def job(me):
-        always_lend()
+        always_zero_copy()
         if me.rank == 0:
             forbid(name)
         with me.join() as comm:
@@ -118,13 +122,13 @@ def test_without_dev_shm():
 @pytest.mark.parametrize("lack", ["address space", "descriptors here", "descriptors there"])
 def test_a_segment_that_cannot_be_mapped_is_copied(lack):
     def job(me):
-        always_lend()
-        comm, x = me.join(), values(me.rank, N_LENT)
+        always_zero_copy()
+        comm, x = me.join(), values(me.rank, N_ZERO_COPY)
         comm.broadcast(x.copy())
         if me.rank == 0:
             segment = Segment(1 << 30)
             x = np.frombuffer(segment.mapping, x.dtype, x.size)
-            x[:] = values(0, N_LENT)
+            x[:] = values(0, N_ZERO_COPY)
         me.meet()
         if me.rank != (lack != "descriptors there"):
             limit = contextlib.nullcontext()
@@ -135,8 +139,8 @@ def test_a_segment_that_cannot_be_mapped_is_copied(lack):
         with limit:
             comm.broadcast(x)
             comm.barrier()
-        assert np.array_equal(x, values(0, N_LENT))
-        assert not comm._core.parts.loans._borrowed
+        assert np.array_equal(x, values(0, N_ZERO_COPY))
+        assert not comm._core.parts.segments._mapped
         comm.broadcast(x)
         comm.close()
 
@@ -144,13 +148,13 @@ def test_a_segment_that_cannot_be_mapped_is_copied(lack):
 
 
 @pytest.mark.parametrize("memory", ["private", "segment"])
-def test_a_loan_that_was_taken_back_is_never_a_result(memory):
+def test_a_zero_copy_message_that_was_taken_back_is_never_a_result(memory):
     """The owner aborts and reuses its buffer, and the reader has not yet heard of that."""
 
     def job(me):
-        always_lend()
+        always_zero_copy()
         comm, keep = me.join(), []
-        x = values(me.rank, N_LENT)
+        x = values(me.rank, N_ZERO_COPY)
         x = in_segment(x, keep) if memory == "segment" else x
         comm.sendrecv(x, 1 - me.rank, np.empty_like(x), 1 - me.rank)  # Each maps the other's.
         comm.barrier()

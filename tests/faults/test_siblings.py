@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 import ccl
-from ccl.comm.diagnosis import dead_ends
-from ccl.engine._engine import MESSAGE_LANE
+from ccl.comm.diagnosis import unfinishable
+from ccl.engine._engine import P2P_CHANNEL
 from support.faults import KILLED, caught, check, die, holdings, run, socket_to, until
 from support.ranks import PLACEMENTS, values
 
@@ -137,7 +137,7 @@ def test_an_abort_in_a_large_transfer_leaves_parent_and_siblings_whole(placement
 def test_transfers_that_wait_hold_up_no_other_communicator(placement):
     def job(me):
         comm = me.join()
-        children = [comm.split(0) for _ in range(6)]  # Enough to hold every cell of the board.
+        children = [comm.split(0) for _ in range(6)]  # Enough to hold every multicast cell.
         xs = [values(me.rank, LARGE // 2, seed=n) for n in range(6)]
 
         def start():
@@ -202,7 +202,7 @@ def test_a_rank_that_leaves_a_new_child_is_named_with_its_last_call():
 
 def test_a_connection_that_was_cut_is_opened_anew_for_a_shrink():
     def job(me):
-        comm, dead_ends._BROKEN_GRACE_S = me.join(), 0.2
+        comm, unfinishable._BROKEN_GRACE_S = me.join(), 0.2
         if me.rank == 0:
             socket_to(comm, 1, 0).shutdown(socket.SHUT_RDWR)
         me.meet()
@@ -236,9 +236,7 @@ def test_a_socket_that_nobody_reads_holds_up_no_small_send():
         children = [comm.split(0) for _ in range(12)]
         comm.sendrecv(np.ones(1), 1 - me.rank, np.ones(1), 1 - me.rank)
         for option in socket.SO_SNDBUF, socket.SO_RCVBUF:
-            socket_to(comm, 1 - me.rank, MESSAGE_LANE).setsockopt(
-                socket.SOL_SOCKET, option, 1 << 19
-            )
+            socket_to(comm, 1 - me.rank, P2P_CHANNEL).setsockopt(socket.SOL_SOCKET, option, 1 << 19)
         if me.rank:
             me.expect("sent")
         for child in children * 6:
@@ -259,7 +257,7 @@ def test_what_a_closed_child_sent_outlives_the_failure_of_its_parent():
         child = comm.split(0)
         child.sendrecv(np.ones(1), 1 - me.rank, np.ones(1), 1 - me.rank)
         option, nbytes = [(socket.SO_SNDBUF, 1 << 20), (socket.SO_RCVBUF, 1 << 15)][me.rank]
-        socket_to(child, 1 - me.rank, MESSAGE_LANE).setsockopt(socket.SOL_SOCKET, option, nbytes)
+        socket_to(child, 1 - me.rank, P2P_CHANNEL).setsockopt(socket.SOL_SOCKET, option, nbytes)
         me.meet()
         if me.rank == 0:
             for _ in range(7):

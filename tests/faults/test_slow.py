@@ -80,10 +80,11 @@ def test_past_the_timeout_the_late_rank_is_named_with_its_last_call(placement, l
         assert whereabouts in line
 
 
-def test_a_root_whose_board_is_full_does_not_blame_the_rank_that_keeps_up():
+def test_a_root_whose_multicast_buffer_is_full_does_not_blame_the_rank_that_keeps_up():
     def job(me):
         comm, n_elems = me.join(algorithm="direct"), 1 << 19
-        methods.Trial = lambda ways, *rest: native.Trial(ways[:1], *rest[:2])  # Always staged.
+        # Always staged.
+        methods.Autotuner = lambda ways, *rest: native.Autotuner(ways[:1], *rest[:2])
         comm.barrier()
         if me.rank == 0:  # Rank 3 is stuck too, until it has a header from rank 2.
             waits_for = comm._core.parts.monitor.stalls.waits_for

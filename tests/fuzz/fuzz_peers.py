@@ -25,7 +25,7 @@ with atheris.instrument_imports(include=["ccl"]):
     from ccl.bootstrap.control import frames
     from ccl.bootstrap.protocol import Kind
     from ccl.bootstrap.registry import Registry
-    from ccl.comm.diagnosis import dead_ends, deadlock, mismatch, overdue
+    from ccl.comm.diagnosis import deadlock, mismatch, overdue, unfinishable
     from ccl.comm.diagnosis.reports import own_report
     from ccl.comm.diagnosis.stalls import Stall
     from ccl.comm.plane.planner import Planner, Plans
@@ -75,10 +75,10 @@ def guarded(nbytes, buffers):
     return buffers[-1][N_GUARD_BYTES:-N_GUARD_BYTES].view(np.int32)
 
 
-def post_call(rank, lane, source, buffers):
+def post_call(rank, channel, source, buffers):
     x = guarded(source.PickValueInList(LENGTHS), buffers)[:: source.PickValueInList([1, 1, -1])]
     tag, peer = source.ConsumeIntInRange(0, 1), source.PickValueInList([1, ccl.ANY])
-    if lane != native.MESSAGE_LANE:
+    if channel != native.P2P_CHANNEL:
         if source.ConsumeBool():
             return rank.all_gather(x, counts="auto", async_op=True)
         return rank.all_reduce(x, async_op=True)
@@ -114,8 +114,8 @@ def fuzz_link(source):
         fields = mutated_fields([0, 0, DATA_FRAME, len(data)], source)
         return theirs.send(FRAME.pack(*fields) + data) - FRAME.size
 
-    lane = source.PickValueInList([0, native.MESSAGE_LANE, native.MESSAGE_LANE])
-    engine.attach(1, lane, link.capsule)
+    channel = source.PickValueInList([0, native.P2P_CHANNEL, native.P2P_CHANNEL])
+    engine.attach(1, channel, link.capsule)
     runs, buffers, position = [], [], 0
     theirs.setblocking(False)
     with ours, theirs:
@@ -123,7 +123,7 @@ def fuzz_link(source):
             with contextlib.suppress(BlockingIOError, ConnectionError):
                 match source.ConsumeIntInRange(0, 5):
                     case 0 | 1:
-                        runs += post_call(rank, lane, source, buffers)._runs
+                        runs += post_call(rank, channel, source, buffers)._runs
                     case 2 | 3:
                         position += send(forged_frame(source, runs, position))
                     case 4:  # A peer in the same calls would say just what the engine says.
@@ -208,11 +208,11 @@ def waiting_rank():
         {"kind": "farewell", "report": None, "error": error},
         {"kind": "failed", "error": error},
         {"kind": "ask", "number": 1},
-        {"kind": "dial", "lane": 0},
+        {"kind": "dial", "channel": 0},
         {"kind": "knock"},
         {"kind": "grow", "number": 1, "error": error},
         {"kind": "shrink", "word": None},
-        *({"kind": kind, "lane": 0, "segment": 1} for kind in ("borrow", "segment", "freed")),
+        *({"kind": kind, "channel": 0, "segment": 1} for kind in ("map", "segment", "freed")),
     ]
     return comms, evidence, work._runs[0], messages
 
@@ -230,7 +230,7 @@ def fuzz_messages(source):
     else:
         evidence.peers.on_message(1, message, [])
     stall = Stall(run, 0, 0.0, [1])  # Whatever was kept must be fit for use.
-    dead_ends.find(evidence, stall, {})
+    unfinishable.find(evidence, stall, {})
     overdue.explain(evidence, stall, "")
     deadlock.chain_for(evidence, 1)
     mismatch.explain_collective(evidence, 1, 1)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import ccl
-from ccl.engine._engine import MESSAGE_LANE
+from ccl.engine._engine import P2P_CHANNEL
 from support import faults
 from support.faults import caught, check, socket_to
 from support.ranks import values
@@ -129,7 +129,7 @@ def test_a_broken_channel_fails_both_ends_of_a_send():
         move(x, 1 - me.rank)
         me.meet()
         if me.rank:
-            socket_to(comm, 0, MESSAGE_LANE - 2).shutdown(socket.SHUT_RDWR)
+            socket_to(comm, 0, P2P_CHANNEL - 2).shutdown(socket.SHUT_RDWR)
         check(caught(lambda: [move(x, 1 - me.rank) for _ in range(2)]), ccl.TransportError)
 
     faults.run(job, 2, placement="tcp")
@@ -150,7 +150,7 @@ def test_links_open_only_when_used():
             comm.sendrecv(np.ones(1), 4 - rank, np.ones(1), 4 - rank)
         look()
         ring = {((rank - 1) % 8, 0), ((rank + 1) % 8, 0)}
-        across = {(4 - rank, MESSAGE_LANE)} if rank in (0, 4) else set()
+        across = {(4 - rank, P2P_CHANNEL)} if rank in (0, 4) else set()
         assert seen == [ring, ring, ring | across]
 
     on_threads(job, 8, algorithm="ring")

@@ -123,9 +123,9 @@ def settle_at(expected):
     assert not any(np.greater(holdings(), expected)), f"{holdings()}, after {expected}"
 
 
-def socket_to(comm, peer, lane):
+def socket_to(comm, peer, channel):
     """Of the TCP connection that carries this link."""
-    return comm._core.links._find((peer, lane))[1].connection._socket
+    return comm._core.links._find((peer, channel))[1].connection._socket
 
 
 def check(error, kind, ranks=None, *fragments):

@@ -94,7 +94,7 @@ def test_peers_map_them_with_no_device():
         for _ in range(20):  # Each way is tried in turn.
             x[:] = values(comm.rank, x.size)
             assert np.array_equal(comm.all_reduce(x), values(0, x.size) + values(1, x.size))
-        return len(comm._core.parts.loans._borrowed), ccl.npu.is_initialized()
+        return len(comm._core.parts.segments._mapped), ccl.npu.is_initialized()
 
     assert run(job, 2) == [(1, False)] * 2
 

@@ -12,7 +12,7 @@
 typedef struct {
     uint64_t communicator;
     unsigned rank, peer; /* Below 1 << 24. */
-    uint8_t lane;
+    uint8_t channel;
 } LinkId;
 
 /* The bits of a connection's state. */
@@ -45,7 +45,8 @@ struct Connection {
 };
 
 static inline IndexKey key_of_link(LinkId id) {
-    return (IndexKey){id.communicator, (uint64_t)id.rank << 32 | (uint64_t)id.peer << 8 | id.lane};
+    return (IndexKey){id.communicator,
+                      (uint64_t)id.rank << 32 | (uint64_t)id.peer << 8 | id.channel};
 }
 
 static inline LinkId link_of_key(IndexKey key) {
@@ -53,7 +54,7 @@ static inline LinkId link_of_key(IndexKey key) {
 }
 
 static inline LinkId other_end(LinkId id) {
-    return (LinkId){id.communicator, id.peer, id.rank, id.lane};
+    return (LinkId){id.communicator, id.peer, id.rank, id.channel};
 }
 
 #endif

@@ -40,12 +40,12 @@ typedef struct {
 typedef enum {
     WAY_STAGED,   /* Copied into the queue. */
     WAY_STREAMED, /* The same, with stores that bypass the cache. */
-    WAY_PULLED,   /* Lent: the peer has the kernel copy it out of our address space. */
-    WAY_MAPPED,   /* Lent: the peer maps our segment and reads it in place. */
+    WAY_PULLED,   /* Zero-copy: the peer has the kernel copy it out of our address space. */
+    WAY_MAPPED,   /* Zero-copy: the peer maps our segment and reads it in place. */
     N_WAYS,
 } Way;
 
-/* How much of a loan its lender offers to write into the reader's target. */
+/* How much of a zero-copy message its sender offers to write into the reader's target. */
 typedef enum { SHARE_NONE, SHARE_PART, SHARE_ALL } Share;
 
 /* An outgoing message. Pass the same one until `send` is done; the payload is then free. */
@@ -59,7 +59,7 @@ typedef struct {
     CopyKind copy; /* For WAY_STAGED. */
     /* Set if every other rank of the host is sent this payload now, so that one copy will do.
      * Those messages all point to the same word, which starts at NO_CELL and is the links'. */
-    int64_t *board_cell;
+    int64_t *multicast_cell;
     bool begun; /* These two are the link's, and start at zero. */
     size_t sent_bytes;
 } Message;
@@ -95,8 +95,8 @@ typedef struct {
     /* What to poll for; a link that rings the doorbell instead leaves `fd` negative. With
      * LOOK_AGAIN_SOON there, sleep only briefly, since nothing might wake you. */
     void (*describe_wait)(Link *, int wants, struct pollfd *);
-    /* Take back anything lent and any target, and tell the peer. Afterwards the link is only
-     * destroyed. */
+    /* Take back any zero-copy message and any target, and tell the peer. Afterwards the link is
+     * only destroyed. */
     void (*shut)(Link *);
     void (*destroy)(Link *);
 } LinkOps;

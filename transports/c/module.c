@@ -14,7 +14,7 @@ typedef struct {
     PyObject_HEAD
     pid_t pid;
     Connection *connection;
-    Py_buffer board, peer_board; /* Of one through shared memory. */
+    Py_buffer multicast, peer_multicast; /* Of one through shared memory. */
 } NativeConnection;
 
 typedef struct {
@@ -41,8 +41,8 @@ static PyObject *link_provide_segment(NativeLink *self, PyObject *args) {
     Py_ssize_t nbytes;
     if (!PyArg_ParseTuple(args, "Kn", &address, &nbytes))
         return NULL;
-    if (!self->connection || !self->connection->board.buf)
-        return PyErr_Format(PyExc_TypeError, "only a shared-memory link borrows segments");
+    if (!self->connection || !self->connection->multicast.buf)
+        return PyErr_Format(PyExc_TypeError, "only a shared-memory link maps segments");
     shm_provide_segment(self->link, (char *)(uintptr_t)address, nbytes);
     Py_RETURN_NONE;
 }
@@ -110,21 +110,21 @@ static PyObject *over_plugin(PyObject *Py_UNUSED(module), PyObject *object) {
 static void connection_dealloc(NativeConnection *self) {
     if (self->connection && self->pid == getpid())
         self->connection->ops->destroy(self->connection);
-    PyBuffer_Release(&self->board);
-    PyBuffer_Release(&self->peer_board);
+    PyBuffer_Release(&self->multicast);
+    PyBuffer_Release(&self->peer_multicast);
     Py_TYPE(self)->tp_free(self);
 }
 
 static PyObject *connection_open_link(NativeConnection *self, PyObject *args) {
     unsigned long long communicator;
     unsigned rank, peer;
-    int lane;
+    int channel;
     NativeLink *link =
-        PyArg_ParseTuple(args, "KIIi", &communicator, &rank, &peer, &lane) ? new_link() : NULL;
+        PyArg_ParseTuple(args, "KIIi", &communicator, &rank, &peer, &channel) ? new_link() : NULL;
     if (!link)
         return NULL;
     link->connection = (NativeConnection *)Py_NewRef(self);
-    LinkId id = {communicator, rank, peer, lane};
+    LinkId id = {communicator, rank, peer, channel};
     return made(link, link->link = self->connection->ops->open_link(self->connection, id));
 }
 
@@ -182,10 +182,11 @@ static NativeConnection *new_connection(void) {
     return self;
 }
 
-static bool is_board(const Py_buffer *buffer) {
-    if (buffer->len != sizeof(Board))
-        PyErr_Format(PyExc_OSError, "a board has %zu bytes, not %zd", sizeof(Board), buffer->len);
-    return buffer->len == sizeof(Board);
+static bool has_multicast_size(const Py_buffer *buffer) {
+    if (buffer->len != sizeof(Multicast))
+        PyErr_Format(PyExc_OSError, "a multicast buffer has %zu bytes, not %zd", sizeof(Multicast),
+                     buffer->len);
+    return buffer->len == sizeof(Multicast);
 }
 
 static PyObject *over_memory(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -193,11 +194,11 @@ static PyObject *over_memory(PyObject *Py_UNUSED(module), PyObject *args) {
     int file, side, doorbell, peer_pid;
     if (!self)
         return NULL;
-    if (PyArg_ParseTuple(args, "iiw*w*ii", &file, &side, &self->board, &self->peer_board, &doorbell,
-                         &peer_pid) &&
-        is_board(&self->board) && is_board(&self->peer_board))
-        self->connection = shm_connection_new(file, side, self->board.buf, self->peer_board.buf,
-                                              doorbell, peer_pid);
+    if (PyArg_ParseTuple(args, "iiw*w*ii", &file, &side, &self->multicast, &self->peer_multicast,
+                         &doorbell, &peer_pid) &&
+        has_multicast_size(&self->multicast) && has_multicast_size(&self->peer_multicast))
+        self->connection = shm_connection_new(file, side, self->multicast.buf,
+                                              self->peer_multicast.buf, doorbell, peer_pid);
     return made(self, self->connection);
 }
 
@@ -224,7 +225,7 @@ PyMODINIT_FUNC PyInit__links(void) {
         (PyModule_AddType(module, &NativeLinkType) < 0 ||
          PyModule_AddType(module, &NativeConnectionType) < 0 ||
          PyModule_AddIntConstant(module, "SHM_FILE_BYTES", shm_file_bytes(MOST_QUEUES)) < 0 ||
-         PyModule_AddIntConstant(module, "BOARD_BYTES", sizeof(Board)) < 0 ||
+         PyModule_AddIntConstant(module, "MULTICAST_BYTES", sizeof(Multicast)) < 0 ||
          PyModule_AddIntMacro(module, SMALL_MESSAGE_BYTES) < 0 ||
          PyModule_AddIntMacro(module, SIDE_FIRST) < 0 ||
          PyModule_AddIntMacro(module, SIDE_SECOND) < 0 ||

@@ -6,7 +6,7 @@
 #include <sys/types.h>
 
 #include "connection.h"
-#include "shm_board.h"
+#include "shm_multicast.h"
 
 enum { MOST_QUEUES = 1 << 16, N_BLOCKS = 17 }; /* Of each side. Block n has 1 << n of them. */
 
@@ -19,7 +19,7 @@ typedef struct {
     Connection connection;
     /* Fixed. */
     unsigned side, peer_side;
-    Board *board, *peer_board;
+    Multicast *multicast, *peer_multicast;
     pid_t peer_pid; /* 0 if we cannot name the peer's process. */
     Directory *directory;
     unsigned capacity;
@@ -38,10 +38,10 @@ typedef struct {
 
 size_t shm_file_bytes(size_t n_queues); /* For each side. */
 
-/* The file and the boards start as zeros. They and the peer's doorbell are only borrowed. NULL and
- * an errno if the system refuses. */
-Connection *shm_connection_new(int file, Side, Board *, Board *peer_board, int peer_doorbell,
-                               pid_t peer_pid);
+/* The file and the multicast buffers start as zeros. They and the peer's doorbell are only
+ * borrowed. NULL and an errno if the system refuses. */
+Connection *shm_connection_new(int file, Side, Multicast *, Multicast *peer_multicast,
+                               int peer_doorbell, pid_t peer_pid);
 
 typedef struct {
     Queue *queue; /* NULL if there is none. */

@@ -72,15 +72,15 @@ static void push(atomic_uint *stack, Entry *entry, unsigned number) {
 
 /* ---- The end of a queue ---- */
 
-static void release_cells(Queue *queue, Board *board) {
+static void release_cells(Queue *queue, Multicast *multicast) {
     /* Relaxed, both: the queue's state has ordered all that its two ends did. */
     unsigned first = atomic_load_explicit(&queue->n_released, memory_order_relaxed);
     for (unsigned n_earlier = first; n_earlier != first + N_SLOTS; n_earlier++) {
         const Slot *slot = slot_at(queue, n_earlier);
         if (atomic_load_explicit(&slot->stamp, memory_order_relaxed) != n_earlier + 1)
             return;
-        if (slot->kind == FRAGMENT_ON_BOARD && slot->offset < N_CELLS)
-            remove_reader(board, slot->offset);
+        if (slot->kind == FRAGMENT_MULTICAST && slot->offset < N_CELLS)
+            remove_reader(multicast, slot->offset);
     }
 }
 
@@ -97,7 +97,7 @@ static void close_queue(ShmConnection *self, unsigned side, QueueLease lease, un
     unsigned old = atomic_fetch_or_explicit(&entry->state, how, memory_order_acq_rel);
     if ((old & BOTH_CLOSED) != (~how & BOTH_CLOSED))
         return;
-    release_cells(lease.queue, side == self->side ? self->board : self->peer_board);
+    release_cells(lease.queue, side == self->side ? self->multicast : self->peer_multicast);
     clear(lease.queue, (old | how) & ON_ONE_PAGE, lease.number < N_RESIDENT_QUEUES);
     push(&self->directory->stacks[side].freed, entry, lease.number);
 }
@@ -224,7 +224,7 @@ static void shm_close(Connection *connection) {
     pthread_mutex_unlock(&self->lock);
 }
 
-/* What a dead peer has not read would hold cells of our board for good. */
+/* What a dead peer has not read would hold cells of our multicast buffer for good. */
 static void close_for_peer(ShmConnection *self) {
     for (unsigned number = 0; number < self->n_made; number++)
         close_queue(self, self->side, (QueueLease){queue_of(self, self->side, number), number},
@@ -255,7 +255,7 @@ static const ConnectionOps shm_ops = {
     .destroy = shm_destroy,
 };
 
-Connection *shm_connection_new(int file, Side side, Board *board, Board *peer_board,
+Connection *shm_connection_new(int file, Side side, Multicast *multicast, Multicast *peer_multicast,
                                int peer_doorbell, pid_t peer_pid) {
     struct stat status;
     errno = EPROTO;
@@ -268,8 +268,8 @@ Connection *shm_connection_new(int file, Side side, Board *board, Board *peer_bo
         .connection.ops = &shm_ops,
         .side = side == SIDE_SECOND,
         .peer_side = side == SIDE_FIRST,
-        .board = board,
-        .peer_board = peer_board,
+        .multicast = multicast,
+        .peer_multicast = peer_multicast,
         .peer_pid = peer_pid,
         .directory = map(file, 0, DIRECTORY_BYTES),
         .capacity = min_size((status.st_size - DIRECTORY_BYTES) / block_bytes(0), MOST_QUEUES),
@@ -281,9 +281,9 @@ Connection *shm_connection_new(int file, Side side, Board *board, Board *peer_bo
         free(self);
         return NULL;
     }
-    pid_t known = atomic_load_explicit(&board->only_peer, memory_order_relaxed);
+    pid_t known = atomic_load_explicit(&multicast->only_peer, memory_order_relaxed);
     if (side != SIDE_LOOPBACK)
-        atomic_store_explicit(&board->only_peer, known && known != peer_pid ? -1 : peer_pid,
+        atomic_store_explicit(&multicast->only_peer, known && known != peer_pid ? -1 : peer_pid,
                               memory_order_relaxed);
     return &self->connection;
 }

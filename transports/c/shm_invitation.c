@@ -19,10 +19,10 @@ _Static_assert(sizeof((Invitation *)0)->range == sizeof(struct iovec), "the kern
 enum { PATH_BYTES = 64, TEXT_BYTES = 128, LOOK_AGAIN_NS = 100000 };
 
 /* Both processes and /proc must number threads alike. */
-bool may_invite(pid_t lender) {
+bool may_invite(pid_t sender) {
     char path[PATH_BYTES], own_pid[PATH_BYTES] = "";
     struct stat ours, theirs;
-    snprintf(path, sizeof path, "/proc/%d/ns/pid", (int)lender);
+    snprintf(path, sizeof path, "/proc/%d/ns/pid", (int)sender);
     return readlink("/proc/self", own_pid, sizeof own_pid - 1) > 0 && atoi(own_pid) == getpid() &&
            !stat("/proc/self/ns/pid", &ours) && !stat(path, &theirs) &&
            ours.st_ino == theirs.st_ino;
@@ -32,7 +32,7 @@ void invite(Invitation *self, char *start, size_t nbytes, Whereabouts where) {
     self->where = where;
     atomic_store_explicit(&self->range.start, start, memory_order_relaxed);
     atomic_store_explicit(&self->range.nbytes, nbytes, memory_order_relaxed);
-    /* Release: the range, and our earlier uses of the target, come before the lender's write. */
+    /* Release: the range, and our earlier uses of the target, come before the sender's write. */
     atomic_store_explicit(&self->state, INVITATION_OPEN, memory_order_release);
 }
 
@@ -44,7 +44,7 @@ InvitationState look_at_invitation(Invitation *self) {
 
 InvitationState settle_invitation(Invitation *self) {
     int state = INVITATION_OPEN;
-    /* Acquire on failure: the lender's write comes before our use of the target. */
+    /* Acquire on failure: the sender's write comes before our use of the target. */
     if (!atomic_compare_exchange_strong(&self->state, &state, INVITATION_NONE) && state > 0)
         return INVITATION_ACCEPTED;
     return state;
@@ -76,11 +76,11 @@ static bool may_be_writing(pid_t process, pid_t thread) {
     return !strstr(text, "refrigerator") && !strstr(text, "freezer") && !strstr(text, "get_signal");
 }
 
-void revoke_invitation(Invitation *self, pid_t lender) {
+void revoke_invitation(Invitation *self, pid_t sender) {
     /* Sequentially consistent, all: a write that begins after these looks finds the range empty. */
     atomic_store(&self->range.nbytes, 0);
     while (settle_invitation(self) == INVITATION_ACCEPTED &&
-           may_be_writing(lender, atomic_load(&self->state)))
+           may_be_writing(sender, atomic_load(&self->state)))
         nanosleep(&(struct timespec){.tv_nsec = LOOK_AGAIN_NS}, NULL);
 }
 
@@ -90,7 +90,7 @@ size_t invited_bytes(Invitation *self) {
     return atomic_load_explicit(&self->range.nbytes, memory_order_relaxed); /* After the look. */
 }
 
-static _Thread_local pid_t this_thread; /* The system call costs a twentieth of a short loan. */
+static _Thread_local pid_t this_thread; /* The system call costs a twentieth of a short message. */
 
 static void forget_this_thread(void) {
     this_thread = 0;

@@ -1,7 +1,7 @@
-/* Lets the lender of a message write it, or its end, straight into the reader's target.
+/* Lets the sender of a message write it, or its end, straight into the reader's target.
  *
- * A target must never be written once its call has failed, even by a lender that was stopped at
- * that moment. So the reader can empty its invitation, and a lender writes in one of two ways that
+ * A target must never be written once its call has failed, even by a sender that was stopped at
+ * that moment. So the reader can empty its invitation, and a sender writes in one of two ways that
  * both notice: by a restartable copy if it has mapped the target, and else by one system call, for
  * which the kernel takes the range from the invitation. */
 #ifndef CCL_SHM_INVITATION_H
@@ -23,7 +23,7 @@ typedef enum {
     INVITATION_ACCEPTED = 1, /* Or more: it is stored as the id of the thread that writes. */
 } InvitationState;
 
-/* What else a lender needs to know of the range. It is fixed while the invitation lasts. */
+/* What else a sender needs to know of the range. It is fixed while the invitation lasts. */
 typedef struct {
     uint64_t segment_id; /* 0 if it lies in none. */
     uint64_t offset_bytes;
@@ -43,15 +43,15 @@ typedef struct {
 /* ---- For the reader ---- */
 
 /* Whether `revoke_invitation` could tell what this process's threads are doing. */
-bool may_invite(pid_t lender);
+bool may_invite(pid_t sender);
 void invite(Invitation *, char *start, size_t nbytes, Whereabouts);
 InvitationState look_at_invitation(Invitation *);
 /* End it, and say what came of it; but one that is ACCEPTED goes on. */
 InvitationState settle_invitation(Invitation *);
 /* Afterwards the range is never written. It waits only for a write that is under way. */
-void revoke_invitation(Invitation *, pid_t lender);
+void revoke_invitation(Invitation *, pid_t sender);
 
-/* ---- For the lender ---- */
+/* ---- For the sender ---- */
 
 /* How many bytes it is for; 0 unless it is open. */
 size_t invited_bytes(Invitation *);

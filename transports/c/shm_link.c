@@ -76,7 +76,7 @@ static void shm_shut(Link *link) {
         revoke_invitation(&self->in->invitation, self->connection->peer_pid);
     self->invited_bytes = 0;
     /* Release: the peer still gets all that we sent. The fence in the flush then puts the flag
-     * before any later write to memory that was lent. */
+     * before any later write to memory that the peer may be reading. */
     atomic_store_explicit(&self->out->shut, true, memory_order_release);
     shm_flush(link);
 }

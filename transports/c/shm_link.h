@@ -22,7 +22,7 @@ typedef struct {
     unsigned n_written, n_seen_released;
     uint64_t arena_head, arena_tail;
     uint32_t arena_head_after[N_SLOTS]; /* The low bits of each. */
-    bool lending;
+    bool awaits_reader;
     bool declined[N_WAYS];
     bool kernel_refuses_writes;
 
@@ -30,12 +30,12 @@ typedef struct {
     unsigned n_read;
     const char *fragment;  /* The bytes that `view` shows next, */
     size_t fragment_bytes; /* and how many; 0 between fragments. */
-    bool is_on_board;      /* Whether they lie in a cell of the peer's, */
+    bool is_multicast;     /* Whether they lie in a cell of the peer's, */
     unsigned cell;         /* and in which. */
-    bool borrowing;        /* The slot being read is a loan of the whole message. */
-    size_t invited_bytes;  /* At the end of that loan, left to the lender. */
-    int n_lender_shares;   /* 0 until the first invitation; -1 if there can be none. */
-    bool was_first;        /* We have had to wait for the lender's part. */
+    bool is_zero_copy;     /* The slot being read stands for the whole message. */
+    size_t invited_bytes;  /* At the end of that message, left to the sender. */
+    int n_sender_shares;   /* 0 until the first invitation; -1 if there can be none. */
+    bool was_first;        /* We have had to wait for the sender's part. */
     char *bounce;
 
     /* Both. */

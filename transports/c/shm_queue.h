@@ -27,7 +27,7 @@ enum {
 typedef enum {
     FRAGMENT_INLINE,
     FRAGMENT_STAGED,
-    FRAGMENT_ON_BOARD,
+    FRAGMENT_MULTICAST,
     FRAGMENT_PULLED,
     FRAGMENT_MAPPED
 } FragmentKind;
@@ -43,7 +43,7 @@ typedef struct {
             uint64_t nbytes;
             uint64_t offset; /* In the arena, the sender's memory, or the segment; or a cell. */
             uint64_t segment_id;
-            uint64_t share; /* For which the lender would accept an invitation. */
+            uint64_t share; /* For which the sender would accept an invitation. */
         };
     };
 } Slot;
@@ -56,7 +56,7 @@ typedef struct {
 
     /* Written by the reader. */
     alignas(APART_BYTES) atomic_uint n_released;
-    atomic_uint declined_bytes; /* How much of the latest loan it could not read. */
+    atomic_uint declined_bytes; /* How much of the latest zero-copy message it could not read. */
 
     /* Written by the writer, and seldom. */
     alignas(APART_BYTES) atomic_bool shut;

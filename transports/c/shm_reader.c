@@ -1,4 +1,4 @@
-/* The half of a shared-memory link that reads: a message's fragments, or a loan of all of it. */
+/* The half of a shared-memory link that reads: a message's fragments, or all of it in place. */
 #include "shm_link.h"
 
 #include <errno.h>
@@ -9,7 +9,7 @@
 
 enum {
     BOUNCE_BYTES = 128 << 10,
-    N_SHARES = 32, /* A lender that writes a part is given some of so many shares of a message. */
+    N_SHARES = 32, /* A sender that writes a part is given some of so many shares of a message. */
     FEWEST_SHARES = 4,
 };
 
@@ -32,44 +32,44 @@ static LinkStatus await_slot(ShmLink *self) {
 }
 
 static void release_slot(ShmLink *self) {
-    if (self->borrowing) /* Relaxed: the release below orders it. */
+    if (self->is_zero_copy) /* Relaxed: the release below orders it. */
         atomic_store_explicit(&self->in->declined_bytes, self->link.unread_bytes,
                               memory_order_relaxed);
-    self->borrowing = false;
+    self->is_zero_copy = false;
     /* Release: our reads of the fragment come before the writer's reuse of it. */
     atomic_store_explicit(&self->in->n_released, ++self->n_read, memory_order_release);
-    if (self->is_on_board) /* Second: the cells of unreleased slots are released for the dead. */
-        remove_reader(self->connection->peer_board, self->cell);
-    self->is_on_board = false;
+    if (self->is_multicast) /* Second: the cells of unreleased slots are released for the dead. */
+        remove_reader(self->connection->peer_multicast, self->cell);
+    self->is_multicast = false;
 }
 
-/* ---- Loans ---- */
+/* ---- Zero-copy messages ---- */
 
-static void invite_lender(ShmLink *self, Share share, const Target *target) {
-    if (!self->n_lender_shares)
-        self->n_lender_shares = may_invite(self->connection->peer_pid) ? N_SHARES / 2 : -1;
-    if (self->n_lender_shares < 0)
+static void invite_sender(ShmLink *self, Share share, const Target *target) {
+    if (!self->n_sender_shares)
+        self->n_sender_shares = may_invite(self->connection->peer_pid) ? N_SHARES / 2 : -1;
+    if (self->n_sender_shares < 0)
         return;
     size_t nbytes = self->link.unread_bytes, own_bytes = 0;
     if (share == SHARE_PART)
-        own_bytes = nbytes / N_SHARES * (N_SHARES - self->n_lender_shares) & -GRAIN_BYTES;
+        own_bytes = nbytes / N_SHARES * (N_SHARES - self->n_sender_shares) & -GRAIN_BYTES;
     char *start = target->start + own_bytes;
     Whereabouts where = {target->segment_id, (uintptr_t)start - (uintptr_t)target->segment_start,
                          target->copy};
     self->invited_bytes = nbytes - own_bytes;
     self->was_first = false;
     invite(&self->in->invitation, start, self->invited_bytes, where);
-    if (!own_bytes) /* Nothing else will wake the lender. */
+    if (!own_bytes) /* Nothing else will wake the sender. */
         shm_flush(&self->link);
 }
 
-/* Done once the lender will write no more. `*nbytes` is how much it did write. */
+/* Done once the sender will write no more. `*nbytes` is how much it did write. */
 static LinkStatus end_invitation(ShmLink *self, size_t *nbytes) {
     Invitation *invitation = &self->in->invitation;
     bool is_for_all = self->invited_bytes == self->link.header.nbytes;
     bool shut = peer_has_shut(self); /* First: a peer may write its share and then shut. */
     InvitationState outcome = look_at_invitation(invitation);
-    if (outcome == INVITATION_OPEN && !is_for_all) /* The lender is late, so we do its part. */
+    if (outcome == INVITATION_OPEN && !is_for_all) /* The sender is late, so we do its part. */
         outcome = settle_invitation(invitation);
     if (outcome == INVITATION_OPEN || outcome == INVITATION_ACCEPTED) {
         self->was_first = true;
@@ -78,17 +78,17 @@ static LinkStatus end_invitation(ShmLink *self, size_t *nbytes) {
     *nbytes = outcome == INVITATION_WRITTEN ? self->invited_bytes : 0;
     self->invited_bytes = 0;
     if (*nbytes && is_for_all) {
-        self->borrowing = false; /* We have read nothing of the lender's, and it has gone on. */
-    } else if (*nbytes) {        /* Next time, whoever was first gets more. */
-        int n_shares = self->n_lender_shares + (self->was_first ? -1 : 1);
+        self->is_zero_copy = false; /* We have read nothing of the sender's, and it has gone on. */
+    } else if (*nbytes) {           /* Next time, whoever was first gets more. */
+        int n_shares = self->n_sender_shares + (self->was_first ? -1 : 1);
         if (FEWEST_SHARES <= n_shares && n_shares <= N_SHARES - FEWEST_SHARES)
-            self->n_lender_shares = n_shares;
+            self->n_sender_shares = n_shares;
     }
     return LINK_DONE;
 }
 
-/* Give back a loan that we cannot read. The writer stages what is left of the message. */
-static LinkStatus decline_loan(ShmLink *self) {
+/* For a message that we cannot read in place. The writer stages what is left of it. */
+static LinkStatus decline_zero_copy(ShmLink *self) {
     LinkStatus status = self->invited_bytes ? end_invitation(self, &(size_t){0}) : LINK_DONE;
     if (status != LINK_DONE)
         return status;
@@ -103,7 +103,7 @@ static LinkStatus open_mapped(ShmLink *self, const Slot *slot, size_t nbytes) {
     if (status != LINK_DONE)
         return status;
     if (!segment.start)
-        return decline_loan(self);
+        return decline_zero_copy(self);
     uint64_t offset = slot->offset, total = self->link.header.nbytes;
     if (!holds(&segment, offset, total))
         return link_break(&self->link, EPROTO);
@@ -112,23 +112,23 @@ static LinkStatus open_mapped(ShmLink *self, const Slot *slot, size_t nbytes) {
     return LINK_DONE;
 }
 
-/* Copy the next bytes of a pulled loan to `target`, where they become the current fragment. */
+/* Copy the next bytes of a pulled message to `target`, where they become the current fragment. */
 static LinkStatus pull(ShmLink *self, const Slot *slot, char *target, size_t nbytes) {
     uintptr_t address = slot->offset + self->link.header.nbytes - self->link.unread_bytes;
     struct iovec here = {target, nbytes}, there = {(void *)address, nbytes};
     pid_t pid = self->connection->peer_pid;
     if (!target || !pid || process_vm_readv(pid, &here, 1, &there, 1, 0) != (ssize_t)nbytes)
-        return decline_loan(self);
+        return decline_zero_copy(self);
     self->fragment = target;
     self->fragment_bytes = nbytes;
     return LINK_DONE;
 }
 
-OFF_PATH static LinkStatus open_loan(ShmLink *self, const Slot *slot, const Target *target) {
+OFF_PATH static LinkStatus open_zero_copy(ShmLink *self, const Slot *slot, const Target *target) {
     size_t unread = self->link.unread_bytes;
-    if (!self->borrowing && slot->share && target)
-        invite_lender(self, slot->share, target);
-    self->borrowing = true;
+    if (!self->is_zero_copy && slot->share && target)
+        invite_sender(self, slot->share, target);
+    self->is_zero_copy = true;
     if (self->invited_bytes == unread) {
         LinkStatus status = end_invitation(self, &self->fragment_bytes);
         self->fragment = target->start;
@@ -146,8 +146,7 @@ OFF_PATH static LinkStatus open_loan(ShmLink *self, const Slot *slot, const Targ
 
 /* ---- Fragments ---- */
 
-/* Make `fragment` show unread bytes. Lent ones may be put straight into `target`, if there is one.
- */
+/* Make `fragment` show unread bytes. Zero-copy ones may go straight into any `target`. */
 static LinkStatus open_fragment(ShmLink *self, const Target *target) {
     if (self->fragment_bytes)
         return LINK_DONE;
@@ -170,19 +169,19 @@ static LinkStatus open_fragment(ShmLink *self, const Target *target) {
         self->fragment = self->in->arena + offset;
         self->fragment_bytes = nbytes;
         return LINK_DONE;
-    case FRAGMENT_ON_BOARD:
+    case FRAGMENT_MULTICAST:
         if (nbytes != unread || nbytes > CELL_BYTES || offset >= N_CELLS)
             break;
-        self->is_on_board = true;
+        self->is_multicast = true;
         self->cell = offset;
-        self->fragment = self->connection->peer_board->cells[offset];
+        self->fragment = self->connection->peer_multicast->cells[offset];
         self->fragment_bytes = nbytes;
         return LINK_DONE;
     case FRAGMENT_MAPPED:
     case FRAGMENT_PULLED:
-        if (unread <= SMALL_MESSAGE_BYTES && !self->borrowing)
+        if (unread <= SMALL_MESSAGE_BYTES && !self->is_zero_copy)
             break;
-        return open_loan(self, slot, target);
+        return open_zero_copy(self, slot, target);
     }
     return link_break(&self->link, EPROTO);
 }
@@ -207,7 +206,7 @@ LinkStatus shm_view(Link *link, const char **bytes, size_t *nbytes) {
 
 LinkStatus shm_consume(Link *link, size_t nbytes) {
     ShmLink *self = (ShmLink *)link;
-    if (self->borrowing) {
+    if (self->is_zero_copy) {
         /* Our reads come before this look at the flag; the owner shuts before it writes again. */
         atomic_thread_fence(memory_order_acquire);
         if (peer_has_shut(self))
@@ -218,7 +217,7 @@ LinkStatus shm_consume(Link *link, size_t nbytes) {
         self->fragment += nbytes;
         self->fragment_bytes -= nbytes;
     }
-    if (self->borrowing ? !link->receiving : !self->fragment_bytes)
+    if (self->is_zero_copy ? !link->receiving : !self->fragment_bytes)
         release_slot(self);
     return LINK_DONE;
 }

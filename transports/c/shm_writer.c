@@ -1,4 +1,4 @@
-/* The half of a shared-memory link that writes: it stages a message, or lends it. */
+/* The half of a shared-memory link that writes: it stages a message, or shows where it lies. */
 #include "shm_link.h"
 
 #include "copy.h"
@@ -8,12 +8,12 @@ enum {
     /* A staged message is cut into up to eight fragments, so that the reader starts early. */
     MIN_FRAGMENT_BYTES = 32 << 10,
     MAX_FRAGMENT_BYTES = 64 << 10,
-    MIN_LAP_BYTES = 64 << 10,
-    /* Lines that have left the reader's cache are quicker to write, so long laps pay; but not
+    MIN_USED_ARENA_BYTES = 64 << 10,
+    /* Lines that have left the reader's cache are quicker to write, so wrapping late pays; but not
      * where the arenas for several peers compete for the cache. */
-    MESSAGES_PER_LONG_LAP = 16,
-    MESSAGES_PER_SHORT_LAP = 2,
-    MIN_BOARD_BYTES = 2 << 10,
+    MESSAGES_PER_WRAP_ALONE = 16,
+    MESSAGES_PER_WRAP_SHARED = 2,
+    MIN_MULTICAST_BYTES = 2 << 10,
 };
 
 static void look_for_releases(ShmLink *self) {
@@ -68,16 +68,16 @@ static LinkStatus send_inline(ShmLink *self, Message *message) {
  * up, only as much of the arena is touched as a few such messages need. */
 static uint64_t find_room(ShmLink *self, size_t room, size_t message_bytes) {
     size_t end = self->arena_head % ARENA_BYTES + room;
-    uint64_t next_lap = self->arena_head + -self->arena_head % ARENA_BYTES;
+    uint64_t wrapped = self->arena_head + -self->arena_head % ARENA_BYTES;
     if (end > ARENA_BYTES)
-        return next_lap;
-    const Board *board = self->connection->board;
-    bool is_alone = atomic_load_explicit(&board->only_peer, memory_order_relaxed) >= 0;
-    size_t n_messages = is_alone ? MESSAGES_PER_LONG_LAP : MESSAGES_PER_SHORT_LAP;
-    if (end <= MIN_LAP_BYTES || end <= n_messages * message_bytes)
+        return wrapped;
+    const Multicast *multicast = self->connection->multicast;
+    bool is_alone = atomic_load_explicit(&multicast->only_peer, memory_order_relaxed) >= 0;
+    size_t n_messages = is_alone ? MESSAGES_PER_WRAP_ALONE : MESSAGES_PER_WRAP_SHARED;
+    if (end <= MIN_USED_ARENA_BYTES || end <= n_messages * message_bytes)
         return self->arena_head;
     look_for_releases(self);
-    return seems_to_have_room(self, next_lap + 2 * message_bytes) ? next_lap : self->arena_head;
+    return seems_to_have_room(self, wrapped + 2 * message_bytes) ? wrapped : self->arena_head;
 }
 
 static void stage(char *to, const Message *message, size_t nbytes) {
@@ -108,43 +108,45 @@ OFF_PATH static LinkStatus send_staged(ShmLink *self, Message *message) {
 
 /* LINK_DONE with NO_CELL if other communicators hold them all. */
 static LinkStatus fill_cell(ShmLink *self, Message *message) {
-    Board *board = self->connection->board;
+    Multicast *multicast = self->connection->multicast;
     uint64_t owner = mix(self->id.communicator, self->id.rank);
     bool holds_some = false;
-    if ((*message->board_cell = claim_cell(board, owner, &holds_some)) == NO_CELL && holds_some) {
+    if ((*message->multicast_cell = claim_cell(multicast, owner, &holds_some)) == NO_CELL &&
+        holds_some) {
         look_for_releases(self);
         if (self->n_seen_released != self->n_written)
             return wait_for_reader(self);
         /* Our own reader may have been the last, just now. */
-        if ((*message->board_cell = claim_cell(board, owner, &holds_some)) == NO_CELL && holds_some)
+        if ((*message->multicast_cell = claim_cell(multicast, owner, &holds_some)) == NO_CELL &&
+            holds_some)
             return LINK_HELD_UP;
     }
-    if (*message->board_cell != NO_CELL) {
-        stage(board->cells[cell_of(*message->board_cell)], message, message->header.nbytes);
-        note_filled(board, *message->board_cell);
+    if (*message->multicast_cell != NO_CELL) {
+        stage(multicast->cells[cell_of(*message->multicast_cell)], message, message->header.nbytes);
+        note_filled(multicast, *message->multicast_cell);
     }
     return LINK_DONE;
 }
 
-OFF_PATH static LinkStatus send_on_board(ShmLink *self, Message *message) {
+OFF_PATH static LinkStatus send_multicast(ShmLink *self, Message *message) {
     Slot *slot = claim_slot(self, self->arena_head);
     if (!slot)
         return wait_for_reader(self);
-    if (*message->board_cell == NO_CELL ||
-        !add_reader(self->connection->board, *message->board_cell)) {
+    if (*message->multicast_cell == NO_CELL ||
+        !add_reader(self->connection->multicast, *message->multicast_cell)) {
         LinkStatus status = fill_cell(self, message);
         if (status != LINK_DONE)
             return status;
-        if (*message->board_cell == NO_CELL)
+        if (*message->multicast_cell == NO_CELL)
             return send_staged(self, message);
     }
     slot->nbytes = message->sent_bytes = message->header.nbytes;
-    slot->offset = cell_of(*message->board_cell);
-    publish(self, slot, FRAGMENT_ON_BOARD, message);
+    slot->offset = cell_of(*message->multicast_cell);
+    publish(self, slot, FRAGMENT_MULTICAST, message);
     return LINK_DONE;
 }
 
-OFF_PATH static LinkStatus lend(ShmLink *self, Message *message) {
+OFF_PATH static LinkStatus send_zero_copy(ShmLink *self, Message *message) {
     Slot *slot = claim_slot(self, self->arena_head);
     if (!slot)
         return wait_for_reader(self);
@@ -154,7 +156,7 @@ OFF_PATH static LinkStatus lend(ShmLink *self, Message *message) {
     slot->segment_id = message->segment_id;
     slot->share = message->share;
     publish(self, slot, mapped ? FRAGMENT_MAPPED : FRAGMENT_PULLED, message);
-    self->lending = true;
+    self->awaits_reader = true;
     return LINK_AGAIN;
 }
 
@@ -186,17 +188,17 @@ static LinkStatus write_our_share(ShmLink *self, const Message *message) {
     return is_written && nbytes == total ? LINK_DONE : LINK_AGAIN;
 }
 
-OFF_PATH static LinkStatus await_loan(ShmLink *self, Message *message) {
-    bool shut = peer_has_shut(self); /* First: a peer may release the loan and then shut. */
+OFF_PATH static LinkStatus await_reader(ShmLink *self, Message *message) {
+    bool shut = peer_has_shut(self); /* First: a peer may release the slot and then shut. */
     LinkStatus status = message->share && !shut ? write_our_share(self, message) : LINK_AGAIN;
     if (status != LINK_AGAIN) {
-        self->lending = status != LINK_DONE;
+        self->awaits_reader = status != LINK_DONE;
         return status;
     }
     look_for_releases(self);
     if (self->n_seen_released != self->n_written)
         return shut ? LINK_BROKEN : LINK_AGAIN;
-    self->lending = false;
+    self->awaits_reader = false;
     /* Relaxed: it was written before the release that we have just seen. */
     size_t declined = atomic_load_explicit(&self->out->declined_bytes, memory_order_relaxed);
     message->sent_bytes = message->header.nbytes - min_size(declined, message->header.nbytes);
@@ -209,13 +211,14 @@ LinkStatus shm_send(Link *link, Message *message) {
     ShmLink *self = (ShmLink *)link;
     if (message->header.nbytes <= INLINE_BYTES)
         return send_inline(self, message);
-    if (self->lending)
-        return await_loan(self, message);
+    if (self->awaits_reader)
+        return await_reader(self, message);
     if (message->begun)
         return send_staged(self, message);
     size_t nbytes = message->header.nbytes;
     if (nbytes > SMALL_MESSAGE_BYTES && message->way >= WAY_PULLED && !self->declined[message->way])
-        return lend(self, message);
-    bool suits_board = message->board_cell && MIN_BOARD_BYTES <= nbytes && nbytes <= CELL_BYTES;
-    return suits_board ? send_on_board(self, message) : send_staged(self, message);
+        return send_zero_copy(self, message);
+    bool suits_multicast =
+        message->multicast_cell && MIN_MULTICAST_BYTES <= nbytes && nbytes <= CELL_BYTES;
+    return suits_multicast ? send_multicast(self, message) : send_staged(self, message);
 }

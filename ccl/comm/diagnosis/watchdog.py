@@ -3,7 +3,7 @@
 It gets a tick only while a run is slow, and a tick costs the same however many are pending. What a
 stall means is judged elsewhere:
 
-    dead_ends   it can never end: the ranks disagree, one has left, or a link is broken
+    unfinishable   it can never end: the ranks disagree, one has left, or a link is broken
     deadlock    it is part of a cycle of waits
     absence     a member has not made the communicator
     overdue     who is late, in words
@@ -14,10 +14,10 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 
-from ccl.comm.diagnosis import absence, dead_ends, deadlock, overdue
-from ccl.comm.diagnosis.dead_ends import Break, Breaks
+from ccl.comm.diagnosis import absence, deadlock, overdue, unfinishable
 from ccl.comm.diagnosis.evidence import Evidence
 from ccl.comm.diagnosis.stalls import Stall, queue_of
+from ccl.comm.diagnosis.unfinishable import Break, Breaks
 from ccl.engine import _engine as native
 from ccl.engine._engine import Run
 from ccl.errors import Error, WaitTimeoutError
@@ -32,7 +32,7 @@ _LONGEST_GAP_S = 1.0  # Past this between ticks, we were stopped ourselves: nobo
 Queue = tuple[Run, int, float, bool, int]
 """Its first run, its moves, its shortest timeout, and a Stall's `has_begun` and `n_arrived`."""
 BlockedPort = tuple[int, int, bool, bool, bool]
-"""Peer, lane, whether reading and writing are broken, and whether a write is what waits."""
+"""Peer, channel, whether reading and writing are broken, and whether a write is what waits."""
 
 
 class Watchdog:
@@ -49,11 +49,11 @@ class Watchdog:
                 stall.since += stopped_s
         self._last_tick = now
         evidence.links.ask_for_room(
-            (peer, lane) for peer, lane, *_, writes in blocked_ports if writes
+            (peer, channel) for peer, channel, *_, writes in blocked_ports if writes
         )
         timed_stalls = self._update(queues, blocked_ports, now)
         stalls = sorted(timed_stalls, key=lambda stall: stall.run.order)
-        if error := self._find_dead_end(stalls) or self._find_timeout(timed_stalls, now):
+        if error := self._find_unfinishable(stalls) or self._find_timeout(timed_stalls, now):
             evidence.life.abort.set(error)
             return
         for stall in stalls:
@@ -74,11 +74,13 @@ class Watchdog:
     ) -> dict[Stall, float]:
         """The stalls, each with the shortest timeout in its queue."""
         self._breaks = {
-            (peer, lane): Break(self._breaks.get((peer, lane), (now,))[0], cannot_read)
-            for peer, lane, cannot_read, cannot_write, _ in ports
+            (peer, channel): Break(self._breaks.get((peer, channel), (now,))[0], cannot_read)
+            for peer, channel, cannot_read, cannot_write, _ in ports
             if cannot_read or cannot_write
         }
-        blocking_ranks = sorted({peer for peer, lane, *_ in ports if lane > native.MESSAGE_LANE})
+        blocking_ranks = sorted(
+            {peer for peer, channel, *_ in ports if channel > native.P2P_CHANNEL}
+        )
         known, timed_stalls = self._evidence.stalls.table, {}
         for run, n_moves, shortest_timeout_s, has_begun, n_arrived in queues:
             # A collective that is held waits for a stream of this rank's, and for no peer.
@@ -95,15 +97,15 @@ class Watchdog:
         self._evidence.stalls.table = {queue_of(stall.run): stall for stall in timed_stalls}
         return timed_stalls
 
-    def _find_dead_end(self, stalls: list[Stall]) -> Error | None:
+    def _find_unfinishable(self, stalls: list[Stall]) -> Error | None:
         lingering: dict[object, Error] = {}
         for stall in stalls:
-            error = dead_ends.find(self._evidence, stall, self._breaks)
+            error = unfinishable.find(self._evidence, stall, self._breaks)
             if error and self._still_stands(stall):
-                if not dead_ends.may_linger(self._evidence, stall):
+                if not unfinishable.may_linger(self._evidence, stall):
                     return error
                 lingering[queue_of(stall.run)] = error
-        return dead_ends.awaited_in_vain(self._evidence, lingering) if lingering else None
+        return unfinishable.awaited_in_vain(self._evidence, lingering) if lingering else None
 
     def _find_timeout(self, timed_stalls: dict[Stall, float], now: float) -> Error | None:
         evidence, default_s = self._evidence, self._evidence.life.config.timeout
@@ -173,7 +175,7 @@ class Watchdog:
         among_others = deadlock.stall_awaited_with_others(evidence)
         # A rank is asked one question at a time, and the one about a collective says the most.
         for stall in sorted(slow, key=lambda stall: not stall.number):
-            evidence.reports.ask(dead_ends.witnesses(evidence, stall), stall.number)
+            evidence.reports.ask(unfinishable.witnesses(evidence, stall), stall.number)
             absence.ask_parent(evidence, absence.absent_ranks(evidence, stall))
             if not stall.waits_for:
                 for rank in evidence.membership.others:

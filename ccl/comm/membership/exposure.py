@@ -151,9 +151,9 @@ def _share_memory(
 
 def _find_neighbours(core: Core, timeout_s: float) -> list[int]:
     """The ranks that will share a file with this one. Each has shared memory with the first."""
-    rank, others, lane = core.membership.rank, core.membership.others, native.MESSAGE_LANE
-    core.links.wait_open(set(others), timeout_s, lane)
-    local = [peer for peer in others if core.links.open[peer, lane].transport == "shm"]
+    rank, others, channel = core.membership.rank, core.membership.others, native.P2P_CHANNEL
+    core.links.wait_open(set(others), timeout_s, channel)
+    local = [peer for peer in others if core.links.open[peer, channel].transport == "shm"]
     firsts = _exchange(core, min([rank, *local]), timeout_s)
     firsts = [first if firsts[first] == first else each for each, first in enumerate(firsts)]
     return [each for each, first in enumerate(firsts) if first == firsts[rank]]

@@ -42,7 +42,7 @@ class Route(NamedTuple):
     peer_ip: str
     dials: bool
     transports: tuple[str, ...]
-    lane: int
+    channel: int
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -157,7 +157,9 @@ class Connections:
         """
         endpoint = self._endpoint
         assert endpoint
-        theirs = Route(self._id, route.peer_ip, route.own_ip, False, route.transports, route.lane)
+        theirs = Route(
+            self._id, route.peer_ip, route.own_ip, False, route.transports, route.channel
+        )
         hello = {"route": theirs, "process": endpoint.process_id, "ranks": ranks[::-1]}
 
         def call(name: str, is_local: bool) -> socket.socket:

@@ -14,14 +14,14 @@ from ccl.comm.lifecycle import Lifecycle
 from ccl.comm.plane.connections import Lease, Route, Shared
 from ccl.comm.plane.meetings import Meetings, explain
 from ccl.comm.table import Membership
-from ccl.engine._engine import MESSAGE_LANE, Engine
+from ccl.engine._engine import P2P_CHANNEL, Engine
 from ccl.errors import TransportError, UsageError, WaitTimeoutError, name_ranks
 from ccl.log import logger
 from ccl.threads import News, RLock
 from ccl.transports._links import NativeConnection, NativeLink
 from ccl.transports.registry import AUTOMATIC
 
-Key = tuple[int, int]  # A peer, and a lane: which of the links to it. engine.h numbers them.
+Key = tuple[int, int]  # A peer, and a channel: which of the links to it. engine.h numbers them.
 
 _EXPLANATION_S = 0.5  # How long a failed dial waits to hear that the peer itself is gone.
 _KNOCK_S = 1.0
@@ -81,30 +81,30 @@ class Links:
         for peer, _ in list(self.open):
             peers.watch(peer)
 
-    def request(self, peer: int, lane: int) -> None:
+    def request(self, peer: int, channel: int) -> None:
         """Begin to open the link, unless that has been done. Does not block."""
-        if (peer, lane) in self.open:
+        if (peer, channel) in self.open:
             return
-        if lane == MESSAGE_LANE and peer != self._rank:
+        if channel == P2P_CHANNEL and peer != self._rank:
             if self._never_opened(peer):
                 return
-            self._peers.send(peer, "link", lane=lane)
-        self._open((peer, lane))
+            self._peers.send(peer, "link", channel=channel)
+        self._open((peer, channel))
         if self._started_peers:
             self._started_peers.watch(peer)
 
-    def wait_open(self, peers: set[int], timeout_s: float, lane: int = 0) -> None:
+    def wait_open(self, peers: set[int], timeout_s: float, channel: int = 0) -> None:
         """Open a link to each of these ranks."""
 
         def missing() -> list[int]:
             self._life.abort.check()
-            ranks = [peer for peer in peers if (peer, lane) not in self.open]
-            if left := [peer for peer in ranks if self.is_gone(peer, lane)]:
+            ranks = [peer for peer in peers if (peer, channel) not in self.open]
+            if left := [peer for peer in ranks if self.is_gone(peer, channel)]:
                 raise self._peers.departure(left[0], "was opening a link to it")
             return ranks
 
         for peer in peers:
-            self.request(peer, lane)
+            self.request(peer, channel)
         if not self._opened.wait_until(lambda: not missing(), timeout_s) and (late := missing()):
             raise WaitTimeoutError(
                 f"rank {self._rank} waited {timeout_s:g} s for a link to "
@@ -113,21 +113,21 @@ class Links:
                 late,
             )
 
-    def is_gone(self, peer: int, lane: int) -> bool:
+    def is_gone(self, peer: int, channel: int) -> bool:
         """Whether the peer has left, and nothing will ever come on this link."""
-        if lane == MESSAGE_LANE and (self._never_opened(peer) or peer in self._unread):
+        if channel == P2P_CHANNEL and (self._never_opened(peer) or peer in self._unread):
             return True
         # In this order: a meeting opens its link before it ends.
-        key = peer, lane
+        key = peer, channel
         return peer in self._peers.left and not self._is_meeting(key) and key not in self.open
 
     def ask_for_room(self, unwritable: Iterable[Key]) -> None:
         """No thread there may be reading. A socket can be full of what other communicators sent,
         and a queue of more short messages than it has slots, although we have credit for them."""
-        for peer, lane in unwritable:
-            link = self.open.get((peer, lane))
+        for peer, channel in unwritable:
+            link = self.open.get((peer, channel))
             is_full = link and (
-                lane == MESSAGE_LANE or (link.connection and link.connection.is_full)
+                channel == P2P_CHANNEL or (link.connection and link.connection.is_full)
             )
             if is_full and peer != self._rank and peer not in self._asked_for_room:
                 self._asked_for_room.add(peer)
@@ -136,15 +136,15 @@ class Links:
     def discard_sends(self, peer: int) -> bool:
         """Give sends to a rank that has left a link that nobody reads. False if they have one."""
         with self._lock:
-            if (peer, MESSAGE_LANE) in self.open or self._is_closed:
+            if (peer, P2P_CHANNEL) in self.open or self._is_closed:
                 return False
             self._unread.add(peer)
-            self._open_on(self._connections.loopback(), (peer, MESSAGE_LANE))
+            self._open_on(self._connections.loopback(), (peer, P2P_CHANNEL))
             return True
 
     def message_peers(self) -> list[int]:
         """The ranks to which the link for sends and receives is open."""
-        return [peer for peer, lane in list(self.open) if lane == MESSAGE_LANE]
+        return [peer for peer, channel in list(self.open) if channel == P2P_CHANNEL]
 
     def close(self, linger_s: float) -> None:
         """After the engine has closed. Twice is as once."""
@@ -176,7 +176,7 @@ class Links:
 
     def _on_link(self, peer: int, message: dict[str, Any], _: list[int]) -> None:
         self._peers.watch(peer)
-        self._open((peer, message["lane"]))
+        self._open((peer, message["channel"]))
 
     def _open(self, key: Key) -> None:
         with self._lock:
@@ -202,8 +202,8 @@ class Links:
             self._ask_for(key, route)
 
     def _find(self, key: Key) -> tuple[Route, Shared | None]:
-        """Over shared memory one connection serves all lanes, and over TCP each has its own."""
-        (peer, lane), membership = key, self._membership
+        """Over shared memory one connection serves all channels, and over TCP each has its own."""
+        (peer, channel), membership = key, self._membership
         ours, theirs = membership.members[self._rank], membership.members[peer]
         dials = (ours.connections_id, membership.addresses[self._rank]) < (
             theirs.connections_id,
@@ -215,7 +215,7 @@ class Links:
             shared = self._connections.find(route, self._epoch)
             if not shared or shared.transport == "shm":
                 return route, shared
-        route = route._replace(lane=lane) if lane else route
+        route = route._replace(channel=channel) if channel else route
         return route, self._connections.find(route, self._epoch)
 
     def _transports_for(self, peer: int) -> tuple[str, ...]:
@@ -226,7 +226,7 @@ class Links:
         return tuple(name for name in names if not self._meetings.transports[name].same_host_only)
 
     def _ask_for(self, key: Key, route: Route) -> None:
-        (peer, lane), mailbox = key, self._peers.mailbox
+        (peer, channel), mailbox = key, self._peers.mailbox
         if not route.transports:
             self._fail(peer, "")
         elif route.dials:
@@ -234,26 +234,31 @@ class Links:
             mailbox.call_later(0, lambda: self._connections.dial(route, member, ranks))
             self._knock_later(key)
         else:
-            self._peers.send(peer, "link", lane=lane)
+            self._peers.send(peer, "link", channel=channel)
         self._wanted[key] = route
 
     def _open_on(self, shared: Shared, key: Key) -> None:
-        (peer, lane), membership = key, self._membership
+        (peer, channel), membership = key, self._membership
         ends = membership.addresses[self._rank], membership.addresses[peer]
-        native = shared.connection.native.open_link(membership.context, *ends, lane)
+        native = shared.connection.native.open_link(membership.context, *ends, channel)
         self._keep(key, OpenLink(native, shared.transport, shared.connection.native))
 
     def _keep(self, key: Key, link: OpenLink) -> None:
         self.open[key] = link
-        self._engine.attach(*key, link.native.capsule, self._count_channels(*key, link))
+        self._engine.attach(*key, link.native.capsule, self._count_stripes(*key, link))
         self._wanted.pop(key, None)
         self._opened.announce()
-        logger.info("rank %d -> rank %d, lane %d, via %s", self._rank, *key, link.transport)
+        logger.info("rank %d -> rank %d, channel %d, via %s", self._rank, *key, link.transport)
 
-    def _count_channels(self, peer: int, lane: int, link: OpenLink) -> int:
-        """Over which a long send is striped. Both ends come to the same count."""
+    def _count_stripes(self, peer: int, channel: int, link: OpenLink) -> int:
+        """Of a long send. Both ends come to the same count."""
         transport = self._meetings.transports.get(link.transport)
-        if lane != MESSAGE_LANE or peer == self._rank or not transport or transport.same_host_only:
+        if (
+            channel != P2P_CHANNEL
+            or peer == self._rank
+            or not transport
+            or transport.same_host_only
+        ):
             return 1
         config = self._life.config
         return channels_for_sends(

@@ -1,7 +1,7 @@
 """Turns a schedule into a program: the rounds that the engine runs on each tile, at any length.
 
 A buffer that the links and loops cannot use where it lies (it is strided, or must be widened or
-scaled) gets a *shadow* in scratch: one tile of each chunk, filled before the rounds or emptied
+scaled) gets a working copy in scratch: one tile of each chunk, filled before the rounds or emptied
 after them. So schedules know nothing of layouts and accumulators, and extra memory stays small.
 """
 
@@ -85,7 +85,7 @@ class _Lowering:
         self, topology: Topology, rank: int, schedule: Schedule, channels: int, needs: Needs
     ) -> None:
         self.links: dict[tuple[int, int], Place] = {}
-        """By peer and lane."""
+        """By peer and channel."""
         self.n_slots = 0
         self._topology, self._rank, self._schedule = topology, rank, schedule
         self._channels, self._needs = channels, needs
@@ -149,8 +149,9 @@ class _Lowering:
                 return
 
     def _link(self, peer: int, channel: int) -> Place:
-        lane = 0 if self._topology.link_kind(self._rank, peer) == "shm" else channel
-        return self.links.setdefault((peer, lane), Place(native.REGION_LINK, len(self.links)))
+        if self._topology.link_kind(self._rank, peer) == "shm":
+            channel = 0
+        return self.links.setdefault((peer, channel), Place(native.REGION_LINK, len(self.links)))
 
     def _chunk(self, stripe: _Stripe) -> Place:
         """Its chunk of the caller's buffer; for scratch, the chunk whose length it has."""
@@ -163,13 +164,13 @@ class _Lowering:
         return Step(kind, self._chunk(stripe), stripe.channel, target, sources)
 
     def _place(self, stripe: _Stripe) -> Place:
-        """Where the rounds find a stripe. Its first use sets up its shadow, if it needs one."""
+        """Where the rounds find a stripe. Its first use sets up its working copy, if any."""
         if stripe not in self._places:
             if stripe.buffer is Buffer.SCRATCH:
                 self._places[stripe] = self._new_slot()
             else:
-                shadow = self._load if stripe.buffer is Buffer.INPUT else self._store
-                self._places[stripe] = shadow(stripe)
+                make_copy = self._load if stripe.buffer is Buffer.INPUT else self._store
+                self._places[stripe] = make_copy(stripe)
         return self._places[stripe]
 
     def _new_slot(self) -> Place:
@@ -192,13 +193,13 @@ class _Lowering:
             )
             if need in needs
         ] or [native.STEP_COPY] * (Needs.SOURCE_KEPT in needs)
-        shadow = self._new_slot() if kinds else place
+        working_copy = self._new_slot() if kinds else place
         for kind in kinds:
             is_staged = kind == native.STEP_PACK and Needs.WIDENING in needs
-            target = self._staging_slot() if is_staged else shadow
+            target = self._staging_slot() if is_staged else working_copy
             self._before.append(self._step(kind, stripe, target, place))
             place = target
-        return shadow
+        return working_copy
 
     def _store(self, stripe: _Stripe) -> Place:
         chunk, needs = self._chunk(stripe), self._needs

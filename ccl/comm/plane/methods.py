@@ -11,28 +11,30 @@ from ccl.engine._engine import (
     WAY_STREAMED,
     WRITE_ALL,
     WRITE_PART,
-    Trial,
+    Autotuner,
 )
 
 _MIN_TRIED_BYTES = 16 << 10
-"""Below this, a loan's round trip or a fence costs more than any copy."""
+"""Below this, a zero-copy message's round trip or a fence costs more than any copy."""
 _MIN_PULLED_BYTES = 256 << 10
 _MIN_PACED_BYTES = 2 << 20
 _MAX_TURNS = 8
 _ONE_WAY = None, "broadcast", "gather", "scatter"
-"""In these a lender has nothing else to do."""
+"""In these a sender has nothing else to do."""
 _MIN_UNCACHED_BYTES = 8 << 20
-"""From here results bypass the cache. No trial can tell: a cached write is paid for much later."""
+"""From here results bypass the cache. No timing can tell: a cached write is paid for much later."""
 
 
 def sizes_alike(nbytes: int) -> range:
-    """The sizes that have the same trials. Every threshold here is a power of two."""
+    """The sizes that have the same autotuners. Every threshold here is a power of two."""
     if nbytes < _MIN_TRIED_BYTES:
         return range(_MIN_TRIED_BYTES)
     return range(1 << nbytes.bit_length() - 1, 1 << nbytes.bit_length())
 
 
-def trials_for(collective: str | None, nbytes: int, topology: Topology) -> tuple[Trial, ...] | None:
+def autotuners_for(
+    collective: str | None, nbytes: int, topology: Topology
+) -> tuple[Autotuner, ...] | None:
     """For buffers in private memory, and in segments. With no collective, for sends."""
     if nbytes < _MIN_TRIED_BYTES:
         return None
@@ -46,12 +48,12 @@ def trials_for(collective: str | None, nbytes: int, topology: Topology) -> tuple
     # Noise must not decide. A send that fits the queue sees only its own half of the cost.
     margin = 0.6 if collective is None and nbytes < _MIN_PACED_BYTES else 0.95
     mapped: tuple[int, ...] = (WAY_MAPPED | bypass,)
-    if topology.ranks_per_core <= 1:  # A lender that writes needs a core while its reader has one.
+    if topology.ranks_per_core <= 1:  # A sender that writes needs a core while its reader has one.
         is_one_way = collective in _ONE_WAY
         mapped = (mapped[0] | (WRITE_PART if is_one_way else WRITE_ALL), *mapped)
         if pulled and is_one_way:
             pulled = (*pulled, pulled[0] | WRITE_PART)
     return tuple(
-        Trial((first, first | USE_MEMCPY, *others), n_turns, margin, USE_MEMCPY)
+        Autotuner((first, first | USE_MEMCPY, *others), n_turns, margin, USE_MEMCPY)
         for first, *others in [(*copied, *pulled), (*mapped, *copied)]
     )

@@ -134,11 +134,11 @@ def shared_plans(key: Hashable, make: Callable[[], Plans]) -> Plans:
 
 
 class Planner:
-    """For one rank of one communicator. Its trials go in step with its calls, so are its own."""
+    """For one rank of one communicator. Its autotuners go in step with its own calls."""
 
     def __init__(self, plans: Plans) -> None:
         self.plans, self.kernel = plans, plans.kernel
-        self._trials: dict[tuple[str | None, range], tuple[native.Trial, ...] | None] = {}
+        self._autotuners: dict[tuple[str | None, range], tuple[native.Autotuner, ...] | None] = {}
 
     def choose(
         self, collective_index: int, root: int, need_bits: int, nbytes: int
@@ -146,7 +146,7 @@ class Planner:
         """How to run a call of `nbytes` on the wire, and over which sizes that holds."""
         sizes = methods.sizes_alike(nbytes)
         if collective_index == native.SEND_OR_RECEIVE:
-            return native.Choice(sizes.start, sizes.stop - 1, self._trials_for(None, sizes))
+            return native.Choice(sizes.start, sizes.stop - 1, self._autotuners_for(None, sizes))
         collective = COLLECTIVES[collective_index]
         answer = self.plans.answer(collective_index, root, need_bits, nbytes)
         bounds = answer.sizes.start, answer.sizes.stop - 1
@@ -154,7 +154,7 @@ class Planner:
         logger.log(TRACE, text, self.plans.rank, collective, *bounds, answer.method)
         return native.Choice(
             *bounds,
-            self._trials_for(collective, sizes),
+            self._autotuners_for(collective, sizes),
             program=answer.program,
             tile_bytes=answer.tile_bytes,
             method=answer.method,
@@ -165,8 +165,12 @@ class Planner:
         if not self.plans.is_shared:
             self.plans.close()
 
-    def _trials_for(self, collective: str | None, sizes: range) -> tuple[native.Trial, ...] | None:
+    def _autotuners_for(
+        self, collective: str | None, sizes: range
+    ) -> tuple[native.Autotuner, ...] | None:
         """Calls of one kind and about one size share what is learnt, whatever their root."""
-        if (key := (collective, sizes)) not in self._trials:
-            self._trials[key] = methods.trials_for(collective, sizes.start, self.plans.topology)
-        return self._trials[key]
+        if (key := (collective, sizes)) not in self._autotuners:
+            self._autotuners[key] = methods.autotuners_for(
+                collective, sizes.start, self.plans.topology
+            )
+        return self._autotuners[key]

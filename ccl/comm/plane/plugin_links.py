@@ -60,7 +60,7 @@ class PluginLinks(Links):
         if key in self._wanted:
             return
         if self._rank > key[0]:
-            self._peers.send(key[0], "link", lane=key[1])
+            self._peers.send(key[0], "link", channel=key[1])
         else:
             self._peers.mailbox.call_later(0, lambda: self._start_dial(key))
             self._knock_later(key)
@@ -74,10 +74,10 @@ class PluginLinks(Links):
             self._fail(key[0], f"as it {error}")
 
     def _dial(self, key: Key) -> None:
-        peer, lane = key
+        peer, channel = key
 
         def call(_: str, is_local: bool) -> socket.socket:
-            hello, abort = {"lane": lane}, self._life.abort
+            hello, abort = {"channel": channel}, self._life.abort
             return self._peers.mailbox.dial(peer, hello, local=is_local, abort=abort)
 
         with contextlib.suppress(Error):  # The communicator's own failure.
@@ -90,7 +90,7 @@ class PluginLinks(Links):
                 self._adopt(key, link)
 
     def _on_dialled(self, peer: int, hello: dict[str, Any], sock: socket.socket) -> None:
-        key, ranks = (peer, hello["lane"]), (self._rank, peer)
+        key, ranks = (peer, hello["channel"]), (self._rank, peer)
 
         def attend() -> None:
             self._adopt(key, self._meetings.meet(self._name, sock, ranks, self._secret_for(key)))
@@ -99,8 +99,8 @@ class PluginLinks(Links):
         self._meetings.answer(key, sock, attend)
 
     def _secret_for(self, key: Key) -> bytes:
-        peer, lane = key
-        return derive_key(self._membership.secret, f"link {sorted((self._rank, peer))} {lane}")
+        peer, channel = key
+        return derive_key(self._membership.secret, f"link {sorted((self._rank, peer))} {channel}")
 
     def _adopt(self, key: Key, link: Link) -> None:
         with self._lock:

@@ -41,7 +41,7 @@ extern PyObject *segment_spans;   /* ccl.segment.SPANS */
 extern PyObject *library_folders, *installed_folders;
 
 extern PyTypeObject ChoiceType, DtypeType, EngineType, GroupType, KernelType, MethodType,
-    OperationType, ProgramType, RunType, TrialType, WorkType;
+    OperationType, ProgramType, RunType, AutotunerType, WorkType;
 
 #define CALL_HOOK(...) PyObject_CallMethod(hooks, __VA_ARGS__)
 #define CALL_HANDLER(owner, ...) PyObject_CallMethod((owner)->handler, __VA_ARGS__)
@@ -99,19 +99,19 @@ typedef struct {
 typedef struct {
     PyObject_HEAD
     Program program;
-    PyObject *links; /* A peer and a lane for each. */
+    PyObject *links; /* A peer and a channel for each. */
 } ProgramObject;
 
 typedef struct {
     PyObject_HEAD
-    Trial trial;
-} TrialObject;
+    Autotuner autotuner;
+} AutotunerObject;
 
 typedef struct {
     PyObject_HEAD
     Choice choice;
     PyObject *method; /* For people. */
-    PyObject *program, *trials;
+    PyObject *program, *autotuners;
     size_t min_bytes, max_bytes;
 } ChoiceObject;
 
@@ -338,7 +338,7 @@ static inline EngineObject *owner_of(Engine *engine) {
 }
 
 /* engine_type.c */
-PortObject *find_port(EngineObject *, int peer, int lane);
+PortObject *find_port(EngineObject *, int peer, int channel);
 
 /* accesses.c */
 PyObject *expose_window(EngineObject *, PyObject *args);

@@ -123,7 +123,7 @@ bool bind_program(RunObject *self, Collective collective, unsigned needs) {
     if (!(self->choice = choice_of(engine_of(self), key, wire_bytes(run))))
         return false;
     const Choice *choice = &self->choice->choice;
-    if (choice->trials[0] && !run->payload) {
+    if (choice->autotuners[0] && !run->payload) {
         find_segment(&run->buffers[REGION_SOURCE], &self->x);
         find_segment(&run->buffers[REGION_TARGET], self->written);
     }

@@ -1,4 +1,4 @@
-/* Dtype, Kernel, Program, Trial and Choice: each reads what Python has decided, and trusts it. */
+/* Dtype, Kernel, Program, Autotuner and Choice: each trusts what Python has decided. */
 #include "binding.h"
 
 #define VALUE_TYPE(Name, prefix)                                                                   \
@@ -147,49 +147,50 @@ static void program_dealloc(ProgramObject *self) {
 
 VALUE_TYPE(Program, program);
 
-/* ---- Trial ---- */
+/* ---- Autotuner ---- */
 
-static PyObject *trial_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
-    TrialObject *self = (TrialObject *)type->tp_alloc(type, 0);
+static PyObject *autotuner_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
+    AutotunerObject *self = (AutotunerObject *)type->tp_alloc(type, 0);
     if (!self)
         return NULL;
-    Trial *trial = &self->trial;
+    Autotuner *autotuner = &self->autotuner;
     PyObject *methods;
-    bool is_whole = PyArg_ParseTuple(args, "O!Id|i", &PyTuple_Type, &methods, &trial->n_turns,
-                                     &trial->margin, &trial->option);
-    trial->n_methods = is_whole ? min_size(PyTuple_GET_SIZE(methods), MAX_METHODS) : 0;
-    for (unsigned i = 0; is_whole && i < trial->n_methods; i++)
-        is_whole = PyArg_Parse(PyTuple_GET_ITEM(methods, i), "i", &trial->methods[i]);
+    bool is_whole = PyArg_ParseTuple(args, "O!Id|i", &PyTuple_Type, &methods, &autotuner->n_turns,
+                                     &autotuner->margin, &autotuner->option);
+    autotuner->n_methods = is_whole ? min_size(PyTuple_GET_SIZE(methods), MAX_METHODS) : 0;
+    for (unsigned i = 0; is_whole && i < autotuner->n_methods; i++)
+        is_whole = PyArg_Parse(PyTuple_GET_ITEM(methods, i), "i", &autotuner->methods[i]);
     return kept_if(is_whole, self);
 }
 
-static void trial_dealloc(TrialObject *self) {
+static void autotuner_dealloc(AutotunerObject *self) {
     Py_TYPE(self)->tp_free(self);
 }
 
-VALUE_TYPE(Trial, trial);
+VALUE_TYPE(Autotuner, autotuner);
 
 /* ---- Choice ---- */
 
 static PyObject *choice_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
-    static char *names[] = {"min_bytes",  "max_bytes", "trials", "program",
-                            "tile_bytes", "method",    "digest", NULL};
+    static char *names[] = {"min_bytes",  "max_bytes", "autotuners", "program",
+                            "tile_bytes", "method",    "digest",     NULL};
     ChoiceObject *self = (ChoiceObject *)type->tp_alloc(type, 0);
     if (!self)
         return NULL;
     Choice *choice = &self->choice;
     ProgramObject *program = NULL;
-    TrialObject *trials[2] = {NULL};
-    bool is_whole =
-        PyArg_ParseTupleAndKeywords(args, keywords, "KKO&|O!nO&K", names, &self->min_bytes,
-                                    &self->max_bytes, hold, &self->trials, &ProgramType, &program,
-                                    &choice->tile_bytes, hold, &self->method, &choice->digest) &&
-        (self->trials == Py_None ||
-         PyArg_ParseTuple(self->trials, "O!O!", &TrialType, &trials[0], &TrialType, &trials[1]));
+    AutotunerObject *autotuners[2] = {NULL};
+    bool is_whole = PyArg_ParseTupleAndKeywords(
+                        args, keywords, "KKO&|O!nO&K", names, &self->min_bytes, &self->max_bytes,
+                        hold, &self->autotuners, &ProgramType, &program, &choice->tile_bytes, hold,
+                        &self->method, &choice->digest) &&
+                    (self->autotuners == Py_None ||
+                     PyArg_ParseTuple(self->autotuners, "O!O!", &AutotunerType, &autotuners[0],
+                                      &AutotunerType, &autotuners[1]));
     self->program = Py_XNewRef((PyObject *)program);
     choice->program = program ? &program->program : NULL;
     for (int i = 0; i < 2; i++)
-        choice->trials[i] = trials[i] ? &trials[i]->trial : NULL;
+        choice->autotuners[i] = autotuners[i] ? &autotuners[i]->autotuner : NULL;
     return kept_if(is_whole, self);
 }
 
@@ -197,7 +198,7 @@ static void choice_dealloc(ChoiceObject *self) {
     PyMem_Free(self->choice.ports);
     Py_XDECREF(self->method);
     Py_XDECREF(self->program);
-    Py_XDECREF(self->trials);
+    Py_XDECREF(self->autotuners);
     Py_TYPE(self)->tp_free(self);
 }
 

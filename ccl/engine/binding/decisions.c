@@ -101,10 +101,10 @@ static bool find_ports(EngineObject *owner, ChoiceObject *choice) {
     if (!(choice->choice.ports = allocate_zeros(PyTuple_GET_SIZE(links), sizeof(Port *))))
         return false;
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(links); i++) {
-        int peer, lane;
+        int peer, channel;
         PortObject *port;
-        if (!PyArg_Parse(PyTuple_GET_ITEM(links, i), "(ii)", &peer, &lane) ||
-            !(port = find_port(owner, peer, lane)))
+        if (!PyArg_Parse(PyTuple_GET_ITEM(links, i), "(ii)", &peer, &channel) ||
+            !(port = find_port(owner, peer, channel)))
             return false;
         choice->choice.ports[i] = &port->port;
     }

@@ -52,34 +52,34 @@ static void engine_dealloc(EngineObject *self) {
     Py_TYPE(self)->tp_free(self);
 }
 
-static PortObject *add_port(EngineObject *self, int peer, int lane) {
-    int list = lane > MESSAGE_LANE    ? COLLECTIVE_PORTS
-               : lane == MESSAGE_LANE ? MESSAGE_PORTS
-                                      : STRIPE_PORTS;
+static PortObject *add_port(EngineObject *self, int peer, int channel) {
+    int list = channel > P2P_CHANNEL    ? COLLECTIVE_PORTS
+               : channel == P2P_CHANNEL ? MESSAGE_PORTS
+                                        : STRIPE_PORTS;
     PortObject *made = allocate_zeros(1, sizeof *made);
     if (!made)
         return NULL;
     made->port.peer = peer;
-    made->port.lane = lane;
+    made->port.channel = channel;
     made->port.next = first_port(&self->engine, list);
     /* Release: pairs with `first_port`. */
     atomic_store_explicit(&self->engine.ports[list], &made->port, memory_order_release);
     return made;
 }
 
-/* The port for a peer and lane, made on first use. */
-PortObject *find_port(EngineObject *self, int peer, int lane) {
+/* The port for a peer and channel, made on first use. */
+PortObject *find_port(EngineObject *self, int peer, int channel) {
     if (peer < 0 || peer >= self->size)
         return (PortObject *)PyErr_Format(PyExc_ValueError, "there is no rank %d", peer);
-    if (lane == MESSAGE_LANE) {
+    if (channel == P2P_CHANNEL) {
         PortObject **port = &self->message_ports[peer];
-        return *port ? *port : (*port = add_port(self, peer, lane));
+        return *port ? *port : (*port = add_port(self, peer, channel));
     }
-    PyObject *key = PyLong_FromLongLong((long long)peer << 8 | (uint8_t)lane);
+    PyObject *key = PyLong_FromLongLong((long long)peer << 8 | (uint8_t)channel);
     if (!key)
         return NULL;
     PyObject *known = PyDict_GetItem(self->ports, key);
-    PortObject *port = known ? PyLong_AsVoidPtr(known) : add_port(self, peer, lane);
+    PortObject *port = known ? PyLong_AsVoidPtr(known) : add_port(self, peer, channel);
     if (port && !known) {
         PyObject *address = PyLong_FromVoidPtr(port);
         if (!address || PyDict_SetItem(self->ports, key, address) < 0)
@@ -115,27 +115,27 @@ static PyObject *engine_use_planner(EngineObject *self, PyObject *args) {
     Py_RETURN_NONE;
 }
 
-static bool add_channels(EngineObject *self, Port *port, int n_channels) {
+static bool add_stripes(EngineObject *self, Port *port, int n_stripes) {
     Port *last = port;
-    for (int i = 1; i <= n_channels; i++) {
-        PortObject *channel = find_port(self, port->peer, MESSAGE_LANE - i);
-        if (!channel)
+    for (int i = 1; i <= n_stripes; i++) {
+        PortObject *stripe = find_port(self, port->peer, P2P_CHANNEL - i);
+        if (!stripe)
             return false;
-        last = last->next_channel = &channel->port;
+        last = last->next_stripe = &stripe->port;
     }
-    port->n_channels = n_channels;
+    port->n_stripes = n_stripes;
     return true;
 }
 
 static PyObject *engine_attach(EngineObject *self, PyObject *args) {
-    int peer, lane, n_channels = 1;
+    int peer, channel, n_stripes = 1;
     PyObject *capsule;
     Link *link;
     PortObject *port;
-    if (!PyArg_ParseTuple(args, "iiO|i", &peer, &lane, &capsule, &n_channels) ||
+    if (!PyArg_ParseTuple(args, "iiO|i", &peer, &channel, &capsule, &n_stripes) ||
         !(link = PyCapsule_GetPointer(capsule, LINK_CAPSULE)) ||
-        !(port = find_port(self, peer, lane)) ||
-        (n_channels > 1 && !add_channels(self, &port->port, n_channels)))
+        !(port = find_port(self, peer, channel)) ||
+        (n_stripes > 1 && !add_stripes(self, &port->port, n_stripes)))
         return NULL;
     if (link->calls_python) /* Relaxed: the release below orders it. */
         atomic_store_explicit(&self->engine.calls_python, true, memory_order_relaxed);
@@ -237,7 +237,7 @@ static PyObject *engine_take_watched(EngineObject *self, PyObject *Py_UNUSED(ign
 static PyObject *engine_count_sends(EngineObject *self, PyObject *argument) {
     int peer;
     PortObject *port =
-        PyArg_Parse(argument, "i", &peer) ? find_port(self, peer, MESSAGE_LANE) : NULL;
+        PyArg_Parse(argument, "i", &peer) ? find_port(self, peer, P2P_CHANNEL) : NULL;
     return port ? PyLong_FromUnsignedLongLong(port->n_sends) : NULL;
 }
 

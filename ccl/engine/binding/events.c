@@ -44,10 +44,10 @@ static bool dispatch(EngineObject *owner, Event event) {
     case EVENT_NONE:
         return true;
     case EVENT_NEEDS_LINK:
-        return succeeded(CALL_HANDLER(owner, "on_link_needed", "ii", port->peer, port->lane));
+        return succeeded(CALL_HANDLER(owner, "on_link_needed", "ii", port->peer, port->channel));
     case EVENT_NEEDS_MAPPING:
         return succeeded(
-            CALL_HANDLER(owner, "on_mapping_needed", "iiK", port->peer, port->lane, detail));
+            CALL_HANDLER(owner, "on_mapping_needed", "iiK", port->peer, port->channel, detail));
     case EVENT_MISMATCH:
         return succeeded(
             CALL_HANDLER(owner, "on_mismatch", "OiK", object_of(event.run), port->peer, detail));
@@ -81,7 +81,7 @@ static PyObject *list_blocked_ports(Engine *engine) {
     FOR_EACH_PORT (port, engine) {
         if (!rows || !port->wants)
             continue;
-        PyObject *row = Py_BuildValue("iiNNN", port->peer, port->lane,
+        PyObject *row = Py_BuildValue("iiNNN", port->peer, port->channel,
                                       PyBool_FromLong(port->wants & port->broken & WANT_READ),
                                       PyBool_FromLong(port->wants & port->broken & WANT_WRITE),
                                       PyBool_FromLong(port->wants & WANT_WRITE));

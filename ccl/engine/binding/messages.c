@@ -27,7 +27,7 @@ bool address_message(RunObject *self, RunKind kind, PyObject *peer, const char *
     run->kind = kind;
     if (self->peer == ANY_PEER)
         return true;
-    PortObject *port = find_port(owner, self->peer, MESSAGE_LANE);
+    PortObject *port = find_port(owner, self->peer, P2P_CHANNEL);
     run->port = port ? &port->port : NULL;
     return port;
 }
@@ -53,11 +53,11 @@ static bool bind_message(RunObject *self, PyObject *tag, const Operand *operand,
     if (operand) {
         Buffer *buffer = &run->buffers[run->kind == RUN_SEND ? REGION_SOURCE : REGION_TARGET];
         *buffer = buffer_of(operand, (Cut){0});
-        if (self->choice->choice.trials[0])
+        if (self->choice->choice.autotuners[0])
             find_segment(buffer, operand);
         self->numbers[self->n_axes++] = size_of(operand->array);
     }
-    run->trial = trial_for(run, &self->choice->choice);
+    run->autotuner = autotuner_for(run, &self->choice->choice);
     return true;
 }
 

@@ -193,12 +193,12 @@ static const struct {
     {"ANY_TAG", -1},
     CONSTANT(NO_ROOT),
     CONSTANT(RAGGED_AXIS),
-    CONSTANT(MESSAGE_LANE),
+    CONSTANT(P2P_CHANNEL),
 };
 
 static PyTypeObject *const types[] = {
-    &ChoiceType,    &DtypeType,   &EngineType, &GroupType, &KernelType, &MethodType,
-    &OperationType, &ProgramType, &RunType,    &TrialType, &WorkType,
+    &ChoiceType,    &DtypeType,   &EngineType, &GroupType,     &KernelType, &MethodType,
+    &OperationType, &ProgramType, &RunType,    &AutotunerType, &WorkType,
 };
 
 static int fill_module(PyObject *module) {

@@ -119,7 +119,8 @@ RARELY void stop(Engine *engine) {
     engine->event.kind = EVENT_NONE;
     /* Relaxed: the doorbell is closed only after the role has been taken, which orders this. */
     atomic_store_explicit(&engine->is_polled, false, memory_order_relaxed);
-    /* Release: loans are revoked, and our writes over, before any caller has its buffers back. */
+    /* Release: zero-copy messages are revoked, and our writes over, before any caller has its
+     * buffers back. */
     atomic_store_explicit(&engine->is_stopped, true, memory_order_release);
 }
 

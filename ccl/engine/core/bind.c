@@ -47,8 +47,8 @@ size_t wire_bytes(const Run *run) {
     return max_size(buffers[0].cut.n_elems, buffers[1].cut.n_elems) * run->kernel->wire_itemsize;
 }
 
-Trial *trial_for(const Run *run, const Choice *choice) {
-    return choice->trials[run->buffers[0].segment_id || run->buffers[1].segment_id];
+Autotuner *autotuner_for(const Run *run, const Choice *choice) {
+    return choice->autotuners[run->buffers[0].segment_id || run->buffers[1].segment_id];
 }
 
 void bind_choice(Run *run, const Choice *choice) {
@@ -67,8 +67,8 @@ void bind_choice(Run *run, const Choice *choice) {
     run->slot_bytes = (min_size(longest_bytes, choice->tile_bytes) + LINE_BYTES - 1) & -LINE_BYTES;
     run->is_small = program->n_channels == 1 &&
                     longest_bytes <= min_size(choice->tile_bytes, SMALL_MESSAGE_BYTES);
-    /* A small run counts no tile, so it would put the ranks' trials out of step. */
-    run->trial = run->is_small ? NULL : trial_for(run, choice);
+    /* A small run counts no tile, so it would put the ranks' autotuners out of step. */
+    run->autotuner = run->is_small ? NULL : autotuner_for(run, choice);
     run->method = WAY_STAGED;
     run->n_done_steps = 0;
 }

@@ -12,19 +12,19 @@ typedef struct Window Window;
 
 /* ---- Ports: the engine's end of a link, which may not be open yet ---- */
 
-/* The channels of collectives are lanes 0 and up, and those of long sends are below this one. */
-enum { MESSAGE_LANE = -1 };
+/* Collectives have channels 0 and up. Sends have this one, and their stripes those below it. */
+enum { P2P_CHANNEL = -1 };
 
 /* Sends and receives with one peer. messages.c has the protocol. */
 typedef struct {
     RunQueue to_offer, to_stream, unflushed;  /* Sends, in the order of their life. */
     RunQueue to_grant, granted;               /* Receives, likewise. */
     RunQueue striped[WANT_WRITE + 1];         /* Either, if their data takes the channels. */
-    size_t stripe_done_bytes[WANT_WRITE + 1]; /* Only in a channel's own port. */
+    size_t stripe_done_bytes[WANT_WRITE + 1]; /* Only in a stripe's own port. */
     size_t n_runs;                            /* That are known to be with this peer. */
     uint64_t n_offers, n_arrived;
-    uint64_t n_moves;                  /* Rises whenever a long transfer gets on. */
-    size_t borrowed_bytes, owed_bytes; /* Of the peer's credit, and of ours. */
+    uint64_t n_moves;              /* Rises whenever a long transfer gets on. */
+    size_t used_bytes, owed_bytes; /* Of the peer's credit, and of ours. */
     bool writing;
     Message outgoing;
     uint64_t offer[2];
@@ -37,11 +37,11 @@ typedef struct {
 
 struct Port {
     Port *next; /* Fixed, like the next two. */
-    int peer, lane;
+    int peer, channel;
     _Atomic(Link *) link;
-    /* For stripes.c, and set before the link. A port for messages starts a chain of channels. */
-    Port *next_channel;
-    unsigned n_channels;
+    /* For stripes.c, and set before the link: the first of a chain of ports, and their count. */
+    Port *next_stripe;
+    unsigned n_stripes;
 
     /* The driver's. */
     bool requested, dirty;
@@ -88,7 +88,7 @@ typedef struct {
     enum { NOT_BEGUN, GOING_STRAIGHT, SWEEPING } stage;
     unsigned n_straight_waits;
     size_t tile, round_start;
-    int64_t board_cell; /* Of this round; see Message. */
+    int64_t multicast_cell; /* Of this round; see Message. */
     StepCursor *steps;
     const char **operands; /* The next bytes of each source of a reduction. */
     char *scratch;

@@ -37,8 +37,8 @@ LinkStatus read_into_target(Link *link, Run *run) {
 bool compose_payload(Engine *engine, Port *port, Run *run, Header header) {
     Exchange *exchange = &port->exchange;
     const Buffer *source = &run->buffers[REGION_SOURCE];
-    if (run->trial)
-        run->method = trial_begin_tile(run->trial);
+    if (run->autotuner)
+        run->method = autotuner_begin_tile(run->autotuner);
     if (!source->layout) {
         exchange->outgoing =
             message_from(run, REGION_SOURCE, source->data + run->done_bytes, header);

@@ -40,14 +40,14 @@ void flush_exchange(Engine *, Port *); /* That ends the runs in `unflushed`. */
 
 /* ---- stripes.c ---- */
 
-#define FOR_EACH_CHANNEL(channel, port)                                                            \
-    for (Port *channel = (port)->next_channel; channel; channel = channel->next_channel)
+#define FOR_EACH_STRIPE(stripe, port)                                                              \
+    for (Port *stripe = (port)->next_stripe; stripe; stripe = stripe->next_stripe)
 
 static inline bool is_striped(const Port *port, const Run *run) {
-    return port->n_channels && run->nbytes >= MIN_STRIPED_BYTES;
+    return port->n_stripes && run->nbytes >= MIN_STRIPED_BYTES;
 }
 
-bool open_channels(Engine *, Port *); /* True once they all are. */
+bool open_stripes(Engine *, Port *); /* True once they all are. */
 void advance_stripes(Engine *, Port *);
 
 #endif

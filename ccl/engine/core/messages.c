@@ -134,8 +134,8 @@ static void post_receive(Engine *engine, Run *run) {
         advance_messages(engine, true);
         arrival = find_arrival(&engine->matcher, run);
     }
-    if (run->trial) /* All methods agree on whether to bypass the cache. */
-        run->method = run->trial->methods[0];
+    if (run->autotuner) /* All methods agree on whether to bypass the cache. */
+        run->method = run->autotuner->methods[0];
     if (was_cancelled_early(run))
         finish_message(engine, run, RUN_CANCELLED);
     else if (arrival && is_probe(run))
@@ -188,7 +188,7 @@ static bool route(Engine *engine, Port *port, const Header *header) {
     Run *run;
     switch (header->kind) {
     case CREDIT:
-        exchange->borrowed_bytes -= min_size(header->word, exchange->borrowed_bytes);
+        exchange->used_bytes -= min_size(header->word, exchange->used_bytes);
         return !header->nbytes;
     case GRANT:
         return !header->nbytes && take_grant(engine, port, header->word);
@@ -316,16 +316,16 @@ static bool may_be_eager(const Engine *engine, const Run *send) {
 }
 
 static bool has_credit(const Exchange *exchange, const Run *send) {
-    return exchange->borrowed_bytes + send->nbytes + CREDIT_PER_MESSAGE_BYTES <= CREDIT_BYTES;
+    return exchange->used_bytes + send->nbytes + CREDIT_PER_MESSAGE_BYTES <= CREDIT_BYTES;
 }
 
 static bool compose_eager(Engine *engine, Port *port, Run *run) {
     Exchange *exchange = &port->exchange;
-    exchange->borrowed_bytes += run->nbytes + CREDIT_PER_MESSAGE_BYTES;
+    exchange->used_bytes += run->nbytes + CREDIT_PER_MESSAGE_BYTES;
     if (!compose_payload(engine, port, run, (Header){run->signature, run->tag, run->nbytes, EAGER}))
         return false;
     if (exchange->outgoing.way >= WAY_PULLED)
-        exchange->outgoing.way = WAY_STAGED; /* A loan would wait for the receiver. */
+        exchange->outgoing.way = WAY_STAGED; /* Zero-copy would wait for the receiver. */
     return true;
 }
 
@@ -348,7 +348,7 @@ static bool compose(Engine *engine, Port *port) {
     Run *run;
     if ((run = exchange->to_grant.head)) {
         /* Our ends must be open before the sender can finish, and leave. */
-        if (is_striped(port, run) && !open_channels(engine, port))
+        if (is_striped(port, run) && !open_stripes(engine, port))
             return false;
         exchange->outgoing = (Message){.header = {.kind = GRANT, .word = run->ticket}};
         queue_push(is_striped(port, run) ? &exchange->striped[WANT_READ] : &exchange->granted,
@@ -384,8 +384,8 @@ static void finish_writing(Engine *engine, Port *port) {
         return;
     RunQueue *queue = header->kind == EAGER ? &exchange->to_offer : &exchange->to_stream;
     bool is_whole = (queue->head->done_bytes += header->nbytes) >= queue->head->nbytes;
-    if (queue->head->trial)
-        trial_end_tile(queue->head->trial, header->nbytes, is_whole);
+    if (queue->head->autotuner)
+        autotuner_end_tile(queue->head->autotuner, header->nbytes, is_whole);
     if (!is_whole)
         return;
     engine->n_streaming -= is_long(queue->head);
@@ -415,7 +415,7 @@ HOT_PATH OFF_PATH void advance_messages(Engine *engine, bool thorough) {
         read_messages(engine, port, thorough || (is_full && engine->n_messages));
         if (port->dirty)
             write_messages(engine, port);
-        if (link_of(port) && port->n_channels)
+        if (link_of(port) && port->n_stripes)
             advance_stripes(engine, port);
     }
 }

@@ -1,14 +1,14 @@
 /* What Python decides, in the form that the driver reads. None of it holds a length or an address,
- * and only a trial changes once it is made. */
+ * and only an autotuner changes once it is made. */
 #ifndef CCL_PROGRAM_H
 #define CCL_PROGRAM_H
 
 #include <pthread.h>
 #include <stdalign.h>
 
+#include "autotuner.h"
 #include "index.h"
 #include "loop.h"
-#include "trial.h"
 
 typedef struct Engine Engine;
 typedef struct Port Port;
@@ -107,11 +107,11 @@ typedef union {
 } ChoiceKey;
 
 typedef struct {
-    const Program *program; /* NULL for sends and receives. */
-    Port **ports;           /* For each of its links. */
-    size_t tile_bytes;      /* Of one channel. */
-    uint64_t digest;        /* Equal on the ranks that chose alike. */
-    Trial *trials[2];       /* For private memory and for segments; NULL if it is simply staged. */
+    const Program *program;   /* NULL for sends and receives. */
+    Port **ports;             /* For each of its links. */
+    size_t tile_bytes;        /* Of one channel. */
+    uint64_t digest;          /* Equal on the ranks that chose alike. */
+    Autotuner *autotuners[2]; /* For private memory and for segments; NULL if staged. */
 } Choice;
 
 typedef struct {

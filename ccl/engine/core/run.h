@@ -93,7 +93,7 @@ struct Run {
     int method;
     uint64_t signature; /* Of a collective and all before it; of a message, its dtype. */
     Buffer buffers[2];
-    Trial *trial;
+    Autotuner *autotuner;
     char *owned[2]; /* A copy of the source or of a description; a target that nobody gave. */
     union {
         struct { /* Of a collective. */
@@ -181,7 +181,7 @@ Cut ragged_cut(size_t *lengths, size_t n_chunks); /* Turns `lengths` into the st
 ChoiceKey key_with_layouts(ChoiceKey, const Buffer[2], bool copies_source);
 size_t wire_bytes(const Run *);
 void bind_choice(Run *, const Choice *);
-Trial *trial_for(const Run *, const Choice *);
+Autotuner *autotuner_for(const Run *, const Choice *);
 char *allocate_bytes(size_t nbytes);
 bool copy_source(Run *, size_t nbytes);
 

@@ -36,7 +36,7 @@ static bool send_tile(Engine *engine, Run *run, const Step *step, const Tile *ti
         *message = message_from(run, step->sources->region, address_of(run, *step->sources, tile),
                                 header_of(run, tile));
     if (step->to_whole_host)
-        message->board_cell = &engine->cursor.board_cell;
+        message->multicast_cell = &engine->cursor.multicast_cell;
     Message before = *message;
     bool done = port_did(engine, port, WANT_WRITE, link->ops->send(link, message));
     if (done || message->begun != before.begun || message->sent_bytes != before.sent_bytes) {
@@ -61,7 +61,7 @@ static bool took(Engine *engine, Port *port, LinkStatus status) {
     if (!port_did(engine, port, WANT_READ, status))
         return false;
     count_move(engine);
-    mark_dirty(engine, port); /* The writer may be asleep, waiting for room or for its loan. */
+    mark_dirty(engine, port); /* The writer may be asleep, waiting for room or for its buffer. */
     return true;
 }
 
@@ -118,7 +118,7 @@ static bool reduce_tile(Engine *engine, Run *run, const Step *step, const Tile *
             Port *port = port_at(run, step->sources[i]);
             Link *link = link_of(port);
             if (!took(engine, port, link->ops->consume(link, ready_bytes)))
-                return false; /* The loan was taken back, so this step can never finish. */
+                return false; /* The sender has failed, so this step can never finish. */
         }
         *done_bytes += ready_bytes;
     } while (*done_bytes < tile->nbytes);
@@ -167,7 +167,7 @@ static bool advance_step(Engine *engine, Run *run, const Step *step, StepCursor 
 
 static void begin_round(Engine *engine, size_t first_step) {
     engine->cursor.round_start = first_step;
-    engine->cursor.board_cell = NO_CELL;
+    engine->cursor.multicast_cell = NO_CELL;
 }
 
 /* Try each unfinished step of the current round once. True if the round is over. */
@@ -190,8 +190,8 @@ static bool sweep_round(Engine *engine, Run *run) {
 }
 
 static void begin_tile(Engine *engine, Run *run, size_t tile, size_t n_done_steps) {
-    if (run->trial)
-        run->method = trial_begin_tile(run->trial);
+    if (run->autotuner)
+        run->method = autotuner_begin_tile(run->autotuner);
     engine->cursor.tile = tile;
     begin_round(engine, 0);
     for (size_t i = 0; i < run->choice->program->n_steps; i++) {
@@ -214,9 +214,9 @@ HOT_PATH OFF_PATH bool sweep_tile(Engine *engine, Run *run) {
             return false;
     count_move(engine);
     size_t rest_elems = run->longest_elems - cursor->tile * run->tile_elems;
-    if (run->trial)
-        trial_end_tile(run->trial, min_size(rest_elems, run->tile_elems),
-                       rest_elems <= run->tile_elems);
+    if (run->autotuner)
+        autotuner_end_tile(run->autotuner, min_size(rest_elems, run->tile_elems),
+                           rest_elems <= run->tile_elems);
     if (rest_elems <= run->tile_elems)
         return true;
     begin_tile(engine, run, cursor->tile + 1, 0);

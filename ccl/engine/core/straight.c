@@ -19,7 +19,7 @@ static StraightStatus send_whole(Engine *engine, Run *run, const Step *step, con
     Message message = {
         .header = header_of(run, tile),
         .payload = address_of(run, *step->sources, tile),
-        .board_cell = step->to_whole_host ? &engine->cursor.board_cell : NULL,
+        .multicast_cell = step->to_whole_host ? &engine->cursor.multicast_cell : NULL,
     };
     if (!link || link->ops->send(link, &message) != LINK_DONE)
         return STRAIGHT_BLOCKED;
@@ -68,7 +68,7 @@ static StraightStatus take_whole(Engine *engine, Run *run, const Step *step, con
         if (step->sources[i].region == REGION_LINK) {
             Port *port = port_at(run, step->sources[i]);
             Link *link = link_of(port);
-            link->ops->consume(link, tile->nbytes); /* It cannot fail: nothing small is lent. */
+            link->ops->consume(link, tile->nbytes); /* Only zero-copy ones can fail. */
             mark_dirty(engine, port);
         }
     return STRAIGHT_DONE;
@@ -82,7 +82,7 @@ static void copy_whole(Run *run, const Step *step, const Tile *tile) {
 
 /* Go on until the first `n_steps` are done. */
 StraightStatus run_straight(Engine *engine, Run *run, size_t n_steps) {
-    engine->cursor.board_cell = NO_CELL;
+    engine->cursor.multicast_cell = NO_CELL;
     engine->sweep++; /* Ends the claims on ports. */
     const Step *steps = run->choice->program->steps;
     for (const Step *step = steps + run->n_done_steps; step < steps + n_steps; step++) {
@@ -101,7 +101,7 @@ StraightStatus run_straight(Engine *engine, Run *run, size_t n_steps) {
         run->n_done_steps++;
         count_move(engine);
         if (step->ends_round)
-            engine->cursor.board_cell = NO_CELL;
+            engine->cursor.multicast_cell = NO_CELL;
     }
     return STRAIGHT_DONE;
 }

@@ -433,7 +433,7 @@ def device_memory():
     assert any(start <= x.data_ptr() < end for start, end, _ in SPANS)
     dist.all_reduce(x)
     same(x, total(1 << 20))
-    assert ccl.torch.communicator()._core.parts.loans._borrowed, (
+    assert ccl.torch.communicator()._core.parts.segments._mapped, (
         "no peer's memory was read in place"
     )
     del x

@@ -1,4 +1,4 @@
-"""A lender that writes its message, or a part of it, into the reader's own array."""
+"""A sender that writes its message, or a part of it, into the reader's own array."""
 
 import ctypes
 import mmap
@@ -28,7 +28,7 @@ KINDS = {
 }
 COPIES = {"loop": 0, "memcpy": native.USE_MEMCPY, "streaming": native.BYPASS_CACHE}
 BY_THE_KERNEL = {"GLIBC_TUNABLES": "glibc.pthread.rseq=0"}
-"""With no restartable sequences, a lender writes even a mapped target by a system call."""
+"""With no restartable sequences, a sender writes even a mapped target by a system call."""
 YAMA = Path("/proc/sys/kernel/yama/ptrace_scope")
 
 pytestmark = pytest.mark.skipif(
@@ -65,7 +65,7 @@ def run(function, env):
 
 def cooperating(comm, kind, copy="loop"):
     make, method = KINDS[kind]
-    methods.Trial = lambda _, *rest: native.Trial((method | COPIES[copy],), *rest[:2])
+    methods.Autotuner = lambda _, *rest: native.Autotuner((method | COPIES[copy],), *rest[:2])
     return comm.split(0), make(N_ELEMS, np.float32)
 
 
@@ -119,12 +119,12 @@ def test_every_element_arrives(env, tmp_path, kind, is_refused):
     run(work, env | BY_THE_KERNEL)
 
 
-def fail_while_the_lender_writes(comm, x, notes, is_stopped, set_trap=lambda: None):
-    x[:], lender = 1, comm.broadcast(os.getpid())
+def fail_while_the_sender_writes(comm, x, notes, is_stopped, set_trap=lambda: None):
+    x[:], sender = 1, comm.broadcast(os.getpid())
 
     def abort():
         wait_until((notes / "entered-0").exists)
-        wait_until(lambda: not is_stopped or state(lender) == "T")
+        wait_until(lambda: not is_stopped or state(sender) == "T")
         comm.abort()
 
     if comm.rank:
@@ -136,31 +136,31 @@ def fail_while_the_lender_writes(comm, x, notes, is_stopped, set_trap=lambda: No
             comm.broadcast(x)
     if comm.rank:
         x[:] = -1
-        os.kill(lender, signal.SIGCONT)
-        wait_until((notes / "lender has failed").exists)
+        os.kill(sender, signal.SIGCONT)
+        wait_until((notes / "sender has failed").exists)
         assert (x == -1).all()
     else:
-        (notes / "lender has failed").touch()
+        (notes / "sender has failed").touch()
 
 
 @pytest.mark.parametrize("delay", ["stopped before the call", "slow in the call"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_kernel_writes_no_output_after_a_failure(env, tmp_path, kind, delay):
     def work(world):
-        fail_while_the_lender_writes(*cooperating(world, kind), tmp_path, "stopped" in delay)
+        fail_while_the_sender_writes(*cooperating(world, kind), tmp_path, "stopped" in delay)
 
     run(work, env | BY_THE_KERNEL | {"DELAY": delay})
 
 
 @pytest.mark.parametrize("copy", COPIES)
 @pytest.mark.parametrize("kind", ["shareable", "shareable, whole"])
-def test_a_lender_that_was_stopped_in_its_copy_writes_no_more(
+def test_a_sender_that_was_stopped_in_its_copy_writes_no_more(
     env, tmp_path, restartable, kind, copy
 ):
     def work(world):
         comm, x = cooperating(world, kind, copy)
         page = ctypes.c_void_p(x[-5000:].ctypes.data & -mmap.PAGESIZE)
-        fail_while_the_lender_writes(
+        fail_while_the_sender_writes(
             comm, x, tmp_path, True, lambda: ctypes.CDLL(None).stop_at(page)
         )
 

@@ -1,4 +1,4 @@
-"""Maps the segments that peers lend, and shows ours to them.
+"""Maps the segments of peers for zero-copy messages, and shows ours to them.
 
 A link asks for a segment when it first meets it. If it cannot be had, the link asks the owner for
 copies instead, so a failure here costs speed and nothing else.
@@ -18,61 +18,63 @@ from ccl.errors import TransportError
 from ccl.segment import find_segment
 
 
-class Loans:
-    """Both sides of lending, for one rank. Only `borrow` runs outside the control thread."""
+class Segments:
+    """Both sides of that, for one rank. Only `map` runs outside the control thread."""
 
     def __init__(self, life: Lifecycle, peers: Peers, engine: Engine, links: Links) -> None:
         self._life, self._peers, self._engine, self._links = life, peers, engine, links
-        self._borrowed: dict[tuple[int, int], Mapping] = {}
+        self._mapped: dict[tuple[int, int], Mapping] = {}
         self._blanked: list[tuple[Mapping, list[Run]]] = []
-        self._borrowers: dict[int, set[int]] = {}
-        peers.on("borrow", self._on_borrow)
+        self._mapped_by: dict[int, set[int]] = {}
+        peers.on("map", self._on_map)
         peers.on("segment", self._on_segment)
         peers.on("freed", self._on_freed)
 
-    def borrow(self, peer: int, lane: int, segment_id: int) -> None:
-        if (peer, segment_id) in self._borrowed:
-            self._provide(peer, lane, segment_id)
+    def map(self, peer: int, channel: int, segment_id: int) -> None:
+        if (peer, segment_id) in self._mapped:
+            self._provide(peer, channel, segment_id)
         else:
-            self._peers.send(peer, "borrow", lane=lane, segment=segment_id)
+            self._peers.send(peer, "map", channel=channel, segment=segment_id)
 
     def close(self) -> None:
         """After the engine and the mailbox have closed."""
-        self._borrowed.clear()
+        self._mapped.clear()
         self._blanked.clear()
 
-    def _on_borrow(self, peer: int, message: dict[str, Any], _: list[int]) -> None:
+    def _on_map(self, peer: int, message: dict[str, Any], _: list[int]) -> None:
         segment_id, peers = message["segment"], self._peers
         if segment := find_segment(segment_id):
-            if segment_id not in self._borrowers:
-                segment.on_free(self._tell_borrowers)
-            self._borrowers.setdefault(segment_id, set()).add(peer)
+            if segment_id not in self._mapped_by:
+                segment.on_free(self._announce_freed)
+            self._mapped_by.setdefault(segment_id, set()).add(peer)
             with contextlib.suppress(TransportError):
-                peers.send(peer, "segment", [segment.fd], lane=message["lane"], segment=segment_id)
+                peers.send(
+                    peer, "segment", [segment.fd], channel=message["channel"], segment=segment_id
+                )
                 return
-        peers.send(peer, "segment", lane=message["lane"], segment=segment_id)
+        peers.send(peer, "segment", channel=message["channel"], segment=segment_id)
 
-    def _tell_borrowers(self, segment_id: int) -> None:
+    def _announce_freed(self, segment_id: int) -> None:
         if self._life.pid == os.getpid():
-            for peer in self._borrowers.pop(segment_id):
+            for peer in self._mapped_by.pop(segment_id):
                 self._peers.send(peer, "freed", segment=segment_id)
 
     def _on_segment(self, peer: int, message: dict[str, Any], fds: list[int]) -> None:
-        if fds and (peer, message["segment"]) not in self._borrowed:
+        if fds and (peer, message["segment"]) not in self._mapped:
             with contextlib.suppress(OSError):
-                self._borrowed[peer, message["segment"]] = Mapping(fds[0], writable=True)
-        self._provide(peer, message["lane"], message["segment"])
+                self._mapped[peer, message["segment"]] = Mapping(fds[0], writable=True)
+        self._provide(peer, message["channel"], message["segment"])
 
-    def _provide(self, peer: int, lane: int, segment_id: int) -> None:
-        mapping = self._borrowed.get((peer, segment_id))
-        if link := self._links.open.get((peer, lane)):
+    def _provide(self, peer: int, channel: int, segment_id: int) -> None:
+        mapping = self._mapped.get((peer, segment_id))
+        if link := self._links.open.get((peer, channel)):
             link.native.provide_segment(*((mapping.address, mapping.nbytes) if mapping else (0, 0)))
             self._engine.nudge()
 
     def _on_freed(self, peer: int, message: dict[str, Any], _: list[int]) -> None:
         # An owner that has failed may free what a run of ours is still reading. So the memory goes
         # back at once, but its addresses stay readable until the runs of this moment are over.
-        if mapping := self._borrowed.pop((peer, message["segment"]), None):
+        if mapping := self._mapped.pop((peer, message["segment"]), None):
             with contextlib.suppress(OSError):
                 mapping.blank()
             self._blanked.append((mapping, self._engine.pending_runs()))

@@ -3,8 +3,8 @@
  * No fixed choice wins: it depends on whether two cores share a cache, which a virtual machine may
  * change within minutes, and on whether the data was just written. The choice is each rank's own
  * and cannot change a result. Ranks count the same tiles, so they try the same method together. */
-#ifndef CCL_TRIAL_H
-#define CCL_TRIAL_H
+#ifndef CCL_AUTOTUNER_H
+#define CCL_AUTOTUNER_H
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -14,7 +14,7 @@
 enum {
     WAY_BITS = 15,
     BYPASS_CACHE = 1 << 4, /* For what is written here. */
-    WRITE_PART = 1 << 5,   /* Write a part of each loan into its reader's target, */
+    WRITE_PART = 1 << 5,   /* Write a part of each zero-copy message into its reader's target, */
     WRITE_ALL = 1 << 6,    /* or all of it. */
     USE_MEMCPY = 1 << 7,   /* In place of our own loop. */
 };
@@ -40,11 +40,11 @@ typedef struct {
     bool is_trying;
     double samples[N_SAMPLES], scores[MAX_METHODS];
     double watched; /* The latest score of the best method. */
-} Trial;
+} Autotuner;
 
 /* The method for the next tile. */
-int trial_begin_tile(Trial *);
-void trial_end_tile(Trial *, size_t n_elems, bool ends_call);
+int autotuner_begin_tile(Autotuner *);
+void autotuner_end_tile(Autotuner *, size_t n_elems, bool ends_call);
 
 int64_t now_ns(void);
 

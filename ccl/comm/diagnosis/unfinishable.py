@@ -10,7 +10,7 @@ from ccl.comm.diagnosis.call import describe
 from ccl.comm.diagnosis.evidence import Evidence
 from ccl.comm.diagnosis.stalls import Stall, queue_of
 from ccl.engine import _engine as native
-from ccl.engine._engine import MESSAGE_LANE
+from ccl.engine._engine import P2P_CHANNEL
 from ccl.errors import Error, RankLostError, TransportError
 
 _CLOSING_GRACE_S = 1.0  # A closing rank may yet be finishing what we wait for.
@@ -25,7 +25,7 @@ class Break(NamedTuple):
     """All that the peer wrote to it has been read."""
 
 
-Breaks = Mapping[tuple[int, int], Break]  # By peer and lane.
+Breaks = Mapping[tuple[int, int], Break]  # By peer and channel.
 
 
 def witnesses(evidence: Evidence, stall: Stall) -> set[int]:
@@ -110,14 +110,14 @@ def _in_receive_from_any(evidence: Evidence, stall: Stall, breaks: Breaks) -> Er
 
 
 def _broken_link(evidence: Evidence, stall: Stall, breaks: Breaks) -> Error | None:
-    for (peer, lane), (since, _) in breaks.items():
-        is_its_lane = (lane <= MESSAGE_LANE) == stall.run.is_message
+    for (peer, channel), (since, _) in breaks.items():
+        is_its_channel = (channel <= P2P_CHANNEL) == stall.run.is_message
         is_its_peer = (
             peer in stall.waits_for if stall.waits_for else peer not in evidence.peers.left
         )
         broken_s = time.monotonic() - max(since, stall.since)
-        if is_its_lane and is_its_peer and broken_s > _BROKEN_GRACE_S:
-            link = evidence.links.open[peer, lane]
+        if is_its_channel and is_its_peer and broken_s > _BROKEN_GRACE_S:
+            link = evidence.links.open[peer, channel]
             cause = repr(link.native.error) if link.native.error else "closed at the other end"
             return TransportError(
                 f"rank {evidence.rank}'s link to rank {peer} ({evidence.membership.members[peer]}) "
@@ -134,8 +134,8 @@ def _is_closing(stall: Stall, report: Report) -> bool:
 
 def _has_said_all(evidence: Evidence, rank: int, breaks: Breaks) -> bool:
     """Whether all the messages of a rank that has left have been read."""
-    broken = breaks.get((rank, MESSAGE_LANE))
-    return broken.is_exhausted if broken else evidence.links.is_gone(rank, MESSAGE_LANE)
+    broken = breaks.get((rank, P2P_CHANNEL))
+    return broken.is_exhausted if broken else evidence.links.is_gone(rank, P2P_CHANNEL)
 
 
 def _departure(evidence: Evidence, stall: Stall, rank: int, report: Report) -> RankLostError:
