@@ -3,7 +3,7 @@
     class TestMine(ccl.testing.StreamContract):
         transport = "mine"
 
-They use loopback only. docs/plugins.md says more.
+They use loopback only. docs/guides/plugins.md says more.
 """
 
 import concurrent.futures

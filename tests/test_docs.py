@@ -20,7 +20,7 @@ from ccl import settings
 from ccl.comm.membership.init_job import check_config
 
 PROJECT = Path(__file__).parents[1]
-PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
+PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^<!-- runs(?: on (\d+) ranks?)? -->\n```python\n(.*?)^```", re.M | re.S)
 FRAGMENT = re.compile(r"^<!-- fragment -->\n```python\n", re.M)
 
@@ -47,7 +47,7 @@ def test_every_block_runs_or_is_marked_as_a_fragment(page):
 
 
 def test_the_table_of_settings_has_every_field_and_variable():
-    table = (PROJECT / "docs/settings.md").read_text().split("|---|---|---|---|\n")[1]
+    table = (PROJECT / "docs/reference/settings.md").read_text().split("|---|---|---|---|\n")[1]
     rows = [line.replace("`", "").split("|")[1:4] for line in table.split("\n\n")[0].splitlines()]
     rows = [[cell.strip() for cell in row] for row in rows]
     variables = [*settings.VARIABLES, "ASCEND_RT_VISIBLE_DEVICES"]

@@ -1,4 +1,4 @@
-"""mpi4py's `MPI` module, on ccl. Importing it joins the job. See docs/mpi4py.md.
+"""mpi4py's `MPI` module, on ccl. Importing it joins the job. See docs/guides/mpi4py.md.
 
 Its names are mpi4py's, and that project's manual says what they mean.
 """

@@ -1,6 +1,6 @@
 """Topology, schedules, their checker and the choice between them: pure functions.
 
-The names here are for those who write algorithms and tuners: see docs/plugins.md.
+The names here are for those who write algorithms and tuners: see docs/guides/plugins.md.
 """
 
 from ccl.algorithms.catalog import register_algorithm

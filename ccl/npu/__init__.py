@@ -1,4 +1,4 @@
-"""Simulated NPU devices, with the names of `torch.npu`. See docs/devices.md.
+"""Simulated NPU devices, with the names of `torch.npu`. See docs/guides/devices.md.
 
 Names resolve on first use: every communicator imports this package, and few use a device.
 """

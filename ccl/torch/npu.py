@@ -1,4 +1,7 @@
-"""Importing this makes `npu` a device of torch, on the simulated devices. See docs/torch-npu.md."""
+"""Importing this makes `npu` a device of torch, on the simulated devices.
+
+See docs/guides/torch-npu.md.
+"""
 
 from ccl.torch.device.loading import load as _load
 

@@ -26,5 +26,7 @@ def test_every_class_function_and_property_has_a_docstring():
 
 
 def test_the_page_on_devices_has_every_name():
-    words = set(re.findall(r"\w+", (Path(__file__).parents[2] / "docs/devices.md").read_text()))
+    words = set(
+        re.findall(r"\w+", (Path(__file__).parents[2] / "docs/guides/devices.md").read_text())
+    )
     assert not set(npu.__all__) - words

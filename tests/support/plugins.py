@@ -38,8 +38,8 @@ def install(tmp_path, monkeypatch):
 
 
 def manuals_blocks(language):
-    """The examples of docs/plugins.md in that language, joined."""
-    manual = (Path(__file__).parents[2] / "docs" / "plugins.md").read_text()
+    """The examples of docs/guides/plugins.md in that language, joined."""
+    manual = (Path(__file__).parents[2] / "docs/guides/plugins.md").read_text()
     return "\n".join(re.findall(rf"```{language}\n(.*?)```", manual, re.DOTALL))
 
 

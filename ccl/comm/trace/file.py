@@ -1,7 +1,7 @@
 """What `CCL_TRACE` writes: for each process a file, with one JSON record on each line.
 
 A record goes to the kernel in one write, so it outlives a process that is killed. Arguments are
-recorded by their shapes and sizes, never by their contents. docs/tools.md has the format.
+recorded by their shapes and sizes, never by their contents. docs/guides/tools.md has the format.
 """
 
 import dataclasses
