@@ -30,7 +30,16 @@ _reported_slips: set[str] = set()
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
-    """Settings for a communicator. `CCL_<FIELD>` overrides every field but `name`."""
+    """The settings of a communicator. The variable `CCL_<FIELD>` overrides any field but `name`.
+
+    Raises:
+        ArgumentError: A field has a value that it cannot take.
+
+    Example:
+        >>> with comm.split(0, config=ccl.Config(timeout=30, name="eval")) as child:
+        ...     child.config.name
+        'eval'
+    """
 
     blocking: bool = True
     """False: init returns at once, and the communicator becomes ready in the background."""

@@ -28,7 +28,11 @@ def plain_lines(text: str) -> str:
 
 
 class Error(Exception):
-    """The base of all ccl errors. `ranks` holds the ranks at fault, where any are known."""
+    """The base of all of ccl's errors. They can be pickled.
+
+    Attributes:
+        ranks: The ranks at fault, where any are known. For an init it has at most 1,024 of them.
+    """
 
     def __init__(self, message: str = "", ranks: Iterable[int] = ()) -> None:
         super().__init__(self._tidy(message) if isinstance(message, str) else message)
@@ -42,7 +46,12 @@ class Error(Exception):
 
 
 class ArgumentError(Error, ValueError):
-    """A bad value in this call. Nothing was sent."""
+    """A call was given a bad value, and has sent nothing.
+
+    The communicator stays usable if every rank was refused. A refused collective keeps its place in
+    the order, so a rank that alone skips one meets a `MismatchError`, and never another call's
+    data.
+    """
 
     _tidy = staticmethod(plain_line)  # Any line end comes from that value.
 
@@ -52,14 +61,19 @@ class TooLargeError(ArgumentError, MemoryError):
 
 
 class UsageError(Error, RuntimeError):
-    """The call is not allowed here or now, or what it received cannot be unpickled here.
+    """The call is not allowed here or now. The communicator is as it was.
 
-    The communicator is as it was.
+    It may be closed, or be used in a forked child, in a signal handler or wrongly in a group. This
+    is also raised for an object that arrived and cannot be unpickled, with its sender in `ranks`.
     """
 
 
 class MismatchError(Error):
-    """Ranks disagree on a call or a setting. The communicator has failed."""
+    """Ranks disagree on a call or a setting. The communicator has failed.
+
+    The message shows who passed what, from which line. `ranks` are those outside the majority, or
+    all of them if there is none.
+    """
 
 
 class RankLostError(Error):
@@ -67,9 +81,10 @@ class RankLostError(Error):
 
 
 class WaitTimeoutError(Error, TimeoutError):
-    """`ranks` did not arrive in time.
+    """`ranks` did not arrive in time. The message says what they were last doing.
 
-    The communicator has failed, unless the limit was that of `Work.wait` or `wait_any`.
+    The communicator has failed, unless the limit was that of `Work.wait`, `wait_any`, `wait_all` or
+    `wait_ready`.
     """
 
 
@@ -78,7 +93,10 @@ class AbortedError(Error):
 
 
 class TransportError(Error, OSError):
-    """Cannot bind, reach, authenticate or map. The communicator has failed."""
+    """An address cannot be bound, or a peer reached, authenticated or mapped.
+
+    The communicator has failed.
+    """
 
 
 _BY_NAME = {kind.__name__: kind for kind in Error.__subclasses__()}

@@ -33,12 +33,33 @@ _PROMPT_BYTES = 64 << 10  # A smaller block comes back at the next allocation, a
 
 
 def empty(shape: ShapeLike, dtype: DTypeLike = float) -> NDArray[Any]:
-    """As `np.empty`, but the ranks of this host can map it, so calls need not copy it twice."""
+    """Make a numpy array as `np.empty` does, in memory that the other ranks of the host can map.
+
+    Calls on it, or on a contiguous view of it, copy the data once where they would copy it twice.
+    It needs no communicator, does not block, and is freed like any array, but cannot be resized in
+    place. A process keeps up to 512 MiB of freed pages for the next ones, besides those of arrays
+    under 4 KiB.
+
+    A forked child shares the arrays that were alive at the fork, so each side sees the other's
+    later writes to them. Either side may drop them, and their memory is kept until the child ends.
+
+    Raises:
+        ArgumentError: The dtype holds Python objects, or the array cannot be allocated.
+
+    Example:
+        >>> ccl.empty((2, 3), np.float32).shape
+        (2, 3)
+    """
     return _allocate(shape, dtype, False)
 
 
 def zeros(shape: ShapeLike, dtype: DTypeLike = float) -> NDArray[Any]:
-    """As `ccl.empty`, and filled with zeros."""
+    """Make an array as `ccl.empty` does, and fill it with zeros.
+
+    Example:
+        >>> comm.all_reduce(ccl.zeros(2))
+        array([0., 0.])
+    """
     return _allocate(shape, dtype, True)
 
 

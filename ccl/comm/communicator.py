@@ -1,10 +1,10 @@
-"""The communicator as its users see it. The calls are only declared here: the engine makes them."""
+"""The communicator as its users see it. The calls that move data are declared in api/."""
 
 import os
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from types import TracebackType
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, Self, overload
 
 from numpy.typing import DTypeLike
 
@@ -12,6 +12,9 @@ from ccl import settings
 from ccl.algorithms.topology import Topology
 from ccl.bootstrap.unique_id import UniqueId
 from ccl.comm import lifetime, probes
+from ccl.comm.api.collectives import Collectives
+from ccl.comm.api.messages import Messages
+from ccl.comm.api.objects import Objects
 from ccl.comm.calls.checks import checked_limit
 from ccl.comm.calls.envelopes import Envelope
 from ccl.comm.calls.group import check_not_awaiting_group
@@ -25,22 +28,29 @@ from ccl.comm.state import State
 from ccl.comm.table import Identity, Membership
 from ccl.comm.window import Window
 from ccl.config import Config, checked_int
-from ccl.engine.ops import OpLike
 from ccl.errors import Error, UsageError, WaitTimeoutError
 from ccl.shareable import ShapeLike
 
-CountsLike: TypeAlias = Sequence[int] | None
 
+class Communicator(Collectives, Messages, Objects):
+    """One rank's handle on a group of ranks that communicate. `ccl.init` makes one.
 
-class Communicator:
-    """One rank's end of a group of ranks. `init` and `comm_init_rank` make one.
+    Every rank must make the same collectives in the same order. These rules hold for all calls that
+    move data:
 
-    Every rank must make the same collectives in the same order. A call blocks and returns the
-    array that holds its result; with `async_op=True`, or in a group, it returns a `Work`.
-    `timeout` replaces the config's for one call.
+    - A call blocks until this rank's part is done. With `async_op=True`, or inside `ccl.group()`,
+      it returns a `Work` at once.
+    - The buffers are yours. ccl uses them only until the call is done, and keeps no result.
+    - `timeout` is the number of seconds that the call may go without progress, in place of the
+      config's.
+    - Any call may raise `RankLostError`, `WaitTimeoutError`, `AbortedError` or `TransportError`.
+      The communicator has then failed, and raises that error again at every call.
+
+    As a context manager it closes at the end. On any exception but `SystemExit(0)` it first aborts,
+    so that the other ranks do not wait for this one.
     """
 
-    __slots__ = ("__dict__", "__weakref__", "_engine")
+    __slots__ = ("__dict__", "__weakref__")
 
     def __init__(self, core: Core) -> None:
         if not isinstance(core, Core):
@@ -62,7 +72,7 @@ class Communicator:
 
     @property
     def hash(self) -> int:
-        """The same on all ranks, and no secret. Logs show it as 16 hex digits."""
+        """A number that tells communicators apart. It is no secret, and logs show it in hex."""
         return self._identity("hash").hash
 
     @property
@@ -105,13 +115,26 @@ class Communicator:
 
     @property
     def state(self) -> State:
-        """'initializing', 'ready', 'failed' or 'closed'."""
+        """Whether it is "initializing", "ready", "failed" or "closed"."""
         state = self._core.life.state
         self._core.life.fate.is_known |= state is State.FAILED
         return state
 
     def wait_ready(self, timeout: float | None = None) -> None:
-        """Block until init has ended, and raise if it failed. Past `timeout`, init goes on."""
+        """Block until an init with `blocking=False` has ended.
+
+        Any call would wait for that too, so this is only needed to choose where the wait happens.
+
+        Raises:
+            WaitTimeoutError: `timeout` seconds have passed. The init goes on.
+            Error: The init has failed, and this is the cause.
+
+        Example:
+            >>> with comm.split(0, config=ccl.Config(blocking=False)) as child:
+            ...     child.wait_ready()
+            ...     print(child.state)
+            ready
+        """
         core = self._core
         core.check_caller("wait_ready")
         limit_s = checked_limit(timeout)
@@ -122,206 +145,42 @@ class Communicator:
         core.check_usable("wait_ready")
 
     def transport_to(self, peer: int) -> str:
-        """The name of the transport that reaches a rank. Opens the link if need be."""
+        """Tell which transport reaches a rank: "shm", "tcp" or the name of a plugin.
+
+        Blocks until the link to that rank is open.
+
+        Raises:
+            ArgumentError: `peer` is no rank.
+
+        Example:
+            >>> comm.transport_to(1 - comm.rank) in ("shm", "tcp")
+            True
+        """
         core = self._core
         core.check_usable("transport_to")
         peer = checked_int(peer, "transport_to: peer", 0, core.membership.size - 1)
         core.links.wait_open({peer}, core.life.config.timeout)
         return core.links.open[peer, 0].transport
 
-    # ---- Collectives ----
-
-    @engine_call
-    def all_reduce(
-        self,
-        x: Any,
-        op: OpLike = "sum",
-        *,
-        out: Any = None,
-        timeout: float | None = None,
-        async_op: bool = False,
-    ) -> Any:
-        """Reduce all ranks' x, element by element, into `out` or else x."""
-
-    @engine_call
-    def reduce(
-        self,
-        x: Any,
-        op: OpLike = "sum",
-        root: int = 0,
-        *,
-        out: Any = None,
-        timeout: float | None = None,
-        async_op: bool = False,
-    ) -> Any:
-        """As `all_reduce` on the root. Elsewhere x is untouched, and the result is None."""
-
-    @engine_call
-    def scan(
-        self,
-        x: Any,
-        op: OpLike = "sum",
-        *,
-        exclusive: bool = False,
-        out: Any = None,
-        timeout: float | None = None,
-        async_op: bool = False,
-    ) -> Any:
-        """Reduce x over the ranks up to this one; if `exclusive`, over those before it.
-
-        Rank 0 of an exclusive scan gets the op's identity.
-        """
-
-    @engine_call
-    def broadcast(
-        self, x: Any, root: int = 0, *, timeout: float | None = None, async_op: bool = False
-    ) -> Any:
-        """Overwrite x with the root's."""
-
-    @engine_call
-    def all_gather(
-        self,
-        x: Any,
-        *,
-        out: Any = None,
-        counts: CountsLike | Literal["auto"] = None,
-        return_counts: bool = False,
-        timeout: float | None = None,
-        async_op: bool = False,
-    ) -> Any:
-        """Join all ranks' x along axis 0. If they differ in rows, give `counts`, or 'auto'."""
-
-    @engine_call
-    def gather(
-        self,
-        x: Any,
-        root: int = 0,
-        *,
-        out: Any = None,
-        counts: CountsLike | Literal["auto"] = None,
-        return_counts: bool = False,
-        timeout: float | None = None,
-        async_op: bool = False,
-    ) -> Any:
-        """As `all_gather` on the root. Elsewhere the result is None."""
-
-    @engine_call
-    def reduce_scatter(
-        self,
-        x: Any,
-        op: OpLike = "sum",
-        *,
-        out: Any = None,
-        counts: CountsLike = None,
-        timeout: float | None = None,
-        async_op: bool = False,
-    ) -> Any:
-        """Reduce all ranks' x, cut that along axis 0, and keep this rank's share."""
-
-    @engine_call
-    def scatter(
-        self,
-        x: Any,
-        root: int = 0,
-        *,
-        out: Any = None,
-        counts: CountsLike = None,
-        timeout: float | None = None,
-        async_op: bool = False,
-    ) -> Any:
-        """Cut the root's x along axis 0, and keep this rank's share. Elsewhere x is None.
-
-        Either every rank gives `out`, or none does, and then shape and dtype travel too.
-        """
-
-    @engine_call
-    def all_to_all(
-        self,
-        x: Any,
-        *,
-        out: Any = None,
-        send_counts: CountsLike = None,
-        recv_counts: CountsLike = None,
-        return_counts: bool = False,
-        timeout: float | None = None,
-        async_op: bool = False,
-    ) -> Any:
-        """Cut x along axis 0, send each rank its share, and join the shares that arrive.
-
-        With `send_counts` alone, the counts are exchanged first.
-        """
-
-    @engine_call
-    def barrier(self, *, timeout: float | None = None, async_op: bool = False) -> Any:
-        """Wait until every rank has called this."""
-
-    # ---- Sends and receives ----
-
-    @engine_call
-    def send(
-        self,
-        x: Any,
-        dst: int | Peer,
-        *,
-        tag: int = 0,
-        synchronous: bool = False,
-        timeout: float | None = None,
-        async_op: bool = False,
-    ) -> Any:
-        """Send x. Past 64 KiB, or if `synchronous`, it waits for the matching receive."""
-
-    @engine_call
-    def recv(
-        self,
-        x: Any,
-        src: int | Peer,
-        *,
-        tag: int | Peer = 0,
-        partial: bool = False,
-        return_envelope: bool = False,
-        timeout: float | None = None,
-        async_op: bool = False,
-    ) -> Any:
-        """Receive into x, which has the sender's dtype and size, and return the sender's rank.
-
-        With `partial`, a shorter message fills the start of x, and the rest stays as it is.
-        """
-
-    @engine_call
-    def recv_array(
-        self,
-        src: int | Peer,
-        *,
-        tag: int | Peer = 0,
-        return_envelope: bool = False,
-        timeout: float | None = None,
-        async_op: bool = False,
-    ) -> Any:
-        """A new array of the sender's shape and dtype; or a pair of it and its `Envelope`."""
-
-    @engine_call
-    def sendrecv(
-        self,
-        x: Any,
-        dst: int | Peer,
-        out: Any,
-        src: int | Peer,
-        *,
-        tag: int = 0,
-        recv_tag: int | Peer | None = None,
-        partial: bool = False,
-        return_envelope: bool = False,
-        timeout: float | None = None,
-        async_op: bool = False,
-    ) -> Any:
-        """Send x and receive into `out` at once, as `recv` does. `recv_tag` defaults to `tag`."""
-
     def probe(
         self, src: int | Peer = ANY, *, tag: int | Peer = ANY, timeout: float | None = None
     ) -> Envelope | None:
-        """The envelope of the first matching message, which stays unreceived.
+        """Find out the sender, tag and size of the first matching message, without receiving it.
 
-        Past `timeout`, or else the config's, it gives None. With 0 it only looks.
+        Blocks until there is such a message. After `timeout` seconds, or else the config's, it
+        returns None, and with 0 it only looks.
+
+        Raises:
+            RankLostError: Every rank that could send it has died or left.
+            UsageError: It was called in a group.
+
+        Example:
+            >>> if comm.rank == 1:
+            ...     comm.send(np.ones(5), dst=0, tag=9)
+            ... else:
+            ...     found = comm.probe()
+            ...     found.shape, comm.recv(np.empty(found.shape), found.src, tag=found.tag)
+            ((5,), 1)
         """
         return probes.find_envelope(self._core, self._probe, src, tag, timeout)
 
@@ -338,87 +197,22 @@ class Communicator:
     ) -> Any:
         """An envelope, or None from a poll. With `reserve`, also the one tag that now takes it."""
 
-    # ---- Python objects ----
-
-    @engine_call
-    def broadcast_object(
-        self, obj: Any, root: int = 0, *, timeout: float | None = None, async_op: bool = False
-    ) -> Any:
-        """The root's object."""
-
-    @engine_call
-    def all_gather_object(
-        self, obj: Any, *, timeout: float | None = None, async_op: bool = False
-    ) -> Any:
-        """A list of every rank's object."""
-
-    @engine_call
-    def gather_object(
-        self, obj: Any, root: int = 0, *, timeout: float | None = None, async_op: bool = False
-    ) -> Any:
-        """On the root, a list of every rank's object; elsewhere None."""
-
-    @engine_call
-    def scatter_object(
-        self,
-        objs: Sequence[Any] | None,
-        root: int = 0,
-        *,
-        timeout: float | None = None,
-        async_op: bool = False,
-    ) -> Any:
-        """This rank's item of the root's list."""
-
-    @engine_call
-    def all_to_all_object(
-        self, objs: Sequence[Any], *, timeout: float | None = None, async_op: bool = False
-    ) -> Any:
-        """Send each rank its item of the list, and give a list of the items for this one."""
-
-    @engine_call
-    def send_object(
-        self,
-        obj: Any,
-        dst: int | Peer,
-        *,
-        tag: int = 0,
-        timeout: float | None = None,
-        async_op: bool = False,
-    ) -> Any:
-        """Send an object, to be met by `recv_object`."""
-
-    @engine_call
-    def recv_object(
-        self,
-        src: int | Peer,
-        *,
-        tag: int | Peer = 0,
-        return_src: bool = False,
-        return_envelope: bool = False,
-        timeout: float | None = None,
-        async_op: bool = False,
-    ) -> Any:
-        """The object that was sent; or a pair of it and the sender's rank, or its `Envelope`."""
-
-    @engine_call
-    def sendrecv_object(
-        self,
-        obj: Any,
-        dst: int | Peer,
-        src: int | Peer,
-        *,
-        tag: int = 0,
-        timeout: float | None = None,
-        async_op: bool = False,
-    ) -> Any:
-        """Send an object, and give the one that is received meanwhile."""
-
     # ---- Windows ----
 
     def window(self, shape: ShapeLike, dtype: DTypeLike, *, timeout: float | None = None) -> Window:
-        """Give each rank an array of zeros that the others can read and write unaided.
+        """Give each rank an array of zeros that the others can read and write without its help.
 
-        Every rank must call this. Their shapes may differ on axis 0.
+        Every rank must call this, and it blocks until all have. Their shapes may differ on axis 0,
+        which may be 0. The window owns the memory, and fails together with this communicator.
+
+        Raises:
+            ArgumentError: The dtype holds Python objects, or the array cannot be allocated.
+            MismatchError: The ranks differ in dtype, or in the shape of a row.
+
+        Example:
+            >>> with comm.window((2, 3), np.float32) as win:
+            ...     win.local.shape
+            (2, 3)
         """
         try:
             return Window(exposure.expose(self._core, shape, dtype, timeout), self)
@@ -430,6 +224,24 @@ class Communicator:
 
     # ---- Other communicators ----
 
+    @overload
+    def split(
+        self,
+        color: Color,
+        key: int = 0,
+        *,
+        config: Config | None = None,
+        timeout: float | None = None,
+    ) -> "Communicator": ...
+    @overload
+    def split(
+        self,
+        color: Color | None,
+        key: int = 0,
+        *,
+        config: Config | None = None,
+        timeout: float | None = None,
+    ) -> "Communicator | None": ...
     def split(
         self,
         color: Color | None,
@@ -438,10 +250,27 @@ class Communicator:
         config: Config | None = None,
         timeout: float | None = None,
     ) -> "Communicator | None":
-        """A communicator of the ranks that give this color, ordered by key and then by rank.
+        """Divide the ranks into new communicators, one for each color.
 
-        Every rank must call this. A color is a number, a string or a tuple of those. A rank that
-        gives None is in no child, and gets None.
+        Every rank must call this, and it blocks until all have, unless the config has
+        `blocking=False`. The child is cheap, since it uses the connections and threads that the
+        process has. It fails on its own, and may outlive its parent.
+
+        Args:
+            color: An integer from 0, a string, or a tuple of those. A rank that passes None joins
+                no child, and gets None.
+            key: A child's ranks are ordered by this, and then by their rank here.
+            config: The child's settings, by default the parent's.
+            timeout: A limit on the wait for the other ranks. The child does not inherit it.
+
+        Raises:
+            ArgumentError: `color` or `key` is of another type.
+            MismatchError: Another rank is in a different collective.
+
+        Example:
+            >>> with comm.split("all", key=-comm.rank) as backwards:
+            ...     backwards.rank, backwards.parent_ranks
+            (1, [1, 0])
         """
         making = Making(split.prepare, self._core, color, key, config, timeout)
         try:
@@ -453,10 +282,34 @@ class Communicator:
     def subgroup(
         self, ranks: Iterable[int], *, config: Config | None = None, timeout: float | None = None
     ) -> "Communicator":
-        """A communicator of these ranks, in this order. Only they call this, and it does not wait.
+        """Make a communicator of some ranks, without involving the others.
 
-        Subgroups of one set of ranks must be made in the same order on each of them. `timeout`
-        limits the child's first wait for a member that has yet to make it.
+        Only the members call this, and it returns at once. Subgroups of different sets of ranks may
+        overlap and be made in any order, but those of one set must be made in the same order on all
+        its ranks. The child is as cheap and independent as one from `split`.
+
+        A call that needs a member who has yet to make the child waits, and its warning says so.
+        That member is asked through the parent, so a rank that has closed the parent notices only
+        the end of its process. Members that name different sets deadlock, and the warning shows
+        each list.
+
+        Args:
+            ranks: The members, in the child's order. A `set` counts in rising order.
+            config: The child's settings, by default the parent's.
+            timeout: A limit on the child's first wait for a member.
+
+        Raises:
+            ArgumentError: The list lacks this rank, or has a rank twice or one out of range.
+            MismatchError: At the child's first collective, if members differ in order or config.
+                Its `ranks` are the parent's.
+            RankLostError: At a call of the child's, if a member has closed the parent without
+                calling. If the parent fails first, that failure is raised.
+
+        Example:
+            >>> if comm.rank == 0:
+            ...     with comm.subgroup([0]) as alone:
+            ...         alone.size
+            1
         """
         making = Making(subgroup.prepare, self._core, ranks, config, timeout)
         try:
@@ -472,10 +325,31 @@ class Communicator:
         config: Config | None = None,
         timeout: float | None = None,
     ) -> "Communicator":
-        """A communicator of the ranks that remain, in order. It works on a failed one too.
+        """Make a communicator of the ranks that remain. This works on a failed communicator too.
 
-        Ranks in `exclude` do not call this. With no list, the survivors agree on who is lost, and a
-        minority gets RankLostError. A death just as they agree fails the child, not this call.
+        Blocks until the members agree, unless the config has `blocking=False` or a group is open.
+        They keep their order and their devices. The child fails on its own, even with
+        `split_share`, and none of the errors below harms the parent.
+
+        Args:
+            exclude: The ranks to leave out, which do not call. With None, every rank that can
+                calls, and they agree on who is lost. A death just as they agree then fails the
+                child, and not this call.
+            config: The child's settings, by default the parent's.
+            timeout: A limit on the wait for the other ranks. The child does not inherit it.
+
+        Raises:
+            ArgumentError: `exclude` has this rank, or one out of range.
+            MismatchError: The ranks differ in `exclude` or `config`.
+            RankLostError: This rank is in a minority or was left out; or a rank that `exclude`
+                keeps is lost.
+            WaitTimeoutError: A rank that `exclude` keeps has not called.
+
+        Example:
+            >>> if comm.rank != 1:
+            ...     with comm.shrink(exclude=[1]) as rest:
+            ...         rest.parent_ranks
+            [0]
         """
         making = Making(shrink.prepare, self._core, exclude, config, timeout)
         try:
@@ -492,11 +366,39 @@ class Communicator:
         config: Config | None = None,
         timeout: float | None = None,
     ) -> "Communicator":
-        """A communicator of `nranks` in all, in which the present ranks keep their numbers.
+        """Make a communicator of these ranks, which keep their numbers, and of newcomers.
 
-        Every rank must call this, and one passes a fresh id. Newcomers call `comm_init_rank` with
-        that id. This communicator stays usable, even if they never come. `timeout` limits the
-        wait for them too.
+        Every rank must call this, in order with its collectives, and it blocks until the newcomers
+        have joined. They call `comm_init_rank` with the same id and the ranks above. This
+        communicator stays usable, even after one of the errors below.
+
+        Args:
+            nranks: The number of ranks in all.
+            unique_id: A fresh id. One rank passes it, and the others may pass None.
+            config: The child's settings, by default the parent's. Those of the newcomers must
+                agree with them, as at any init.
+            timeout: A limit on the wait for the other ranks and for the newcomers.
+
+        Raises:
+            ArgumentError: `nranks` is not above the size, or no rank has passed a good id.
+            MismatchError: Members differ in id or size, or a newcomer has a rank that is taken
+                or other settings.
+            WaitTimeoutError: A member or a newcomer never came. That member's next `grow` meets
+                the others' next.
+            AbortedError: A member was interrupted, or aborted its child.
+
+        Example:
+            >>> import threading
+            >>> uid = ccl.get_unique_id() if comm.rank == 0 else None
+            >>> def newcomer():  # Usually another process, which is handed `str(uid)`.
+            ...     with ccl.comm_init_rank(3, uid, 2) as joined:
+            ...         joined.barrier()
+            >>> if uid:
+            ...     threading.Thread(target=newcomer).start()
+            >>> with comm.grow(3, uid) as bigger:
+            ...     bigger.barrier()
+            ...     bigger.parent_ranks
+            [0, 1, None]
         """
         making = Making(grow.prepare, self._core, nranks, unique_id, config, timeout)
         try:
@@ -508,15 +410,41 @@ class Communicator:
     # ---- The end ----
 
     def abort(self, reason: str = "") -> None:
-        """Fail the communicator, from any thread, and wake every waiter on every rank."""
+        """Fail the communicator on every rank, and end every wait in it with `AbortedError`.
+
+        Any thread or signal handler may call this. It does not wait for the other ranks.
+
+        Raises:
+            UsageError: This process is a forked child of the one that made the communicator.
+
+        Example:
+            >>> comm.abort("the input is corrupt")
+            >>> print(comm.state)
+            failed
+        """
         if self._core.life.pid != os.getpid():
             self._core.check_caller("abort")
         self._core.abort_for(str(reason))
 
     def close(self) -> None:
-        """Finish queued work, cancel unmatched receives, and free everything.
+        """Finish the queued work, cancel unmatched receives, and free the communicator.
 
-        Raises a failure only if this rank has neither seen nor caused it.
+        It is safe to close twice, after a failure, or never: a communicator also closes when it is
+        dropped, and at exit. Its children stay open.
+
+        This blocks as long as the queued calls would. It then waits up to 50 ms for messages that
+        its receives may match, up to 5 s for its neighbours to confirm a last call such as a
+        broadcast, and up to 1 s to tell them that it leaves. A process's last communicator, and one
+        on a plugin's transport, also waits up to 30 s for a slow peer to take what was sent. After
+        a failure only the 1 s is left. Ctrl-C ends any of these waits.
+
+        Raises:
+            Error: The communicator has failed, and this rank has neither seen nor caused that.
+
+        Example:
+            >>> comm.close()
+            >>> print(comm.state)
+            closed
         """
         try:
             self._core.close()

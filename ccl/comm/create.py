@@ -24,10 +24,24 @@ from ccl.settings import MAX_RANKS
 def comm_init_rank(
     nranks: int, unique_id: UniqueId | list[UniqueId], rank: int, config: Config | None = None
 ) -> Communicator:
-    """Join the communicator of `nranks` ranks that `unique_id` stands for, as `rank`.
+    """Join a communicator without a launcher, as `ncclCommInitRank` does.
 
-    Blocks until all have joined, unless the config says otherwise or a group is open. With a list
-    of ids, the same on all ranks, the root of each takes the check-ins of a block of the ranks.
+    One rank calls `get_unique_id`, and hands the id to the others by any means. Ranks may be
+    processes or threads. This blocks and raises as `init` does.
+
+    Args:
+        unique_id: An id that has not been used. In a very large job it may be a list of ids, the
+            same on all ranks; the root of each then serves a block of the ranks.
+
+    Raises:
+        ArgumentError: `rank` is not below `nranks`, or the id is damaged.
+        MismatchError: Two processes claim the same rank.
+
+    Example:
+        >>> uid = comm.broadcast_object(ccl.get_unique_id() if comm.rank == 0 else None)
+        >>> with ccl.comm_init_rank(2, uid, comm.rank) as joined:
+        ...     joined.size
+        2
     """
     making = Making(_prepare_from_id, nranks, unique_id, rank, config)
     try:
@@ -38,9 +52,22 @@ def comm_init_rank(
 
 
 def init(config: Config | None = None) -> Communicator:
-    """Join the job that `ccl run`, torchrun, mpirun or srun started; alone, a world of one.
+    """Join the job that `ccl run`, torchrun, mpirun or srun has started.
 
-    Each call makes a new communicator.
+    A script that runs alone gets a communicator of one rank. Each call makes a new communicator,
+    and blocks until all ranks have made it, unless the config has `blocking=False` or a group is
+    open.
+
+    Raises:
+        MismatchError: The ranks differ in the size of the job, or in a setting that must agree.
+        WaitTimeoutError: Some ranks did not come within the config's `init_timeout`.
+        RankLostError: A rank ended before it had joined.
+        TransportError: The ranks cannot reach each other.
+
+    Example:
+        >>> with ccl.init(ccl.Config(name="train")) as world:
+        ...     world.all_reduce(1) == world.size
+        True
     """
     making = Making(_prepare_from_launcher, config)
     try:
@@ -51,9 +78,22 @@ def init(config: Config | None = None) -> Communicator:
 
 
 def comm_init_all(devices: int | Iterable[int], config: Config | None = None) -> list[Communicator]:
-    """All the ranks of a communicator in this process, one for each device.
+    """Make all the ranks of a communicator in this process, as `ncclCommInitAll` does.
 
-    `devices` is a count or a list. Drive the ranks from threads, or from one inside `group()`.
+    `devices` is a number of simulated devices, or a list of them, and there is one rank for each.
+    Blocks until all are ready. Drive them from a thread each, or from one thread inside `group()`.
+
+    Raises:
+        ArgumentError: A device does not exist, or is named twice.
+
+    Example:
+        >>> ranks = ccl.comm_init_all(3)
+        >>> with ccl.group():
+        ...     works = [each.all_reduce(each.rank) for each in ranks]
+        >>> ccl.wait_all(works)
+        [3, 3, 3]
+        >>> for each in ranks:
+        ...     each.close()
     """
     making = Making(_prepare_all, devices, config)
     try:

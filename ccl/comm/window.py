@@ -1,14 +1,15 @@
-"""A window as its users see it. Its calls are only declared here: its own engine makes them."""
+"""A window as its users see it. Its accesses are declared in api/, and it has its own engine."""
 
 import os
 from types import TracebackType
 from typing import Any, Self
 
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
 from ccl.comm import lifetime
+from ccl.comm.api.accesses import Accesses
 from ccl.comm.calls.group import refuse_in_group
-from ccl.comm.calls.operations import Peer, engine_call, operation
+from ccl.comm.calls.operations import engine_call, operation
 from ccl.comm.calls.work import wait_all
 from ccl.comm.core import Core
 from ccl.comm.lifecycle import is_orderly
@@ -20,14 +21,18 @@ from ccl.errors import UsageError
 def _barrier(self: object, *, timeout: float | None = None) -> None: ...
 
 
-class Window:
-    """An array on each rank of a communicator, which the others read and write unaided.
+class Window(Accesses):
+    """An array on each rank of a communicator, which the others read and write without its help.
 
-    `Communicator.window` makes one. An offset counts elements from the start of that rank's array,
-    in C order. One rank's calls on one target take effect in order.
+    `Communicator.window` makes one. An offset counts elements from the start of the target's array,
+    in C order, and one rank's calls on one target take effect in order. `timeout`, `async_op`,
+    groups and errors work as for a `Communicator`.
+
+    As a context manager it closes at the end. After an exception it then waits for nobody, and a
+    rank that still needs this one fails.
     """
 
-    __slots__ = ("__dict__", "__weakref__", "_engine")
+    __slots__ = ("__dict__", "__weakref__")
 
     def __init__(self, exposure: Exposure, communicator: object) -> None:
         if not isinstance(exposure, Exposure):
@@ -45,90 +50,56 @@ class Window:
         return array
 
     def view(self, rank: int) -> NDArray[Any] | None:
-        """That rank's array itself, if it shares memory with this one; else None."""
+        """Give the array of a rank that shares memory with this one, or None for any other rank.
+
+        This neither blocks nor copies: the result is that rank's own memory.
+
+        Raises:
+            UsageError: The window is closed.
+
+        Example:
+            >>> with comm.window(2, int) as win:
+            ...     win.view(comm.rank) is win.local
+            True
+        """
         if not self._arrays:
             raise UsageError(f"{self._core.life.label} is closed; take its arrays before that")
         return self._arrays[checked_int(rank, "view: rank", 0, len(self._arrays) - 1)]
-
-    @engine_call
-    def put(
-        self,
-        x: Any,
-        dst: int | Peer,
-        offset: int = 0,
-        *,
-        signal: bool = False,
-        timeout: float | None = None,
-        async_op: bool = False,
-    ) -> Any:
-        """Write x into that rank's array, and perhaps signal it. Returns once x may be reused."""
-
-    @engine_call
-    def get(
-        self,
-        out: Any,
-        src: int | Peer,
-        offset: int = 0,
-        *,
-        timeout: float | None = None,
-        async_op: bool = False,
-    ) -> Any:
-        """Fill `out` from that rank's array, and return it."""
-
-    @engine_call
-    def fetch_add(
-        self,
-        value: int,
-        dst: int | Peer,
-        offset: int = 0,
-        *,
-        dtype: DTypeLike | None = None,
-        timeout: float | None = None,
-        async_op: bool = False,
-    ) -> Any:
-        """Add atomically to an integer of 32 or 64 bits, and return its old value.
-
-        `dtype` names the integer's type in a window of bytes.
-        """
-
-    @engine_call
-    def signal(
-        self, dst: int | Peer, *, timeout: float | None = None, async_op: bool = False
-    ) -> Any:
-        """Give that rank one signal, behind this rank's earlier puts to it."""
-
-    @engine_call
-    def wait_signal(
-        self,
-        src: int | Peer,
-        count: int = 1,
-        *,
-        timeout: float | None = None,
-        async_op: bool = False,
-    ) -> Any:
-        """Wait for so many signals from that rank, and use them up.
-
-        Afterwards all that it put before them is in `local`.
-        """
-
-    @engine_call
-    def flush(
-        self, dst: int | Peer, *, timeout: float | None = None, async_op: bool = False
-    ) -> Any:
-        """Wait until this rank's earlier puts are visible on that rank."""
 
     _fence = engine_call(_barrier, operation("fence", "barrier"))
     _close = engine_call(_barrier, operation("Window.close", "barrier"))
 
     def fence(self, *, timeout: float | None = None) -> None:
-        """Wait for every rank to call this. Then all their earlier puts and stores are visible."""
+        """Block until every rank has called this, and their earlier puts and stores are visible.
+
+        Raises:
+            UsageError: It was called in a group.
+
+        Example:
+            >>> with comm.window(2, int) as win:
+            ...     win.put(np.array([comm.rank + 1]), dst=0, offset=comm.rank)
+            ...     win.fence()
+            ...     win.local
+            array([1, 2])
+        """
         self._flush_all("fence", timeout)
         self._fence(timeout=timeout)
 
     def close(self) -> None:
-        """Wait for every rank to call this, unless the communicator has failed, and free it.
+        """Block until every rank has called this, and free the window.
 
-        Raises a failure only if this rank has neither seen nor caused it.
+        If the communicator has failed, it waits for nobody. Arrays that were taken from the window
+        stay valid, and its memory ends with the last of them.
+
+        Raises:
+            Error: The communicator has failed, and this rank has neither seen nor caused that.
+
+        Example:
+            >>> win = comm.window(2, int)
+            >>> kept = win.local
+            >>> win.close()
+            >>> kept
+            array([0, 0])
         """
         self._leave(waits=True)
 
@@ -141,7 +112,6 @@ class Window:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        """After an exception it waits for nobody, and a rank that still needs this one fails."""
         self._leave(waits=is_orderly(error))
 
     def __repr__(self) -> str:

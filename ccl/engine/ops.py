@@ -37,10 +37,17 @@ OpLike: TypeAlias = Op | str | PremulSum | np.ufunc
 
 
 def premul_sum(factor: SupportsFloat | SupportsComplex) -> PremulSum:
-    """The op that multiplies this rank's input by `factor`, and then sums.
+    """Make the op that multiplies this rank's input by `factor`, and then sums over the ranks.
 
     Each rank may pass its own factor: a number, or an array or tensor of one element, which is
     read now. Floats narrower than float32 are multiplied and summed in float32.
+
+    Raises:
+        ArgumentError: `factor` is not one number.
+
+    Example:
+        >>> comm.all_reduce(np.ones(2), ccl.premul_sum(0.5 + comm.rank))
+        array([2., 2.])
     """
     number: object = factor
     if (item := getattr(factor, "item", None)) and set(getattr(factor, "shape", ())) <= {1}:

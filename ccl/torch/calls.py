@@ -14,6 +14,7 @@ from torch._C._autograd import _profiler_enabled
 
 from _ccl_autoload import BACKEND_NAME
 from ccl.comm.calls.operations import ANY, Peer
+from ccl.comm.calls.work import Work
 from ccl.comm.communicator import Communicator
 from ccl.comm.layering import keep_place, refuse_collective
 from ccl.errors import ArgumentError, Error, UsageError, WaitTimeoutError
@@ -250,6 +251,7 @@ class Calls:
             if placed:
                 placed.check(is_async=True)
             end_event = self._begin_event(name, (tensors,)) if _profiler_enabled() else None
+            work: Work
             if name == "send":
                 work = comm.send(array, peer, tag=tag, timeout=self._timeout_s, async_op=True)
             else:  # Gloo takes a buffer that is longer than the message.

@@ -107,8 +107,25 @@ class Group(native.Group, contextlib.ContextDecorator):
 def group() -> Group:
     """Collect this thread's calls, on any communicators, and run them together at the end.
 
-    Each call returns a Work, which is done when the outermost group has ended. An exception
-    discards what its group had collected.
+    Inside the `with` block each call returns a `Work` at once. The end of the outermost group
+    blocks until all are done, so leave their buffers alone until then. Small calls share their
+    writes and waits. No result changes, and ranks need not group alike.
+
+    An init, `split` or `subgroup` returns its communicator, which is ready when the group ends. An
+    exception discards what its group had collected. A type checker cannot see the group, so pass
+    `async_op=True` where you keep a work.
+
+    Raises:
+        UsageError: Something waits or probes inside the group.
+        Error: At the end, if one of the calls has failed.
+
+    Example:
+        >>> gradients = [np.ones(2), np.ones(1)]
+        >>> with ccl.group():
+        ...     for gradient in gradients:
+        ...         _ = comm.all_reduce(gradient)
+        >>> gradients
+        [array([2., 2.]), array([2.])]
     """
     return Group()
 

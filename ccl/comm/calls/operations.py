@@ -14,19 +14,19 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class Peer(enum.Enum):
-    """What may stand in place of a rank."""
+    """What may stand in place of a rank. Write them as `ccl.ANY` and `ccl.NOBODY`."""
 
     ANY = "ccl.ANY"
+    """As a source: whichever rank sends first. As the tag of a receive: any tag."""
     NOBODY = "ccl.NOBODY"
+    """As a source or a destination: that side of the call does nothing."""
 
     def __repr__(self) -> str:
         return self.value
 
 
 ANY = Peer.ANY
-"""As a source: whichever rank sends first. As the tag of a receive: any tag."""
 NOBODY = Peer.NOBODY
-"""As a source or a destination: that side of the call does nothing."""
 
 
 class Arguments(NamedTuple):

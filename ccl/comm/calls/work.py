@@ -3,35 +3,71 @@
 import contextlib
 import math
 from collections.abc import Callable, Generator, Iterable
-from typing import Any, NoReturn, cast
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar, cast
 
 from ccl.comm.calls.checks import checked_limit
 from ccl.comm.diagnosis.call import Call, describe
 from ccl.engine import _engine as native
 from ccl.errors import ArgumentError, UsageError, WaitTimeoutError, name_ranks, show
 
+if TYPE_CHECKING:  # A bare `Work` is one of anything. Before Python 3.13 only a checker can say so.
+    import typing_extensions
 
-class Work(native.Work):
-    """An asynchronous or grouped call. It progresses whether or not anybody waits.
+    _Result = typing_extensions.TypeVar("_Result", covariant=True, default=Any)
+else:
+    _Result = TypeVar("_Result", covariant=True)
 
-    Until it is done, leave its inputs unwritten and its outputs alone.
+
+class Work(native.Work, Generic[_Result]):
+    """A call that was made with `async_op=True` or in a group, and may not be done yet.
+
+    It makes progress whether or not anybody waits, even while another thread holds the GIL. Until
+    it is done, leave its inputs unwritten and its outputs alone. In a coroutine, `await work` gives
+    the result.
     """
 
     __slots__ = ()
+    _wait: Callable[[float | None], _Result]
+    _outcome: Callable[[], _Result]
 
-    def wait(self, timeout: float | None = None) -> Any:
-        """Block until the call is done and give its result; None if it was cancelled.
+    def wait(self, timeout: float | None = None) -> _Result:
+        """Block until the call is done, and return what the blocking call would have.
 
-        Past `timeout` seconds this raises WaitTimeoutError, and the call goes on.
+        The buffers are then yours again. A receive that was cancelled gives None.
+
+        Raises:
+            WaitTimeoutError: `timeout` seconds have passed. The call goes on, and may be waited for
+                again.
+            Error: The call has failed, and this is the cause.
+
+        Example:
+            >>> work = comm.all_reduce(np.ones(2), async_op=True)
+            >>> work.wait()
+            array([2., 2.])
         """
         return self._wait(timeout)
 
     def done(self) -> bool:
-        """Whether `wait` would return or raise at once."""
+        """Tell, without blocking, whether `wait` would return or raise at once.
+
+        Example:
+            >>> work = comm.barrier(async_op=True)
+            >>> work.wait()
+            >>> work.done()
+            True
+        """
         return self._done()
 
     def cancel(self) -> bool:
-        """Withdraw a receive that no send has matched. False for any other call."""
+        """Withdraw a receive that no send has matched, and give its buffer back.
+
+        Returns whether it is withdrawn. Any other call goes on, and gives False. This does not wait
+        for another rank.
+
+        Example:
+            >>> comm.recv(np.empty(3), ccl.ANY, async_op=True).cancel()
+            True
+        """
         self._call.engine.handler.check_caller("Work.cancel")
         if len(self._runs) != 1:
             return False
@@ -42,7 +78,7 @@ class Work(native.Work):
             native.wait(self._runs, math.inf)
         return True
 
-    def __await__(self) -> Generator[Any, None, Any]:
+    def __await__(self) -> Generator[Any, None, _Result]:
         import asyncio
 
         self._check_waitable("await")
@@ -63,7 +99,7 @@ class Work(native.Work):
             self._call.engine.handler.notifier.forget(self._runs, wake)
         return self._outcome()
 
-    def __copy__(self) -> "Work":
+    def __copy__(self) -> Self:
         return self
 
     def __repr__(self) -> str:
@@ -113,7 +149,18 @@ def start_timeout(work: Work, timeout_s: float) -> None:
 
 
 def wait_any(works: Iterable[Work], timeout: float | None = None) -> int:
-    """Block until one of the works is done, and give its index. Its `wait` gives the result."""
+    """Block until one of the works is done, and return its index.
+
+    That work's `wait` then gives its result, or raises its error.
+
+    Raises:
+        WaitTimeoutError: `timeout` seconds have passed. The calls go on.
+
+    Example:
+        >>> works = [comm.recv_object(ccl.ANY, async_op=True), comm.barrier(async_op=True)]
+        >>> ccl.wait_any(works)
+        1
+    """
     listed = tuple(works) if hasattr(works, "__iter__") else ()
     if not listed or (index := native.wait_any(listed, timeout)) is None:
         raise ArgumentError(
@@ -122,10 +169,16 @@ def wait_any(works: Iterable[Work], timeout: float | None = None) -> int:
     return index
 
 
-def wait_all(works: Iterable[Work], timeout: float | None = None) -> list[Any]:
-    """Block until all the works are done, and give their results in order.
+def wait_all(works: Iterable[Work[_Result]], timeout: float | None = None) -> list[_Result]:
+    """Block until all the works are done, and return their results in order.
 
-    Past `timeout` seconds in all this raises WaitTimeoutError, and the calls go on.
+    Raises:
+        WaitTimeoutError: `timeout` seconds have passed in all. The calls go on.
+        Error: One of the calls has failed, and this is the cause.
+
+    Example:
+        >>> ccl.wait_all([comm.all_reduce(n, async_op=True) for n in (1, 2)])
+        [2, 4]
     """
     listed = list(works) if hasattr(works, "__iter__") else [works]
     if not hasattr(works, "__iter__") or not all(isinstance(work, Work) for work in listed):

@@ -36,7 +36,7 @@ class Curve(NamedTuple):
 def begin(comm: ccl.Communicator, options: Options) -> Document:
     """A document with no rows yet. Every rank must call this."""
     successor = comm.topology.successor(comm.rank)
-    own = {"rank": comm.rank, "pid": os.getpid(), "hostname": socket.gethostname()}
+    own: dict[str, Any] = {"rank": comm.rank, "pid": os.getpid(), "hostname": socket.gethostname()}
     own |= {"device": comm.device, "transport": comm.size > 1 and comm.transport_to(successor)}
     devices = comm.all_gather_object(own)
     transports = sorted({device.pop("transport") or "none" for device in devices})

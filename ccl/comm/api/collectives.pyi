@@ -1,0 +1,576 @@
+from typing import Any, Literal, Unpack, overload
+
+from numpy.typing import NDArray
+
+from ccl.comm.api.base import (
+    Async,
+    Blocking,
+    Calls,
+    Counts,
+    Either,
+    GatherCounts,
+    Tensor,
+    Value,
+)
+from ccl.comm.calls.work import Work
+from ccl.engine.ops import Op, OpLike
+
+class Collectives(Calls):
+    @overload
+    def all_reduce(self, x: int, op: Literal["avg", Op.AVG], **call: Unpack[Blocking]) -> float: ...
+    @overload
+    def all_reduce(
+        self, x: int, op: Literal["avg", Op.AVG], **call: Unpack[Async]
+    ) -> Work[float]: ...
+    @overload
+    def all_reduce(
+        self, x: Value, op: OpLike = ..., *, out: None = ..., **call: Unpack[Blocking]
+    ) -> Value: ...
+    @overload
+    def all_reduce(
+        self, x: Value, op: OpLike = ..., *, out: None = ..., **call: Unpack[Async]
+    ) -> Work[Value]: ...
+    @overload
+    def all_reduce(
+        self, x: object, op: OpLike = ..., *, out: Value, **call: Unpack[Blocking]
+    ) -> Value: ...
+    @overload
+    def all_reduce(
+        self, x: object, op: OpLike = ..., *, out: Value, **call: Unpack[Async]
+    ) -> Work[Value]: ...
+    @overload
+    def all_reduce(
+        self, x: object, op: OpLike = ..., *, out: object = ..., **call: Unpack[Either]
+    ) -> Any: ...
+    @overload
+    def reduce(
+        self, x: int, op: Literal["avg", Op.AVG], root: int = ..., **call: Unpack[Blocking]
+    ) -> float | None: ...
+    @overload
+    def reduce(
+        self, x: int, op: Literal["avg", Op.AVG], root: int = ..., **call: Unpack[Async]
+    ) -> Work[float | None]: ...
+    @overload
+    def reduce(
+        self,
+        x: Value,
+        op: OpLike = ...,
+        root: int = ...,
+        *,
+        out: None = ...,
+        **call: Unpack[Blocking],
+    ) -> Value | None: ...
+    @overload
+    def reduce(
+        self, x: Value, op: OpLike = ..., root: int = ..., *, out: None = ..., **call: Unpack[Async]
+    ) -> Work[Value | None]: ...
+    @overload
+    def reduce(
+        self, x: object, op: OpLike = ..., root: int = ..., *, out: Value, **call: Unpack[Blocking]
+    ) -> Value | None: ...
+    @overload
+    def reduce(
+        self, x: object, op: OpLike = ..., root: int = ..., *, out: Value, **call: Unpack[Async]
+    ) -> Work[Value | None]: ...
+    @overload
+    def reduce(
+        self,
+        x: object,
+        op: OpLike = ...,
+        root: int = ...,
+        *,
+        out: object = ...,
+        **call: Unpack[Either],
+    ) -> Any: ...
+    @overload
+    def scan(
+        self,
+        x: Value,
+        op: OpLike = ...,
+        *,
+        exclusive: bool = ...,
+        out: None = ...,
+        **call: Unpack[Blocking],
+    ) -> Value: ...
+    @overload
+    def scan(
+        self,
+        x: Value,
+        op: OpLike = ...,
+        *,
+        exclusive: bool = ...,
+        out: None = ...,
+        **call: Unpack[Async],
+    ) -> Work[Value]: ...
+    @overload
+    def scan(
+        self,
+        x: object,
+        op: OpLike = ...,
+        *,
+        exclusive: bool = ...,
+        out: Value,
+        **call: Unpack[Blocking],
+    ) -> Value: ...
+    @overload
+    def scan(
+        self,
+        x: object,
+        op: OpLike = ...,
+        *,
+        exclusive: bool = ...,
+        out: Value,
+        **call: Unpack[Async],
+    ) -> Work[Value]: ...
+    @overload
+    def scan(
+        self,
+        x: object,
+        op: OpLike = ...,
+        *,
+        exclusive: bool = ...,
+        out: object = ...,
+        **call: Unpack[Either],
+    ) -> Any: ...
+    @overload
+    def broadcast(self, x: Value, root: int = ..., **call: Unpack[Blocking]) -> Value: ...
+    @overload
+    def broadcast(self, x: Value, root: int = ..., **call: Unpack[Async]) -> Work[Value]: ...
+    @overload
+    def broadcast(self, x: object, root: int = ..., **call: Unpack[Either]) -> Any: ...
+    @overload
+    def all_gather(
+        self,
+        x: Tensor,
+        *,
+        out: None = ...,
+        counts: GatherCounts = ...,
+        return_counts: Literal[False] = ...,
+        **call: Unpack[Blocking],
+    ) -> Tensor: ...
+    @overload
+    def all_gather(
+        self,
+        x: Tensor,
+        *,
+        out: None = ...,
+        counts: GatherCounts = ...,
+        return_counts: Literal[False] = ...,
+        **call: Unpack[Async],
+    ) -> Work[Tensor]: ...
+    @overload
+    def all_gather(
+        self,
+        x: object,
+        *,
+        out: Tensor,
+        counts: GatherCounts = ...,
+        return_counts: Literal[False] = ...,
+        **call: Unpack[Blocking],
+    ) -> Tensor: ...
+    @overload
+    def all_gather(
+        self,
+        x: object,
+        *,
+        out: Tensor,
+        counts: GatherCounts = ...,
+        return_counts: Literal[False] = ...,
+        **call: Unpack[Async],
+    ) -> Work[Tensor]: ...
+    @overload
+    def all_gather(
+        self,
+        x: complex,
+        *,
+        out: None = ...,
+        counts: GatherCounts = ...,
+        return_counts: Literal[False] = ...,
+        **call: Unpack[Blocking],
+    ) -> NDArray[Any]: ...
+    @overload
+    def all_gather(
+        self,
+        x: complex,
+        *,
+        out: None = ...,
+        counts: GatherCounts = ...,
+        return_counts: Literal[False] = ...,
+        **call: Unpack[Async],
+    ) -> Work[NDArray[Any]]: ...
+    @overload
+    def all_gather(
+        self,
+        x: Tensor,
+        *,
+        out: None = ...,
+        counts: GatherCounts = ...,
+        return_counts: Literal[True],
+        **call: Unpack[Blocking],
+    ) -> tuple[Tensor, list[int]]: ...
+    @overload
+    def all_gather(
+        self,
+        x: Tensor,
+        *,
+        out: None = ...,
+        counts: GatherCounts = ...,
+        return_counts: Literal[True],
+        **call: Unpack[Async],
+    ) -> Work[tuple[Tensor, list[int]]]: ...
+    @overload
+    def all_gather(
+        self,
+        x: object,
+        *,
+        out: Tensor,
+        counts: GatherCounts = ...,
+        return_counts: Literal[True],
+        **call: Unpack[Blocking],
+    ) -> tuple[Tensor, list[int]]: ...
+    @overload
+    def all_gather(
+        self,
+        x: object,
+        *,
+        out: Tensor,
+        counts: GatherCounts = ...,
+        return_counts: Literal[True],
+        **call: Unpack[Async],
+    ) -> Work[tuple[Tensor, list[int]]]: ...
+    @overload
+    def all_gather(
+        self,
+        x: object,
+        *,
+        out: object = ...,
+        counts: GatherCounts = ...,
+        return_counts: bool = ...,
+        **call: Unpack[Either],
+    ) -> Any: ...
+    @overload
+    def gather(
+        self,
+        x: Tensor,
+        root: int = ...,
+        *,
+        out: None = ...,
+        counts: GatherCounts = ...,
+        return_counts: Literal[False] = ...,
+        **call: Unpack[Blocking],
+    ) -> Tensor | None: ...
+    @overload
+    def gather(
+        self,
+        x: Tensor,
+        root: int = ...,
+        *,
+        out: None = ...,
+        counts: GatherCounts = ...,
+        return_counts: Literal[False] = ...,
+        **call: Unpack[Async],
+    ) -> Work[Tensor | None]: ...
+    @overload
+    def gather(
+        self,
+        x: object,
+        root: int = ...,
+        *,
+        out: Tensor,
+        counts: GatherCounts = ...,
+        return_counts: Literal[False] = ...,
+        **call: Unpack[Blocking],
+    ) -> Tensor | None: ...
+    @overload
+    def gather(
+        self,
+        x: object,
+        root: int = ...,
+        *,
+        out: Tensor,
+        counts: GatherCounts = ...,
+        return_counts: Literal[False] = ...,
+        **call: Unpack[Async],
+    ) -> Work[Tensor | None]: ...
+    @overload
+    def gather(
+        self,
+        x: complex,
+        root: int = ...,
+        *,
+        out: None = ...,
+        counts: GatherCounts = ...,
+        return_counts: Literal[False] = ...,
+        **call: Unpack[Blocking],
+    ) -> NDArray[Any] | None: ...
+    @overload
+    def gather(
+        self,
+        x: complex,
+        root: int = ...,
+        *,
+        out: None = ...,
+        counts: GatherCounts = ...,
+        return_counts: Literal[False] = ...,
+        **call: Unpack[Async],
+    ) -> Work[NDArray[Any] | None]: ...
+    @overload
+    def gather(
+        self,
+        x: Tensor,
+        root: int = ...,
+        *,
+        out: None = ...,
+        counts: GatherCounts = ...,
+        return_counts: Literal[True],
+        **call: Unpack[Blocking],
+    ) -> tuple[Tensor, list[int]] | None: ...
+    @overload
+    def gather(
+        self,
+        x: Tensor,
+        root: int = ...,
+        *,
+        out: None = ...,
+        counts: GatherCounts = ...,
+        return_counts: Literal[True],
+        **call: Unpack[Async],
+    ) -> Work[tuple[Tensor, list[int]] | None]: ...
+    @overload
+    def gather(
+        self,
+        x: object,
+        root: int = ...,
+        *,
+        out: Tensor,
+        counts: GatherCounts = ...,
+        return_counts: Literal[True],
+        **call: Unpack[Blocking],
+    ) -> tuple[Tensor, list[int]] | None: ...
+    @overload
+    def gather(
+        self,
+        x: object,
+        root: int = ...,
+        *,
+        out: Tensor,
+        counts: GatherCounts = ...,
+        return_counts: Literal[True],
+        **call: Unpack[Async],
+    ) -> Work[tuple[Tensor, list[int]] | None]: ...
+    @overload
+    def gather(
+        self,
+        x: object,
+        root: int = ...,
+        *,
+        out: object = ...,
+        counts: GatherCounts = ...,
+        return_counts: bool = ...,
+        **call: Unpack[Either],
+    ) -> Any: ...
+    @overload
+    def reduce_scatter(
+        self,
+        x: Tensor,
+        op: OpLike = ...,
+        *,
+        out: None = ...,
+        counts: Counts = ...,
+        **call: Unpack[Blocking],
+    ) -> Tensor: ...
+    @overload
+    def reduce_scatter(
+        self,
+        x: Tensor,
+        op: OpLike = ...,
+        *,
+        out: None = ...,
+        counts: Counts = ...,
+        **call: Unpack[Async],
+    ) -> Work[Tensor]: ...
+    @overload
+    def reduce_scatter(
+        self,
+        x: object,
+        op: OpLike = ...,
+        *,
+        out: Tensor,
+        counts: Counts = ...,
+        **call: Unpack[Blocking],
+    ) -> Tensor: ...
+    @overload
+    def reduce_scatter(
+        self,
+        x: object,
+        op: OpLike = ...,
+        *,
+        out: Tensor,
+        counts: Counts = ...,
+        **call: Unpack[Async],
+    ) -> Work[Tensor]: ...
+    @overload
+    def reduce_scatter(
+        self,
+        x: object,
+        op: OpLike = ...,
+        *,
+        out: object = ...,
+        counts: Counts = ...,
+        **call: Unpack[Either],
+    ) -> Any: ...
+    @overload
+    def scatter(
+        self,
+        x: Tensor | None,
+        root: int = ...,
+        *,
+        out: None = ...,
+        counts: Counts = ...,
+        **call: Unpack[Blocking],
+    ) -> Tensor: ...
+    @overload
+    def scatter(
+        self,
+        x: Tensor | None,
+        root: int = ...,
+        *,
+        out: None = ...,
+        counts: Counts = ...,
+        **call: Unpack[Async],
+    ) -> Work[Tensor]: ...
+    @overload
+    def scatter(
+        self,
+        x: object,
+        root: int = ...,
+        *,
+        out: Tensor,
+        counts: Counts = ...,
+        **call: Unpack[Blocking],
+    ) -> Tensor: ...
+    @overload
+    def scatter(
+        self,
+        x: object,
+        root: int = ...,
+        *,
+        out: Tensor,
+        counts: Counts = ...,
+        **call: Unpack[Async],
+    ) -> Work[Tensor]: ...
+    @overload
+    def scatter(
+        self,
+        x: object,
+        root: int = ...,
+        *,
+        out: object = ...,
+        counts: Counts = ...,
+        **call: Unpack[Either],
+    ) -> Any: ...
+    @overload
+    def all_to_all(
+        self,
+        x: Tensor,
+        *,
+        out: None = ...,
+        send_counts: Counts = ...,
+        recv_counts: Counts = ...,
+        return_counts: Literal[False] = ...,
+        **call: Unpack[Blocking],
+    ) -> Tensor: ...
+    @overload
+    def all_to_all(
+        self,
+        x: Tensor,
+        *,
+        out: None = ...,
+        send_counts: Counts = ...,
+        recv_counts: Counts = ...,
+        return_counts: Literal[False] = ...,
+        **call: Unpack[Async],
+    ) -> Work[Tensor]: ...
+    @overload
+    def all_to_all(
+        self,
+        x: object,
+        *,
+        out: Tensor,
+        send_counts: Counts = ...,
+        recv_counts: Counts = ...,
+        return_counts: Literal[False] = ...,
+        **call: Unpack[Blocking],
+    ) -> Tensor: ...
+    @overload
+    def all_to_all(
+        self,
+        x: object,
+        *,
+        out: Tensor,
+        send_counts: Counts = ...,
+        recv_counts: Counts = ...,
+        return_counts: Literal[False] = ...,
+        **call: Unpack[Async],
+    ) -> Work[Tensor]: ...
+    @overload
+    def all_to_all(
+        self,
+        x: Tensor,
+        *,
+        out: None = ...,
+        send_counts: Counts = ...,
+        recv_counts: Counts = ...,
+        return_counts: Literal[True],
+        **call: Unpack[Blocking],
+    ) -> tuple[Tensor, list[int]]: ...
+    @overload
+    def all_to_all(
+        self,
+        x: Tensor,
+        *,
+        out: None = ...,
+        send_counts: Counts = ...,
+        recv_counts: Counts = ...,
+        return_counts: Literal[True],
+        **call: Unpack[Async],
+    ) -> Work[tuple[Tensor, list[int]]]: ...
+    @overload
+    def all_to_all(
+        self,
+        x: object,
+        *,
+        out: Tensor,
+        send_counts: Counts = ...,
+        recv_counts: Counts = ...,
+        return_counts: Literal[True],
+        **call: Unpack[Blocking],
+    ) -> tuple[Tensor, list[int]]: ...
+    @overload
+    def all_to_all(
+        self,
+        x: object,
+        *,
+        out: Tensor,
+        send_counts: Counts = ...,
+        recv_counts: Counts = ...,
+        return_counts: Literal[True],
+        **call: Unpack[Async],
+    ) -> Work[tuple[Tensor, list[int]]]: ...
+    @overload
+    def all_to_all(
+        self,
+        x: object,
+        *,
+        out: object = ...,
+        send_counts: Counts = ...,
+        recv_counts: Counts = ...,
+        return_counts: bool = ...,
+        **call: Unpack[Either],
+    ) -> Any: ...
+    @overload
+    def barrier(self, **call: Unpack[Blocking]) -> None: ...
+    @overload
+    def barrier(self, **call: Unpack[Async]) -> Work[None]: ...
+    @overload
+    def barrier(self, **call: Unpack[Either]) -> Any: ...
