@@ -18,3 +18,4 @@ default_role = "code"
 autodoc_member_order = "bysource"
 autodoc_default_options = {"members": True}
 autodoc_preserve_defaults = True
+autodoc_typehints = "none"  # Overloads would bury the signatures.

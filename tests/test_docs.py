@@ -2,12 +2,11 @@
 
 A python block is run if the line above it is `<!-- runs -->` or `<!-- runs on N ranks -->`.
 One that cannot run alone is marked `<!-- fragment -->`. Those of plugins.md need no mark: they make
-up one package, which tests/plugins runs.
+up one package, which tests/plugins runs. The tutorial has a test of its own.
 """
 
 import ast
 import dataclasses
-import inspect
 import re
 import subprocess
 import sys
@@ -42,7 +41,7 @@ def test_a_marked_block_runs(nranks, code, tmp_path):
 def test_every_block_runs_or_is_marked_as_a_fragment(page):
     rest = FRAGMENT.sub("", BLOCK.sub("", page.read_text()))
     assert not re.findall(r"^<!-- *(?:run|fragment).*", rest, re.M), "misspelt or misplaced"
-    if page.name != "plugins.md":
+    if page.name not in ("plugins.md", "tutorial.md"):
         assert not re.findall(r"^ *``` *py.*\n.*", rest, re.M | re.I), "these have no mark"
 
 
@@ -60,12 +59,8 @@ def test_the_table_of_settings_has_every_field_and_variable():
     assert must_agree == check_config(None).agreed.keys() & defaults.keys()
 
 
-def test_the_interface_page_has_every_public_name():
-    text = (PROJECT / "docs/interface.md").read_text()
-    names = [*ccl.__all__, *vars(ccl.Communicator), *vars(ccl.Work)]
-    code = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", text))))
-    assert {name for name in names if not name.startswith("_")} <= code
-    for name, shown in re.findall(r"^\| `(?:comm\.)?(\w+)\((.*?)\)`", text, re.M):
-        function = getattr(ccl.Communicator, name, None) or getattr(ccl, name)
-        parameters = set(inspect.signature(function).parameters) - {"self", "timeout", "async_op"}
-        assert "..." in shown or set(re.findall(r"(?:^|, )(\w+)", shown)) == parameters, name
+def test_the_reference_has_every_public_name():
+    listed = re.findall(r":: ([\w.]+)", (PROJECT / "docs/reference/ccl.rst").read_text())
+    names = [*ccl.__all__, *(f"Communicator.{name}" for name in dir(ccl.Communicator))]
+    missing = {name for name in names if "._" not in name} - set(listed)
+    assert missing == {"__version__", *ccl.Peer.__members__}  # Those are shown with their enum.
