@@ -20,7 +20,7 @@ from ccl.torch_extension import Extension
 
 _JSON_VERSION = 1
 _SECRET_VARIABLES = ("CCL_TOKEN", "CCL_JOB_ID")
-_DEPENDENCIES = ("numpy", "pyzmq", "msgpack", "ml_dtypes", "cloudpickle")
+_DEPENDENCIES = ("numpy", "pyzmq", "msgpack", "msgspec", "ml_dtypes", "cloudpickle")
 _ENOUGH_DESCRIPTORS = 1024
 _PROBE_BYTES = 4 << 20
 _PROBE_TIMEOUT_S = 60.0

@@ -1,5 +1,7 @@
+import importlib.metadata
 import json
 import os
+import re
 import resource
 
 import pytest
@@ -84,3 +86,11 @@ def test_tight_limits_get_advice(monkeypatch):
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert f"ulimit -n {limits[1]}" in about("files", found)[0][2]
     assert "Raise the quota" in about("cores", found)[0][2]
+
+
+def test_every_dependency_is_shown_with_its_version():
+    required = [line for line in importlib.metadata.requires("ccl") if "extra ==" not in line]
+    ((_, text, _),) = about("install", findings("--quick")[1])
+    assert required
+    for name in (re.match(r"[\w-]+", line)[0] for line in required):
+        assert f"{name} {importlib.metadata.version(name)}" in text
