@@ -255,21 +255,11 @@ class Registry:
                 f"{n_connections} ranks; raise its hard limit (`ulimit -Hn`), or use more roots"
             )
         first = next(iter(gathering.members.values()))
-        if (new.nranks, new.agreed) == (first.nranks, first.agreed):
-            return _twin_of(new, gathering)
-        ours, theirs = ({"world size": m.nranks, **m.agreed} for m in (first, new))
-        differences = [
-            f"{key}: {name_ranks(gathering.members)} passed {ours.get(key)!r}, "
-            f"but {new} passed {theirs.get(key)!r}"
-            for key in ours | theirs
-            if ours.get(key) != theirs.get(key)
-        ]
-        if differences:
-            return MismatchError(
-                f"init: ranks disagree on {'; and on '.join(differences)}. Use the same on all",
-                [new.rank],
-            )
-        return _twin_of(new, gathering)
+        if (new.nranks, new.agreed) != (first.nranks, first.agreed) and (
+            error := _disagreement(first, new, gathering)
+        ):
+            return error
+        return _duplicate_rank(new, gathering)
 
     def _answer(self, peer: bytes, timeout_s: float, now: float) -> None:
         gathering, _ = self._waiting[peer]
@@ -335,7 +325,22 @@ class Registry:
         self.needed_until = max([at_least, *times])
 
 
-def _twin_of(new: _Member, gathering: _Gathering) -> Error | None:
+def _disagreement(first: _Member, new: _Member, gathering: _Gathering) -> Error | None:
+    ours, theirs = ({"world size": m.nranks, **m.agreed} for m in (first, new))
+    differences = [
+        f"{key}: {name_ranks(gathering.members)} passed {ours.get(key)!r}, "
+        f"but {new} passed {theirs.get(key)!r}"
+        for key in ours | theirs
+        if ours.get(key) != theirs.get(key)
+    ]
+    if not differences:
+        return None
+    return MismatchError(
+        f"init: ranks disagree on {'; and on '.join(differences)}. Use the same on all", [new.rank]
+    )
+
+
+def _duplicate_rank(new: _Member, gathering: _Gathering) -> Error | None:
     if twin := gathering.members.get(new.rank):
         return MismatchError(
             f"init: two ranks claim to be rank {new.rank}: {twin.process[0]} and "

@@ -89,7 +89,7 @@ class Root:
         self._pid = os.getpid()
         self._closing = threading.Lock()  # Taken once, by whoever closes.
         self._stop_read, self._stop_write = os.pipe()
-        self._thread = threading.Thread(target=self._serve, name="ccl-root", daemon=True)
+        self._thread = threads.new_thread("root", self._serve)
         threads.start(self._thread)
 
     @classmethod

@@ -1,9 +1,11 @@
 """Facts about the machine that this process runs on."""
 
+import collections
 import contextlib
 import os
 import socket
 import sys
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -102,6 +104,17 @@ def process_table() -> dict[int, ProcessStat]:
     """Every process that we can see, by pid."""
     pids = map(int, filter(str.isdigit, os.listdir("/proc")))
     return {pid: stat for pid in pids if (stat := process_stat(pid))}
+
+
+def with_descendants(pids: Iterable[int], table: Mapping[int, ProcessStat]) -> list[int]:
+    """These pids and then their descendants in a `process_table`, each once."""
+    children = collections.defaultdict(list)
+    for pid, stat in table.items():
+        children[stat.parent].append(pid)
+    found = list(pids)
+    for pid in found:  # Grows as it goes.
+        found += children.pop(pid, ())
+    return list(dict.fromkeys(found))
 
 
 def _read(path: Path) -> str:

@@ -1,6 +1,5 @@
 """The processes of a job on this host: starting them, and seeing to it that none is left."""
 
-import collections
 import contextlib
 import errno
 import fcntl
@@ -205,9 +204,6 @@ class ProcessSet:
         table = machine.process_table()
         # The number of a rank that was reaped may have gone to a stranger.
         groups = {p.pid for p in self.processes if p.status is None or p.pid not in table}
-        children = collections.defaultdict(list)
-        for pid, entry in table.items():
-            children[entry.parent].append(pid)
         found = [p.pid for p in self.processes if p.status is None and p.pid in table]
         found += [
             pid
@@ -215,12 +211,11 @@ class ProcessSet:
             if entry.group in groups or (pid, entry.started_ticks) in self._seen
         ]
         if self._adopts:
-            found += children[os.getpid()]
-        for pid in found:  # Grows as it goes.
-            found += children.pop(pid, ())
+            found += [pid for pid, entry in table.items() if entry.parent == os.getpid()]
+        found = machine.with_descendants(found, table)
         # Remembered, since one that left its group is untraceable once its parent has died.
         self._seen = {(pid, table[pid].started_ticks) for pid in found}
-        return [pid for pid in dict.fromkeys(found) if table[pid].is_alive]
+        return [pid for pid in found if table[pid].is_alive]
 
 
 def _open_exit_descriptor(pid: int) -> int:

@@ -4,7 +4,6 @@ import heapq
 import itertools
 import os
 import selectors
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from typing import Protocol
 
 from ccl.bootstrap.control.descriptors import Descriptor, close_tracked, open_tracked
 from ccl.log import logger
+from ccl.threads import new_thread
 
 READ, WRITE = selectors.EVENT_READ, selectors.EVENT_WRITE
 _LONGEST_SLEEP_S = 86_400.0  # epoll takes no infinite float.
@@ -47,7 +47,7 @@ class Loop:
             raise
         bell_fd = self._bell.fileno()
         self._selector.register(bell_fd, READ, lambda: os.eventfd_read(bell_fd))
-        self.thread = threading.Thread(target=self._run, name="ccl-control", daemon=True)
+        self.thread = new_thread("control", self._run)
 
     def post(self, function: Callable[..., object], *args: object) -> None:
         """Queue a call. Takes no lock, so signal handlers and finalizers may use it."""

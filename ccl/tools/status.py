@@ -199,10 +199,5 @@ def _program(pid: int) -> str:
 
 
 def _with_descendants(pids: Collection[int]) -> set[int]:
-    children = collections.defaultdict(list)
-    for pid, stat in machine.process_table().items():
-        children[stat.parent].append(pid)
-    found = [pid for pid in pids if pid > 0]
-    for pid in found:
-        found += children.pop(pid, [])
-    return set(found)
+    real_pids = [pid for pid in pids if pid > 0]  # All processes descend from 0.
+    return set(machine.with_descendants(real_pids, machine.process_table()))
