@@ -38,7 +38,7 @@ ANSWER_S = 2.0
 """How long the root may take over a question before it counts as the cause of the wait."""
 WITHDRAW_S = 0.5
 """How long a rank that failed before check-in tries to tell the root."""
-_GOODBYE_S = 0.1  # The same during check-in, where an abort has to end the wait promptly.
+_GOODBYE_S = 0.1  # The same during check-in, where an abort must act at once.
 _MAX_REJECTIONS = 3  # A root that ends during the handshake looks like one with another key.
 
 Warn = Callable[[float, str | None], None]
@@ -89,6 +89,8 @@ def first_warning_s(timeout_s: float) -> float:
 
 
 class _Visit:
+    """One rank's check-in or withdrawal, at the root of its block of ranks."""
+
     def __init__(
         self,
         uid: UniqueId | Sequence[UniqueId],
@@ -102,11 +104,8 @@ class _Visit:
         self._warn, self._caveat = warn, caveat
         self._ids = ids = [uid] if isinstance(uid, UniqueId) else uid
         block = min(max(rank, 0) * len(ids) // max(nranks, 1), len(ids) - 1)
-        self._name, self._first, self._fields = (
-            name_of(ids[0]),
-            fields_of(ids[0]),
-            fields_of(ids[block]),
-        )
+        self._name = name_of(ids[0])
+        self._first, self._fields = fields_of(ids[0]), fields_of(ids[block])
         self._root = Address(self._fields.host, self._fields.port)
         self._first_root = Address(self._first.host, self._first.port)
         self._rank, self._nranks = rank, nranks
@@ -142,7 +141,7 @@ class _Visit:
             port_taken = self._should_host and not try_to_host(self._root, self._fields.root_key)
             with self._dial(resolved) as connection:
                 try:
-                    outcome = self._attend(connection, request, port_taken)
+                    outcome = self._await_outcome(connection, request, port_taken)
                 except BaseException as error:
                     outcome = self._say_goodbye(connection, error, _GOODBYE_S)
                     # If the others have the table, they can hear of an abort only from this rank.
@@ -188,7 +187,7 @@ class _Visit:
         try:
             return local_ip(self._root, resolved)
         except TransportError as error:
-            raise self._blame_elsewhere() or error from None
+            raise self._foreign_loopback_error() or error from None
 
     def _request(
         self, entry: dict[str, Any], agreed: Mapping[str, object], place: Place
@@ -228,7 +227,9 @@ class _Visit:
             connection.send(Kind.VIA, via, -(-nranks // len(self._ids)))
         return connection
 
-    def _attend(self, connection: Connection, request: list[object], port_taken: bool) -> object:
+    def _await_outcome(
+        self, connection: Connection, request: list[object], port_taken: bool
+    ) -> object:
         """The root's last word, or None if the connection gave out first."""
         self._await_welcome(connection, port_taken)
         if connection.state is not State.WELCOMED:
@@ -248,17 +249,17 @@ class _Visit:
                 case [Kind.TABLE | Kind.VERDICT | Kind.FIRST_ROOT_LOST, _]:
                     return message
                 case [Kind.ROUTE, list(fields)]:
-                    return self._follow(relay.Route(*fields), connection)
+                    return self._follow_route(relay.Route(*fields), connection)
                 case [Kind.HOST, host_rank, first_host_rank]:
                     self._first_host_rank, self._host_rank = first_host_rank, host_rank
                 case [Kind.WAITING, float(idle_s), str(missing)]:
                     self._progress_at, asked_at = time.monotonic() - idle_s, None
                     self._warn_if_due(f"{missing} of {self._nranks} to check in", missing)
                 case None if asked_at and time.monotonic() > asked_at + ANSWER_S:
-                    self._bear_with_root("to answer; is it stopped?", self._host_rank)
+                    self._warn_or_time_out("to answer; is it stopped?", self._host_rank)
         return None
 
-    def _follow(self, route: relay.Route, connection: Connection) -> object:
+    def _follow_route(self, route: relay.Route, connection: Connection) -> object:
         """Get the table and pass it on. An abort skips that, since ranks below can ask the root."""
         packed, is_released = None, not route.lingers
         if route.source is not None:
@@ -276,7 +277,7 @@ class _Visit:
                 case message if message or connection.state is not State.WELCOMED:
                     return self._blame_source(route) or message
                 case _ if time.monotonic() > self._progress_at + ANSWER_S:
-                    self._bear_with_root("to send the table; is it stopped?", self._host_rank)
+                    self._warn_or_time_out("to send the table; is it stopped?", self._host_rank)
         if self._relay and route.n_takers:
             packed = self._relay.serve(packed, self._rank, route, lambda: self._abort.error)
         while not (is_released or self._abort.error) and connection.state is State.WELCOMED:
@@ -295,7 +296,9 @@ class _Visit:
     def _await_welcome(self, connection: Connection, port_taken: bool) -> None:
         # However short the timeout, a root that is there gets its time before it takes the blame.
         answer_by = time.monotonic() + ANSWER_S
-        limit_s = 0 if port_taken or self._blame_elsewhere() else min(REACH_S, self._timeout_s)
+        limit_s = (
+            0 if port_taken or self._foreign_loopback_error() else min(REACH_S, self._timeout_s)
+        )
         give_up_at = max(answer_by, time.monotonic() + limit_s)
         host_rank = 0 if self._fields.hosting is Hosting.RANK_0 and self._rank else None
         while connection.is_pending:
@@ -305,12 +308,14 @@ class _Visit:
                 if time.monotonic() >= give_up_at:
                     return
             elif dialing and not self._should_host:
-                self._bear_with_root("to start; is it running, and the address right?", host_rank)
+                self._warn_or_time_out("to start; is it running, and the address right?", host_rank)
             elif time.monotonic() >= answer_by:
-                self._bear_with_root("to answer; is it stopped, or the port another's?", host_rank)
+                self._warn_or_time_out(
+                    "to answer; is it stopped, or the port another's?", host_rank
+                )
             connection.poll()
 
-    def _bear_with_root(self, to_do: str, host_rank: int | None) -> None:
+    def _warn_or_time_out(self, to_do: str, host_rank: int | None) -> None:
         whose = "the" if host_rank is None else f"rank {host_rank}'s"
         behind = f", or the first at {self._first_root}," * (self._root != self._first_root)
         awaited = f"{whose} root at {self._root}{behind} {to_do}"
@@ -332,7 +337,9 @@ class _Visit:
             awaited += self._caveat and f"\n{self._caveat}"
             logger.warning("rank %d: init has waited %.3g s for %s", self._rank, idle_s, awaited)
 
-    def _say_goodbye(self, connection: Connection, error: BaseException, limit_s: float) -> object:
+    def _say_goodbye(
+        self, connection: Connection, error: BaseException, limit_s: float
+    ) -> object:
         """Withdraw. If the root had already sent the table, return that message."""
         reason, is_lost = str(error), isinstance(error, RankLostError)
         if not is_lost and not isinstance(error, AbortedError):
@@ -359,10 +366,13 @@ class _Visit:
                 "another token, has that port. Set CCL_COMM_ID=host:port to a free one on all ranks"
             )
         reason = connection.explain(self._root)
-        return self._blame_elsewhere() or TransportError(f"rank {self._rank}: {reason}")
+        return self._foreign_loopback_error() or TransportError(f"rank {self._rank}: {reason}")
 
-    def _blame_elsewhere(self) -> TransportError | None:
-        """By the kernel's word, which can only explain a failure: under gVisor it is wrong."""
+    def _foreign_loopback_error(self) -> TransportError | None:
+        """The error for an id that was made for the loopback of another network namespace.
+
+        It only explains a failure and never causes one, since gVisor misreports namespaces.
+        """
         if self._fields.namespace in (ANYWHERE, namespace_of(self._root)):
             return None
         return TransportError(

@@ -1,24 +1,30 @@
 """What a rank and the root say to each other: msgpack arrays, one to a ZeroMQ frame.
 
-    rank                                             root
-    HELLO                                       ->   WELCOME version process
-    VIA first_root n_ranks                           all that follows goes on to that root, or
-                                                     FIRST_ROOT_LOST reason
-    CHECK_IN name reusable rank nranks process
-             agreed entry place relay
-             hosts_root n_roots                 ->   in the end TABLE packed, ROUTE route
-                                                     or VERDICT error
-                                                     HOST rank rank, in the processes of its root
-                                                     and of the first
-    ASK timeout_s                               ->   WAITING idle_s missing
-    FETCH, after a ROUTE                        ->   TABLE packed
-                                                     RELEASE, if its route says that it lingers
-    WITHDRAW name rank nranks process message
-             is_lost                            ->   VERDICT error
+A rank sends:
+
+    HELLO                    answered by WELCOME
+    VIA first_root n_ranks   with a list of ids: pass all that follows on to the first root
+    CHECK_IN name reusable rank nranks process agreed entry place relay hosts_root n_roots
+                             answered in the end by TABLE, ROUTE or VERDICT
+    ASK timeout_s            who is missing? Answered by WAITING, or past the timeout by VERDICT
+    FETCH                    after a ROUTE that gave no table; answered by TABLE
+    WITHDRAW name rank nranks process message is_lost
+                             this rank will not come; answered by VERDICT
+
+The root sends:
+
+    WELCOME version process
+    HOST rank first_rank     the ranks in whose processes this root and the first one run
+    WAITING idle_s missing
+    TABLE packed
+    ROUTE route              get the table from another rank, and pass it on
+    RELEASE                  to a rank whose route says that it lingers: it may go now
+    VERDICT error
+    FIRST_ROOT_LOST reason
 
 Between roots, a BUNDLE holds the messages of many ranks.
 
-A rank hangs up once it has the table or a verdict. To hang up earlier is to have died.
+A rank hangs up once it has the table or a verdict. One that hangs up earlier counts as dead.
 """
 
 import enum

@@ -67,6 +67,8 @@ class _Member(NamedTuple):
 
 @dataclass
 class _Gathering:
+    """The ranks that have checked in under one id, while others are still missing."""
+
     name: bytes
     nranks: int
     progress_at: float = 0.0
@@ -205,7 +207,7 @@ class Registry:
     ) -> None:
         gathering = self._gatherings.get(name) or _Gathering(name, member.nranks)
         self._gatherings[name] = gathering
-        if error := self._objection(gathering, member, n_roots):
+        if error := self._refusal_of(gathering, member, n_roots):
             self._fail(gathering, error, now, member)
             return
         gathering.members[member.rank] = member
@@ -239,14 +241,14 @@ class Registry:
         if not any(relays):
             self._finish(gathering, message)
             return
-        lingers = [self._stage_of(member) > 0 for member in members]
+        lingers = [self._delivery_stage(member) > 0 for member in members]
         routes = relay.plan_routes(packed, os.urandom(KEY_BYTES), relays, lingers)
         for member, route in zip(members, routes, strict=True):
             self._send(member.peer, pack([Kind.ROUTE, route]))
         quiet_s = max(route.patience_s for route in routes) + relay.PATIENCE_S
         self._finish(gathering, message, None, pack([Kind.RELEASE]), quiet_s)
 
-    def _objection(self, gathering: _Gathering, new: _Member, n_roots: int) -> Error | None:
+    def _refusal_of(self, gathering: _Gathering, new: _Member, n_roots: int) -> Error | None:
         if not gathering.members:
             if self._make_room_for(n_connections := -(-new.nranks // n_roots) + n_roots - 1):
                 return None
@@ -305,14 +307,15 @@ class Registry:
         receivers = [*gathering.members.values(), *([extra] if extra else [])]
         stages: list[list[bytes]] = [[], [], []]
         for member in receivers:
-            stages[self._stage_of(member)].append(member.peer)
+            stages[self._delivery_stage(member)].append(member.peer)
         self._deliveries.append(delivery := Delivery(self._send, message, stages, release, quiet_s))
         for member in receivers:
             self._waiting.pop(member.peer, None)
             self._unacknowledged[member.peer] = delivery
         return len(receivers)
 
-    def _stage_of(self, member: _Member) -> int:
+    def _delivery_stage(self, member: _Member) -> int:
+        """Ranks that run another root are told later, and those that run this one last."""
         return 2 if member.process[:2] == self._process else int(member.hosts_root)
 
     def _spend(self, name: bytes) -> None:

@@ -97,9 +97,9 @@ def fetch(route: Route, is_aborted: Callable[[], object]) -> Any:
 
         when_ready(selectors.EVENT_WRITE).send(_ticket(route, route.source, family))
         if is_local:
-            fds = socket.recv_fds(when_ready(selectors.EVENT_READ), 1, 1, socket.MSG_CMSG_CLOEXEC)[
-                1
-            ]
+            _, fds, *_ = socket.recv_fds(
+                when_ready(selectors.EVENT_READ), 1, 1, socket.MSG_CMSG_CLOEXEC
+            )
             if not fds:
                 return None
             with open(fds[0], "rb", 0) as file:

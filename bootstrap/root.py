@@ -188,7 +188,7 @@ class Root:
                 self.hang_up_on(first)
                 self._server.lose_above(first, str(error))
 
-    # ---- The server's wires ----
+    # ---- What the server calls: `server.Wires` ----
 
     def send_up(self, first: FirstRoot, message: bytes) -> None:
         if first not in self._first_roots:

@@ -1,6 +1,7 @@
 """The table of ranks, as the root packs it once for all. A reader decodes only what it asks for.
 
-It holds a few columns of numbers, which say who shares what, and then each rank's own entry.
+It holds a few columns of numbers, which say who shares what, and then each rank's own entry. An
+*allowance* is the cores that a process may run on, together with its cgroup's quota.
 """
 
 import bisect
@@ -60,17 +61,22 @@ def pack_table(places: Sequence[Place], entries: Sequence[bytes]) -> bytes:
     hosts: dict[object, int] = {}
     kernels: dict[object, int] = {}
     allowances: dict[tuple[bytes, float | None], int] = {}
-    columns = [array("I", machines), *(array("I") for _ in range(4))]
+    host_column, kernel_column, allowance_column = array("I"), array("I"), array("I")
     for place, number in zip(places, machines, strict=True):
         # Containers share a kernel's cores. Clones, whose networks have one name too, do not.
         is_clone = first_by_network.setdefault(place.network, number) != number
-        columns[1].append(hosts.setdefault(place.host_id or number, len(hosts)))
-        columns[2].append(kernels.setdefault(number if is_clone else place.kernel_id, len(kernels)))
-        columns[3].append(allowances.setdefault((place.cores, place.quota_cores), len(allowances)))
-        columns[4].append(place.flags)
+        kernel, allowance = (
+            number if is_clone else place.kernel_id,
+            (place.cores, place.quota_cores),
+        )
+        host_column.append(hosts.setdefault(place.host_id or number, len(hosts)))
+        kernel_column.append(kernels.setdefault(kernel, len(kernels)))
+        allowance_column.append(allowances.setdefault(allowance, len(allowances)))
+    flags = array("I", [place.flags for place in places])
     ends = array("I", itertools.accumulate(map(len, entries)))
+    columns = array("I", machines), host_column, kernel_column, allowance_column, flags, ends
     packed = protocol.pack(list(allowances))
-    return b"".join([_HEADER.pack(len(places), len(packed)), *columns, ends, packed, *entries])
+    return b"".join([_HEADER.pack(len(places), len(packed)), *columns, packed, *entries])
 
 
 def _locate(places: Sequence[Place]) -> list[int]:

@@ -118,13 +118,13 @@ def parse_replaced(text: str, what: str) -> list[str]:
 
 
 def near_misses() -> dict[str, str]:
-    """Variables in the environment that look like a slip for one of ours, with the right name."""
-    strangers = [n for n in os.environ if n.upper().startswith("CCL_") and n not in VARIABLES]
-    return {name: f"CCL_{meant}" for name in strangers if (meant := _meant(name[4:].upper()))}
+    """Variables in the environment that look like misspellings of ours, with the right name."""
+    unknown = [n for n in os.environ if n.upper().startswith("CCL_") and n not in VARIABLES]
+    return {name: f"CCL_{meant}" for name in unknown if (meant := _meant(name[4:].upper()))}
 
 
 def _meant(suffix: str) -> str | None:
-    """Not every stranger is a slip: Intel's oneCCL has the same prefix."""
+    """Not every unknown name is a misspelling: Intel's oneCCL has the same prefix."""
     import difflib
 
     ours = sorted(name[4:] for name in VARIABLES)

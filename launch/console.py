@@ -22,14 +22,14 @@ _ESCAPE = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
 class Screen:
     """Our stdout or stderr; one object serves both where they are the same terminal."""
 
-    def __init__(self, fd: int, in_a_hurry: Callable[[], object]) -> None:
+    def __init__(self, fd: int, is_signalled: Callable[[], object]) -> None:
         self.fd = fd
         self.is_terminal = os.isatty(fd)
         self.error: OSError | None = None
         """Why output was last lost."""
-        self._in_a_hurry = in_a_hurry
-        self._stuck = False
-        self._tenant: Lines | None = None  # Whose unfinished line is on the bottom line.
+        self._is_signalled = is_signalled
+        self._is_stuck = False
+        self._bottom_writer: Lines | None = None  # Whose unfinished line is on the bottom line.
         self._shown = b""
 
     def open_terminal(self, label_width: int) -> tuple[int, int] | None:
@@ -57,16 +57,16 @@ class Screen:
     def show(self, writer: "Lines | None", finished: bytes, unfinished: bytes = b"") -> None:
         """Print whole lines, and let `unfinished` replace the writer's last unfinished one."""
         data = finished + unfinished
-        if self._tenant is writer and data.startswith(self._shown):
+        if self._bottom_writer is writer and data.startswith(self._shown):
             data = data[len(self._shown) :]  # It only grew: leave the cursor to a line editor.
         elif self._shown:
-            if self._tenant is not writer and not unfinished:
-                writer, unfinished = self._tenant, self._shown
-            data = self._vacate() + finished + unfinished
-        self._tenant, self._shown = writer, unfinished
+            if self._bottom_writer is not writer and not unfinished:
+                writer, unfinished = self._bottom_writer, self._shown
+            data = self._clear_bottom_line() + finished + unfinished
+        self._bottom_writer, self._shown = writer, unfinished
         self._write(data)
 
-    def _vacate(self) -> bytes:
+    def _clear_bottom_line(self) -> bytes:
         with contextlib.suppress(OSError):
             width = len(_ESCAPE.sub(b"", self._shown).decode(errors="replace"))
             if 0 < os.get_terminal_size(self.fd).columns < width:
@@ -79,10 +79,10 @@ class Screen:
         poller.register(self.fd, select.POLLOUT)
         left = memoryview(data)
         waits = 0
-        while left and not self._stuck:
+        while left and not self._is_stuck:
             if not poller.poll(1000 * POLL_INTERVAL_S):
-                waits += bool(self._in_a_hurry())
-                self._stuck = waits * POLL_INTERVAL_S > 1
+                waits += bool(self._is_signalled())
+                self._is_stuck = waits * POLL_INTERVAL_S > 1
                 continue
             try:
                 left = left[os.write(self.fd, left[: select.PIPE_BUF]) :]
@@ -100,31 +100,31 @@ class Lines:
         self._screen = screen
         self._label = os.fsencode(label)
         self._line = bytearray()
-        self._returned = False  # A carriage return came last: more text starts the line anew.
+        self._after_carriage_return = False  # If so, more text starts the line anew.
 
     def feed(self, data: bytes) -> None:
         """Take what the rank wrote; b"" means that it will write no more."""
         finished = bytearray()
         for text, ending in _PIECE.findall(data):
-            if text and self._returned:
+            if text and self._after_carriage_return:
                 # A terminal overwrites the line. A file keeps each state on a line of its own.
                 if self._line.strip() and not self._screen.is_terminal:
                     finished += self._label + self._line + b"\n"
                 self._line.clear()
-                self._returned = False
+                self._after_carriage_return = False
             self._line += text
-            self._returned |= ending == b"\r"
+            self._after_carriage_return |= ending == b"\r"
             full = len(self._line) > _LONGEST_LINE_BYTES
             if ending.endswith(b"\n") or full or (self._line and not data):
                 finished += self._label + self._line + b"\n"
                 self._line.clear()
-                self._returned = False
+                self._after_carriage_return = False
         live = self._screen.is_terminal and self._line
         self._screen.show(self, bytes(finished), self._label + self._line if live else b"")
 
 
-def open_screens(in_a_hurry: Callable[[], object]) -> tuple[Screen, Screen]:
+def open_screens(is_signalled: Callable[[], object]) -> tuple[Screen, Screen]:
     """Screens for stdout and stderr."""
-    out, err = Screen(1, in_a_hurry), Screen(2, in_a_hurry)
+    out, err = Screen(1, is_signalled), Screen(2, is_signalled)
     shared = out.is_terminal and err.is_terminal and os.path.sameopenfile(1, 2)
     return out, out if shared else err

@@ -81,7 +81,7 @@ class _Job:
 
 
 class _Attempt:
-    """One life of this node's ranks."""
+    """One run of this node's ranks, from their start until none is left."""
 
     def __init__(self, job: _Job, restarts: int, nodes: Nodes) -> None:
         self._job = job
@@ -169,9 +169,9 @@ class _Attempt:
         def must_stop() -> bool:
             self._absence.tell_root()
             if self._failures and not self._spec.keep_going:
-                # The rank behind an echo, here or on another node, gets time to have its say.
-                only_echoes = all(failure.echo for failure in self._failures)
-                self._nodes.announce_failure(_CAUSE_WAIT_S if only_echoes else 0)
+                # The peer that they blame, here or on another node, gets time to show its error.
+                all_blame_peers = all(failure.blames_peer for failure in self._failures)
+                self._nodes.announce_failure(_CAUSE_WAIT_S if all_blame_peers else 0)
             return self._nodes.must_stop() and not self._spec.keep_going
 
         self._loop.run_until(lambda: must_stop() or over())

@@ -21,10 +21,10 @@ _FILE_NAMES = {STDOUT: "stdout.log", STDERR: "stderr.log"}
 class Output:
     """The console and the log folder of one job."""
 
-    def __init__(self, spec: JobSpec, in_a_hurry: Callable[[], object]) -> None:
+    def __init__(self, spec: JobSpec, is_signalled: Callable[[], object]) -> None:
         self._spec = spec.output
         self._role = spec.role
-        self._screens = dict(zip((STDOUT, STDERR), open_screens(in_a_hurry), strict=True))
+        self._screens = dict(zip((STDOUT, STDERR), open_screens(is_signalled), strict=True))
         self._terminals: dict[Outlet, Callable[[], None]] = {}
         self._loss_reported = False
         self.folder: Path | None = None

@@ -146,7 +146,7 @@ class ProcessSet:
                 self._cleanup.callback(outlet.close)
         process = Process(child, outlets)
         self.processes.append(process)
-        self._tether(child.pid)
+        self._kill_when_we_end(child.pid)
         exit_fd = _open_exit_descriptor(child.pid)
         self._cleanup.callback(os.close, exit_fd)
         self._cleanup.callback(self._loop.forget, exit_fd)
@@ -180,13 +180,15 @@ class ProcessSet:
                 reached = True
         return reached
 
-    def stop(self, number: int, grace_s: float, hurry: Callable[[], object] = bool) -> None:
+    def stop(
+        self, number: int, grace_s: float, hurry: Callable[[], object] = lambda: False
+    ) -> None:
         """Signal everybody and wait for them to go, for `grace_s` at most or until `hurry()`."""
         if self.send(number):
             self.send(signal.SIGCONT)
             self._loop.run_until(lambda: hurry() or not (self.running() or self.send(0)), grace_s)
 
-    def _tether(self, group: int) -> None:
+    def _kill_when_we_end(self, group: int) -> None:
         """Have the kernel kill the group when we end, in whatever way.
 
         When one end of a pipe closes, the owner of the other end is signalled, and both owner and

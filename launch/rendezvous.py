@@ -67,7 +67,7 @@ class Rendezvous:
                 if self._claim(rank):
                     return rank
         if not given:
-            raise self._full()
+            raise self._job_is_full()
         twice = AbortedError(
             f"two launchers came to {self._address} with --node-rank {given}; give each node a "
             f"number of its own from 0 to {nnodes - 1}, and each job a port of its own"
@@ -79,10 +79,10 @@ class Rendezvous:
         """Every node's entry, in order. `agreed` must be equal on all."""
         entry = entry | {"agreed": dict(agreed)}
         try:
-            with self._in_node_terms(), self._minding_tokens():
+            with self._in_node_terms(), self._watching_for_wrong_tokens():
                 table = self._check_in(self._uid, node_rank, self._spec.nnodes, entry)
         except ArgumentError:  # The id is spent.
-            raise self._full() from None
+            raise self._job_is_full() from None
         except Error:
             if self.root and not self._abort.error:
                 self.root.wait_for_late_comers()
@@ -141,14 +141,14 @@ class Rendezvous:
 
         return check_in(uid, rank, size, lambda _: entry, {}, self._timeout_s, self._abort, warn)
 
-    def _full(self) -> ArgumentError:
+    def _job_is_full(self) -> ArgumentError:
         return ArgumentError(
             f"the job at {self._address} already has all its nodes; check --nnodes, and give each "
             "job a port of its own"
         )
 
     @contextlib.contextmanager
-    def _minding_tokens(self) -> Iterator[None]:
+    def _watching_for_wrong_tokens(self) -> Iterator[None]:
         """On node 0: cut the wait short for a node that was turned away, and so will not come.
 
         It has proved nothing, and may be of another job. So the rest still get a while to arrive.

@@ -205,7 +205,7 @@ class _Relay:
 
 def _first_cause(loop: Loop, processes: ProcessSet, ranks: Sequence[_Rank]) -> _Rank:
     def first() -> tuple[bool, float, int]:
-        return min((r.failure.echo, r.failure.when, r.rank) for r in ranks if r.failure)
+        return min((r.failure.blames_peer, r.failure.when, r.rank) for r in ranks if r.failure)
 
     loop.run_until(lambda: not first()[0] or not processes.running(), _CAUSE_WAIT_S)
     loop.run_until(lambda: not processes.running(), _UNWIND_S)
@@ -223,7 +223,7 @@ def _time_out(loop: Loop, ranks: Sequence[_Rank], timeout_s: float) -> WaitTimeo
     )
     if failed := [rank for rank in ranks if rank.failure]:
         error.__cause__ = failed[0].outcome()
-    loop.run_until(bool, _UNWIND_S)
+    loop.run_until(lambda: False, _UNWIND_S)  # Passes on the stacks that they print.
     return error
 
 

@@ -18,11 +18,13 @@ _PLAIN_LINES = 4  # Enough for a SyntaxError, which comes without a traceback.
 _MOST_GROUPS = 8
 _MOST_FAILURES = 4096
 
-_NOISE = re.compile(
-    r"\x1b\[[0-9;?]*[A-Za-z]|^\[rank\d+\]: ?", re.MULTILINE
-)  # Colour; torch's label.
+# Colour codes, and the label that torch puts on a traceback.
+_NOISE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|^\[rank\d+\]: ?", re.MULTILINE)
 _OPENING = re.compile(r"[ +|]*(Exception Group )?Traceback \(most recent|Fatal Python error: ")
-_LINKS = ("During handling of the above exception", "The above exception was the direct cause")
+_CHAINING_LINES = (
+    "During handling of the above exception",
+    "The above exception was the direct cause",
+)
 _RAISED = re.compile(r'^  File ".*\n(?: .*\n)*([\w.]+)(?=:|$)', re.MULTILINE)
 _PEER_FAILED = re.compile(
     r"^(ccl\.\S*(AbortedError|RankLostError)\b"
@@ -43,14 +45,14 @@ class Failure(NamedTuple):
     when: float
     raised: str
     """The type of the exception in its traceback, if it left one."""
-    echo: bool
+    blames_peer: bool
     """Whether that traceback only tells of a peer's failure."""
-    last_words: str
+    stderr_excerpt: str
     """Its traceback, or else its last lines on stderr."""
 
     @property
     def is_consequence(self) -> bool:
-        return self.stopped or self.echo
+        return self.stopped or self.blames_peer
 
     @property
     def exit_status(self) -> int:
@@ -75,15 +77,17 @@ class Tail:
 
     def failure(self, rank: int, pid: int, status: int, stopped_at: float) -> Failure:
         """The rank has just exited. `stopped_at` is when we signalled it, or inf."""
-        words, when = self._last_words()
+        excerpt, when = self._excerpt()
         stopped = stopped_at < math.inf
         if when >= stopped_at:
-            words = ""  # Whatever it said then, we provoked.
-        raised = _RAISED.findall(words)[-1].rpartition(".")[2] if _RAISED.search(words) else ""
-        echo = bool(_PEER_FAILED.search(words))
-        return Failure(rank, socket.gethostname(), pid, status, stopped, when, raised, echo, words)
+            excerpt = ""  # Whatever it said then, we provoked.
+        raised = _RAISED.findall(excerpt)[-1].rpartition(".")[2] if _RAISED.search(excerpt) else ""
+        blames_peer = bool(_PEER_FAILED.search(excerpt))
+        return Failure(
+            rank, socket.gethostname(), pid, status, stopped, when, raised, blames_peer, excerpt
+        )
 
-    def _last_words(self) -> tuple[str, float]:
+    def _excerpt(self) -> tuple[str, float]:
         """What explains an end at this moment, and when that end began."""
         now = time.time()
         if now - self._written_at > _FRESH_S:
@@ -94,7 +98,7 @@ class Tail:
         openings = [
             index
             for index, line in enumerate(lines)
-            if _OPENING.match(line) and not (index and lines[index - 1].startswith(_LINKS))
+            if _OPENING.match(line) and not (index and lines[index - 1].startswith(_CHAINING_LINES))
         ]
         if not openings or now - self._raised_at > _FRESH_S:
             return "\n".join(lines[-_PLAIN_LINES:]), now
@@ -105,7 +109,7 @@ class Tail:
 
 
 def first_cause(failures: Sequence[Failure]) -> Failure:
-    """The earliest failure that is not the echo of another.
+    """The earliest failure that is not the consequence of another.
 
     Order alone would mislead: a rank that raises aborts its peers first, and they may well exit
     before it does.
@@ -114,7 +118,7 @@ def first_cause(failures: Sequence[Failure]) -> Failure:
     def lateness(failure: Failure) -> tuple[int, float]:
         if not failure.is_consequence:
             return 0, failure.when
-        if failure.raised and not failure.echo:  # And then hung on its way out.
+        if failure.raised and not failure.blames_peer:  # And then hung on its way out.
             return 1, failure.when
         return 2 + failure.stopped, failure.when
 
@@ -127,7 +131,7 @@ def abridge(failures: Sequence[Failure]) -> list[Failure]:
         return []
     cause = first_cause(failures)
     others = [failure for failure in failures if failure is not cause]
-    return [cause, *(failure._replace(last_words="") for failure in others[:_MOST_FAILURES])]
+    return [cause, *(failure._replace(stderr_excerpt="") for failure in others[:_MOST_FAILURES])]
 
 
 def explain(failures: Sequence[Failure]) -> str:
@@ -135,8 +139,8 @@ def explain(failures: Sequence[Failure]) -> str:
     cause = first_cause(failures)
     how = "failed, and hung until it was stopped" if cause.stopped else describe_exit(cause.status)
     lines = [f"first cause: rank {cause.rank} on {cause.host} (pid {cause.pid}) {how}"]
-    lines += [f"    {line}" for line in cause.last_words.splitlines()]
-    if "No module named 'mpi4py'" in cause.last_words:
+    lines += [f"    {line}" for line in cause.stderr_excerpt.splitlines()]
+    if "No module named 'mpi4py'" in cause.stderr_excerpt:
         lines.append("  pass --replace mpi4py to run it on ccl, which needs no mpi4py and no MPI")
     ranks_by_end: dict[str, list[int]] = {}
     for failure in sorted(failures):

@@ -23,12 +23,12 @@ class Report(NamedTuple):
     """The result or the exception."""
     traceback: str | None = None
     """None for a result."""
-    echo: bool = False
+    blames_peer: bool = False
     """Whether the exception only tells of another rank's failure."""
     when: float = 0.0
 
 
-def _is_echo(error: BaseException | None) -> bool:
+def _blames_peer(error: BaseException | None) -> bool:
     """Whether this exception, or one that led to it, says that a peer failed first."""
     seen = set()
     while error is not None and id(error) not in seen:
@@ -66,7 +66,7 @@ def main(rank: int, call_fd: int, report_fd: int) -> None:
             when = time.monotonic()
             frames = error.__traceback__ and (error.__traceback__.tb_next or error.__traceback__)
             text = "".join(traceback.format_exception(type(error), error, frames))
-            report(Report(shipping.pack_exception(error, shipped), text, _is_echo(error), when))
+            report(Report(shipping.pack_exception(error, shipped), text, _blames_peer(error), when))
 
     try:
         from ccl.comm.create import comm_init_rank

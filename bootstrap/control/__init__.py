@@ -1,5 +1,6 @@
 """Messages, liveness and fresh connections between the ranks of a communicator.
 
+Each rank of each communicator has a *mailbox*, and its last message on closing is its *farewell*.
 A process has one endpoint and one control thread, which all its mailboxes share, and one
 connection to each process that it deals with. That connection carries the messages and shows the
 peer's end, so a farewell always arrives before the end-of-file that follows it.

@@ -186,15 +186,15 @@ def _variables() -> Iterator[Finding]:
     from ccl.comm.membership.init_job import check_config
     from ccl.log import logger
 
-    slips = settings.near_misses()
+    misspelt = settings.near_misses()
     ours, warnings = [], []
     for name in sorted(name for name in os.environ if name.upper().startswith("CCL_")):
         if name in settings.VARIABLES:
             ours.append(f"{name}={'(hidden)' if name in _SECRET_VARIABLES else os.environ[name]}")
         else:  # Its value could be anything, a misspelt token too.
             advice = (
-                f"Did you mean {slips[name]}?"
-                if name in slips
+                f"Did you mean {misspelt[name]}?"
+                if name in misspelt
                 else "Unset it, unless oneCCL or another library reads it."
             )
             warnings.append((f"{name} is not a ccl setting, and has no effect", advice))
@@ -202,7 +202,7 @@ def _variables() -> Iterator[Finding]:
         if name.startswith("NCCL_") and name[1:] in settings.VARIABLES - os.environ.keys():
             warnings.append((f"{name} has no effect on ccl", f"Set {name[1:]} as well."))
     yield from (Finding("warn", *warning) for warning in warnings)
-    logger.disabled = True  # It would tell of the slips again.
+    logger.disabled = True  # It would warn of the misspelt ones again.
     try:
         check_config(None)
     finally:

@@ -38,7 +38,7 @@ class Agreement:
         """To be sent and cleared."""
         self.attempt: Attempt | None = None
         """The call that is under way."""
-        self.banishment: RankLostError | None = None
+        self.left_out_error: RankLostError | None = None
         """Set once others have gone on without this rank for good."""
         self.abandoned: _Abandoned | None = None
         """Ranks that call later are shown it, until this is cleared."""
@@ -169,7 +169,7 @@ class Agreement:
             told = self.abandoned.told | outcome.calls.ranks
             self.abandoned = self.abandoned._replace(told=told)
         if not outcome.error and (not own_ticket or own_ticket in self._failed_tickets):
-            self._stay_behind(outcome, sender)
+            self._note_left_out(outcome, sender)
         if not (attempt and sender in attempt.notes and attempt.notes[sender].ticket <= ended):
             return
         if own_ticket:  # It belongs with an earlier call of ours, and may yet come to this one.
@@ -181,13 +181,13 @@ class Agreement:
                 attempt.count_out(ending.losses)
             attempt.count_out(Losses(silent=1 << sender))
 
-    def _stay_behind(self, outcome: Outcome, informant: int) -> None:
+    def _note_left_out(self, outcome: Outcome, informant: int) -> None:
         others = outcome.calls.ranks & ~(1 << self._rank)
         self._went_on |= others
         self._keep(outcome).told.add(informant)
         if outcome.is_final:
             self._silent |= others
-            self.banishment = RankLostError(
+            self.left_out_error = RankLostError(
                 f"rank {self._rank} was left out when {name_ranks(ranks_in(others))} called "
                 "shrink. To come back, join a grow of their new communicator as a newcomer",
                 [self._rank],
@@ -207,8 +207,8 @@ class Agreement:
         if not (attempt := self.attempt):
             return
         exclude = attempt.request.exclude
-        if self.banishment and (exclude is None or self._went_on & ~exclude):
-            attempt.fail(self.banishment)
+        if self.left_out_error and (exclude is None or self._went_on & ~exclude):
+            attempt.fail(self.left_out_error)
         else:
             attempt.step()
         if attempt.outcome:
@@ -237,8 +237,10 @@ class Agreement:
         elif outcome.is_final:
             self._silent |= everybody(self._size) ^ outcome.calls.ranks
         if not is_member:  # As the leader, it has had to decide what an earlier one proposed.
-            self._stay_behind(outcome, self._rank)
-            attempt.fail(self.banishment or RankLostError("shrink: it was left out", [self._rank]))
+            self._note_left_out(outcome, self._rank)
+            attempt.fail(
+                self.left_out_error or RankLostError("shrink: it was left out", [self._rank])
+            )
         self._dead |= attempt.losses.dead
         audience = {*attempt.heard_at, *attempt.notes, *self._calling} - {informant}
         for rank, note in attempt.notes.items():

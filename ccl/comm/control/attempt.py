@@ -13,10 +13,19 @@ and a membership is a ticket for each member, so no two are ever alike.
    membership that any of its followers has accepted. `has_quorum` ensures that it hears of it.
 
 A tally states facts about calls that stay true whichever way they came, so it does not matter to
-safety that ranks may differ on the shape of the tree. With a list, a rank that is out dooms the
+safety that ranks may differ on the shape of the tree. With a list, a rank that is out fails the
 call; but the leader says so only once all the others have called, so that their retries pair up.
 
 Notes between two ranks must arrive in order. They may be late, and from some point on lost.
+
+Why `has_quorum` is enough: if all who are missing are known to be dead, nobody else can decide, so
+even one rank may go on. A silent rank may be alive beyond a partition, where it holds the same of
+us. So the members must outnumber the silent, and at most one side goes on. They must also be half
+of all ranks, since those that are dead by now may have decided with the silent first.
+
+`tests/resize/test_exhaustive.py` runs one call through every order of messages: on 3 ranks with two
+deaths or false suspicions, and on 4 with a death or a partition. Timeouts, retries and larger cases
+are simulated at random.
 """
 
 from typing import NamedTuple
@@ -47,6 +56,7 @@ class Limits(NamedTuple):
 
     @property
     def beat_s(self) -> float:
+        """The heartbeat: how often a rank repeats its notes, even if they have not changed."""
         return self.silence_s / _BEATS_PER_SILENCE
 
 
@@ -198,31 +208,31 @@ class Attempt:
         if stalled_s >= patience_s / 2:  # Ranks beyond the idle ones may be arriving.
             doubtful |= idle
         if doubtful | mute:  # Or the silence of a subtree would be waited out level by level.
-            self._call(self.out | doubtful | mute)
+            self._contact_neighbours(self.out | doubtful | mute)
 
     def step(self) -> None:
         """Draw all conclusions from what is known."""
         if (out := self.out) != self._placed_without or not self.heard_at:
             self._place, self._placed_without = self._tree.place(out), out
-            self._call(out)
+            self._contact_neighbours(out)
         if self._dispute or any(
             n.dispute or n.request != self.request for n in self.notes.values()
         ):
-            self._argue()
-        elif error := self._minority():
+            self._advance_dispute()
+        elif error := self._minority_error():
             self.fail(error)
         elif self._place.superior is None:
             self._lead()
         else:
             self._follow(self.notes.get(self._place.superior))
 
-    def _call(self, out: Mask) -> None:
+    def _contact_neighbours(self, out: Mask) -> None:
         _, superior, subordinates, rivals = self._tree.place(out)
         for rank in (superior, *subordinates, *rivals):
             if rank is not None:
                 self.heard_at.setdefault(rank, self.clock_s)
 
-    def _minority(self) -> Error | None:
+    def _minority_error(self) -> Error | None:
         silent = self.losses.silent & ~self.losses.dead
         if self.request.exclude is not None or not silent:
             return None
@@ -272,7 +282,7 @@ class Attempt:
             return
         if self.request.exclude is not None and self.out:
             calls = Calls.joined([tally.calls, self.losses.gave_up])
-            self.outcome = Outcome(calls, error=self._doom())
+            self.outcome = Outcome(calls, error=self._kept_rank_error())
         elif tally.calls != self._voters:
             self._propose(tally)
             self._lead()
@@ -287,7 +297,7 @@ class Attempt:
         ballot = self.rank, self.ticket, current.ballot[2] + 1 if current else 1
         self.accepted = Proposal(ballot, self._inherited or Outcome(tally.calls, tally.wants_final))
 
-    def _doom(self) -> Error:
+    def _kept_rank_error(self) -> Error:
         """For a list that keeps a rank which is out."""
         losses, listed = self.losses, f"exclude={show(ranks_in(self.request.exclude or 0))}"
         if losses.cause:
@@ -302,7 +312,7 @@ class Attempt:
             ranks_in(losses.late),
         )
 
-    def _argue(self) -> None:
+    def _advance_dispute(self) -> None:
         dispute = self._dispute = self._dispute or Dispute(self._size)
         self._tally = None
         dispute.add([(self.request, Calls.of(self.rank, self.ticket))], self.clock_s)

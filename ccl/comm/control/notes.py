@@ -123,7 +123,7 @@ class Ending(NamedTuple):
 
 
 Word = Note | Ending | None
-"""None says only that its sender is alive."""
+"""One message of the agreement. None says only that its sender is alive."""
 
 
 def pack_word(word: Word) -> list[object] | None:

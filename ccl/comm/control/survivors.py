@@ -41,7 +41,7 @@ class Survivors:
         self._membership, self._rank, self._life = membership, membership.rank, life
         self._abort, self._peers, self._lock = life.abort, peers, threading.RLock()
         self._left_out: Mask = 0
-        self._is_current: Callable[[], bool] = bool
+        self._is_current: Callable[[], bool] = lambda: False
         peers.on("shrink", self._on_word)
 
     @functools.cached_property
@@ -55,7 +55,7 @@ class Survivors:
             return [*map(pack_outcome, agreement.outcomes)] if agreement else []
 
     def close(self) -> None:
-        self._abort.forget(self._excuse)
+        self._abort.forget(self._ignore_if_left_out)
 
     def agree(
         self,
@@ -69,7 +69,7 @@ class Survivors:
         If it is aborted, ranks that call later hear of that too, for as long as it `is_current`.
         """
         rank, gone = self._rank, set[int]()
-        self._abort.listen(self._excuse)
+        self._abort.listen(self._ignore_if_left_out)
         abort.listen(self._wake)
         self._tell_of_losses(gone)
         with self._lock:
@@ -80,7 +80,7 @@ class Survivors:
             self._flush()
         try:
             self._tick_later(attempt)
-            self._attend(attempt, gone, min(_WARN_AFTER_S, limits.patience_s / 2), abort)
+            self._await_outcome(attempt, gone, min(_WARN_AFTER_S, limits.patience_s / 2), abort)
         finally:
             abort.forget(self._wake)
             with self._lock:
@@ -96,7 +96,9 @@ class Survivors:
             self._left_out |= everybody(self._membership.size) ^ attempt.outcome.calls.ranks
         return attempt
 
-    def _attend(self, attempt: Attempt, gone: set[int], warn_at_s: float, abort: AbortFlag) -> None:
+    def _await_outcome(
+        self, attempt: Attempt, gone: set[int], warn_at_s: float, abort: AbortFlag
+    ) -> None:
         peers = self._peers
         while not attempt.outcome and not abort.error:
             peers.news.wait_until(
@@ -161,8 +163,8 @@ class Survivors:
     def _announce(self, attempt: Attempt | None) -> None:
         if attempt and attempt.outcome:
             self._peers.news.announce()
-        if self._agreement.banishment:
-            self._abort.set(self._agreement.banishment)
+        if self._agreement.left_out_error:
+            self._abort.set(self._agreement.left_out_error)
 
     def _wake(self, _: Error) -> None:
         self._peers.news.announce()
@@ -172,7 +174,7 @@ class Survivors:
         for rank, word in outbox:
             self._peers.send(rank, "shrink", word=pack_word(word))
 
-    def _excuse(self, error: Error) -> None:
+    def _ignore_if_left_out(self, error: Error) -> None:
         """The end of a rank that was left out is no news, so `close` is not to raise it."""
         if error.ranks and not mask_of(error.ranks) & ~self._left_out:
             self._life.fate.is_known = True

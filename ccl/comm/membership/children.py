@@ -40,7 +40,7 @@ def open_mailbox(child: Core, parent: Core, label: str, address: int | None = No
     child.mailbox.open()
 
 
-def table_of(child: Core, parent: Core, parent_ranks: tuple[int, ...]) -> Discovered:
+def members_from_parent(child: Core, parent: Core, parent_ranks: tuple[int, ...]) -> Discovered:
     """For a child that has its mailbox."""
     assert child.mailbox
     membership = parent.membership
@@ -59,7 +59,7 @@ def derive(
     terms: dict[str, object] | None = None,
 ) -> Discovered:
     """`terms` are what its ranks must agree on, and have not compared."""
-    identity, members, nonce, *_ = table_of(child, parent, parent_ranks)
+    identity, members, nonce, *_ = members_from_parent(child, parent, parent_ranks)
     crowding = parent.membership.topology.ranks_per_core
     origin = Origin(functools.partial(_evidence_of, weakref.ref(parent)), timeout_s)
     return Discovered(identity, members, nonce, parent_ranks, crowding, origin, terms)

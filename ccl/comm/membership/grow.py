@@ -49,7 +49,7 @@ def prepare(
         try:
             agreed_id = _the_id(offers)
             life.identity = Identity(secret_of(agreed_id), rank, nranks)
-            table = init_job.discover_at_root(agreed_id, settings, timeout_s)(child)
+            found = init_job.discover_at_root(agreed_id, settings, timeout_s)(child)
         except Error as error:
             growth.veto(number, error)
             if not life.identity:
@@ -58,7 +58,7 @@ def prepare(
         finally:
             parent.life.abort.forget(life.abort.set)
         growth.confirm(number, life)
-        return table
+        return found
 
     def withdraw_own_id(error: Error) -> None:
         if own_id and not isinstance(error, ArgumentError):  # Newcomers may be waiting.

@@ -164,7 +164,9 @@ def discover_at_root(
             flags=_FROM_PARENT * core.is_child | _IS_INHERITED * doubt.is_inherited,
         )
         flags, members = set(table.flags), Members(Reader(table, identity.rank))
-        life.caveat = _heed_inheritance(table, identity.rank) if flags - {0, _FROM_PARENT} else ""
+        life.caveat = (
+            _warn_of_inherited_rank(table, identity.rank) if flags - {0, _FROM_PARENT} else ""
+        )
         if not flags - {0, _IS_INHERITED}:
             return Discovered(identity, members, table[0]["nonce"])
         core.is_child = True  # A grow, which is how its newcomers learn that.
@@ -174,7 +176,7 @@ def discover_at_root(
     return discover_members
 
 
-def _heed_inheritance(table: Table, rank: int) -> str:
+def _warn_of_inherited_rank(table: Table, rank: int) -> str:
     """One true rank warns too: a tool's own output may be captured, and never shown."""
     are_inherited = [bool(flags & _IS_INHERITED) for flags in table.flags]
     caveat: str = table[are_inherited.index(True)]["inherited"]
@@ -238,11 +240,11 @@ def _run(discover_members: Discovery, device: int | None, core: Core) -> None:
         life.abort.set(failure)
 
 
-def _build(core: Core, table: Discovered, device: int | None, began: float) -> None:
+def _build(core: Core, found: Discovered, device: int | None, began: float) -> None:
     discovered, config = time.perf_counter(), core.life.config
-    membership = _membership_of(table, config, device)
+    membership = _membership_of(found, config, device)
     rank, topology = membership.rank, membership.topology
-    core.assemble(membership, table.origin)
+    core.assemble(membership, found.origin)
     if is_logged := logger.isEnabledFor(logging.INFO):
         who = f"comm {membership.hash:016x} rank {rank} nranks {membership.size} "
         who += f"device {membership.device}" + (f" name {config.name!r}" if config.name else "")
@@ -252,7 +254,7 @@ def _build(core: Core, table: Discovered, device: int | None, began: float) -> N
     core.engine.use_planner(core.planner, core.planner.plans.dtypes)
     tuned = time.perf_counter()
     # A plugin may fail to open a link, and that is for init to find; but a subgroup never waits.
-    if not table.origin.parent or (_has_plugin_transport(config) and not core.life.subgroup):
+    if not found.origin.parent or (_has_plugin_transport(config) and not core.life.subgroup):
         neighbours = {topology.predecessor(rank), topology.successor(rank)} - {rank}
         core.links.wait_open(neighbours, config.init_timeout)
     core.engine.is_open = not (core.life.abort.error or core.life.is_closed)
@@ -265,21 +267,21 @@ def _build(core: Core, table: Discovered, device: int | None, began: float) -> N
         )
 
 
-def _membership_of(table: Discovered, config: Config, device: int | None) -> Membership:
-    identity, members = table.identity, table.members
+def _membership_of(found: Discovered, config: Config, device: int | None) -> Membership:
+    identity, members = found.identity, found.members
     network_only = bool(config.transport and not find_transport(config.transport).same_host_only)
-    topology = members.topology(table.least_ranks_per_core, network_only)
+    topology = members.topology(found.least_ranks_per_core, network_only)
     if device is None:
         local_rank = topology.local_rank(identity.rank)
         device = local_rank % max(1, devices.device_count())
         if not devices.is_initialized():
             external.device_for_rank(local_rank)
     addresses = cast(
-        "Sequence[int]", table.parent_ranks if table.origin.parent else range(identity.size)
+        "Sequence[int]", found.parent_ranks if found.origin.parent else range(identity.size)
     )
     return Membership(
         *(identity.secret, identity.rank, identity.size, members, topology, device),
-        *(table.parent_ranks, addresses, table.nonce, table.terms),
+        *(found.parent_ranks, addresses, found.nonce, found.terms),
     )
 
 

@@ -70,7 +70,7 @@ def _agree(child: Core, parent: Core, request: ShrinkRequest, limits: Limits) ->
         raise attempt.outcome.error
     ranks = ranks_in(members := attempt.outcome.calls.ranks)
     _open_mailbox(child, parent, attempt.outcome)
-    table = children.table_of(child, parent, tuple(ranks))
+    found = children.members_from_parent(child, parent, tuple(ranks))
     if logger.isEnabledFor(logging.INFO):
         labels = parent.life.label, name_ranks(ranks), child.life.label
         logger.info("shrink of %s: %s go on as %s", *labels)
@@ -78,7 +78,7 @@ def _agree(child: Core, parent: Core, request: ShrinkRequest, limits: Limits) ->
         # Others may have this child already, so it stands, and fails as it would a moment later.
         text = f"{child.life.label} lost {name_ranks(lost)} while it was made; call shrink() on it"
         child.life.abort.set(RankLostError(text, sorted(lost)))
-    return table
+    return found
 
 
 def _open_mailbox(child: Core, parent: Core, outcome: Outcome) -> None:

@@ -25,9 +25,10 @@ _T = TypeVar("_T")
 
 
 class Making(functools.partial[Sequence[Core]]):
-    """The function that prepares, with its arguments. It gets this object as its last one.
+    """One call that makes communicators: its `prepare` function, with that function's arguments.
 
-    A partial, so that no Python code runs before the `try` that calls `give_up`.
+    The function gets this object as its last argument. This is a partial, so that no Python code
+    runs before the `try` that calls `give_up`.
     """
 
     interrupt: BaseException | None = None
