@@ -1,5 +1,6 @@
 """`ccl doctor`: checks the install and the machine, and says what to change."""
 
+import argparse
 import importlib.metadata
 import json
 import os
@@ -25,6 +26,22 @@ _ENOUGH_DESCRIPTORS = 1024
 _PROBE_BYTES = 4 << 20
 _PROBE_TIMEOUT_S = 60.0
 
+_DESCRIPTION = """\
+Check the install and the machine. Each finding is ok, warn or FAIL, and says
+what to change. Any FAIL makes the exit status 1."""
+
+_EPILOG = """\
+checks:
+  install    the compiled modules and the dependencies
+  kernels    which reduction kernels this CPU gets
+  cores      the allowed cores, the cgroup quota and the load
+  memory     shared memory, and whether ranks may read each other's arrays
+  network    the interfaces, and the address that other hosts are offered
+  files      the limit on file descriptors
+  variables  the CCL_ variables, misspelt ones too; secrets are hidden
+  torch      whether torch's npu device is built, or can be
+  transport  a checked all_reduce on two ranks, over each installed transport"""
+
 
 class Finding(NamedTuple):
     verdict: Literal["ok", "warn", "FAIL"]
@@ -36,9 +53,18 @@ Check = Callable[[], Iterator[Finding]]
 
 
 def main(argv: Sequence[str]) -> int:
-    parser = Parser(prog="ccl doctor", description="Check the install and the machine.")
-    parser.add_argument("--quick", action="store_true", help="start no ranks to try the transports")
-    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    parser = Parser(
+        prog="ccl doctor",
+        description=_DESCRIPTION,
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument(
+        "--quick", action="store_true", help="skip the transports, and so start no ranks"
+    )
+    parser.add_argument(
+        "--json", action="store_true", help="print JSON, for scripts and bug reports"
+    )
     arguments = parser.parse_args(argv)
     checks: dict[str, Check] = {
         "install": _install,

@@ -37,6 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         for command, purpose in SUBCOMMANDS.items():
             print(f"  {command:<9}{purpose}")
         print("\n`ccl COMMAND --help` says more; `ccl --version` gives the version.")
+        print("A bad flag or file gives status 2. Every JSON output has a `version` key.")
         return 0
     if name == "--version":
         print(f"ccl {VERSION}")

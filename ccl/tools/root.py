@@ -1,5 +1,6 @@
 """`ccl root`: a root that outlives jobs, for `get_unique_id(server=...)`."""
 
+import argparse
 import signal
 from collections.abc import Sequence
 
@@ -9,19 +10,29 @@ from ccl.bootstrap.tokens import read_token, token_path
 from ccl.tools.arguments import Parser
 
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
+_DESCRIPTION = """\
+Run a root, the server at which ranks find each other, for any number of jobs.
+
+ccl.get_unique_id(server="HOST:PORT") then gives an id for this root, so the
+process that made the id need not live until init ends. That process must have
+the same token as this one: CCL_TOKEN, or else the file ~/.config/ccl/token.
+
+It prints its address, and serves until it gets SIGINT or SIGTERM. For ranks on
+other machines, start it as in `ccl root auto:29400`."""
 
 
 def main(argv: Sequence[str]) -> int:
     """Serve until interrupted or terminated."""
     parser = Parser(
         prog="ccl root",
-        description='Serve ccl.get_unique_id(server="HOST:PORT") to all who have the same token: '
-        "CCL_TOKEN, or else the token file.",
+        description=_DESCRIPTION,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument(
         "address",
         nargs="?",
-        help="auto, HOST or [V6], each with an optional :PORT (default: loopback, any free port)",
+        help="where to listen: auto (the best network interface), HOST or [IPV6], each with an "
+        "optional :PORT (default: loopback, or the interface of CCL_SOCKET_IFNAME; any free port)",
     )
     address = parser.parse_args(argv).address
     log.configure()

@@ -1,4 +1,4 @@
-"""`ccl run`: torchrun's command line, read into a JobSpec."""
+"""`ccl run`: checks the values of its flags, and makes a JobSpec of them."""
 
 import argparse
 import os
@@ -7,7 +7,6 @@ import shutil
 import signal
 import sys
 from collections.abc import Sequence
-from typing import Any
 
 from ccl import machine, npu, settings
 from ccl.bootstrap.address import LOOPBACK, parse_address
@@ -15,58 +14,10 @@ from ccl.errors import ArgumentError
 from ccl.launch.job import run_job
 from ccl.launch.spec import STDERR, STDOUT, JobSpec, OutputSpec, RendezvousSpec
 from ccl.log import logger
-from ccl.tools.arguments import MAX_LOCAL_RANKS, Parser, whole_number
+from ccl.tools.arguments import MAX_LOCAL_RANKS, whole_number
+from ccl.tools.run_flags import C10D_PORT, STATIC_PORT, USE_TORCHRUN, parse
 
-_STATIC_PORT, _C10D_PORT = 29500, 29400
 _TORCH_AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
-_USE_TORCHRUN = "start the job with torchrun, under which ccl.init() works too"
-
-# Name: short form, placeholder (None for a switch), default, help.
-_FLAGS: dict[str, tuple[str | None, str | None, str | None, str]] = {
-    "nproc-per-node": ("-n", "N", "1", "ranks on this node: a number, auto, cpu or npu"),
-    "module": ("-m", None, None, "run SCRIPT as `python -m` does"),
-    "no-python": (None, None, None, "run SCRIPT as a program of its own"),
-    "run-path": (None, None, None, "run SCRIPT with this Python, whatever else is set"),
-    "replace": (None, "NAMES", None, f"run on ccl in place of: {', '.join(settings.REPLACEABLE)}"),
-    "bind": (None, "cores|none", "cores", "share the cores out among the ranks, or do not"),
-    "max-restarts": (None, "N", "0", "how often to start all ranks again after a failure"),
-    "keep-going": (None, None, None, "when a rank fails, leave the others running"),
-    "monitor-interval": (None, "SECONDS", "0.5", "how long ranks run on after a failure"),
-    "shutdown-timeout": (None, "SECONDS", None, "how long ranks get before SIGKILL (10)"),
-    "signals-to-handle": (None, "LIST", "TERM,INT,HUP,QUIT", "signals that end the job"),
-    "nnodes": (None, "N", "1", "how many nodes run this command"),
-    "node-rank": (None, "N", None, "this node's number, from 0"),
-    "master-addr": (None, "HOST", None, "where node 0 is"),
-    "master-port": (None, "PORT", None, f"its port ({_STATIC_PORT}; on one node, any free one)"),
-    "rdzv-backend": (None, "static|c10d", "static", "c10d hands out the node ranks"),
-    "rdzv-endpoint": (None, "HOST:PORT", None, "where the nodes meet, in place of --master-addr"),
-    "rdzv-id": (None, "ID", "none", "the job's name, equal on all nodes"),
-    "rdzv-conf": (None, "KEY=VALUE,...", "", "join_timeout=SECONDS, is_host=0|1"),
-    "local-addr": (None, "HOST", None, "MASTER_ADDR for the ranks, if this is node 0"),
-    "standalone": (None, None, None, "one node, whatever the --rdzv flags say"),
-    "log-dir": (None, "FOLDER", None, "where to keep the ranks' output"),
-    "redirects": ("-r", "STREAMS", None, "to files only: 1 stdout, 2 stderr, 3 both; or 0:1,1:3"),
-    "tee": ("-t", "STREAMS", None, "to files and the console"),
-    "log-line-prefix-template": (None, "TEMPLATE", None, "the label of each line ('[${rank}] ')"),
-    "local-ranks-filter": (None, "LIST", None, "the local ranks to show on the console"),
-    "role": (None, "NAME", "default", "ROLE_NAME for the ranks"),
-}
-# Name: whether it takes a value, what to do instead.
-_REFUSED = {
-    "numa-binding": (
-        True,
-        "leave it out: --bind cores, the default, keeps a rank's cores together",
-    ),
-    "start-method": (True, "leave it out: each rank is a fresh process, as with spawn"),
-    "logs-specs": (True, "use --log-dir, --redirects and --tee"),
-    "duplicate-stdout-filters": (True, "use --log-dir, and grep the files"),
-    "duplicate-stderr-filters": (True, "use --log-dir, and grep the files"),
-    "event-log-handler": (True, f"leave it out, or {_USE_TORCHRUN}"),
-    "print-completion": (True, "`ccl run --help` lists the flags"),
-    "virtual-local-rank": (False, "choose the device by LOCAL_RANK or comm.local_rank"),
-}
-# The values of refused flags that describe what we do.
-_HONOURED = {"start-method": "spawn", "event-log-handler": "null"}
 
 
 def main(argv: Sequence[str]) -> int:
@@ -75,13 +26,7 @@ def main(argv: Sequence[str]) -> int:
 
 def read_spec(argv: Sequence[str]) -> JobSpec:
     """Check everything that can be checked before a process starts."""
-    flags, script = _split(argv)
-    args = _parser().parse_args(flags)
-    for name, (_, instead) in _REFUSED.items():
-        value = getattr(args, name.replace("-", "_"))
-        if value and str(value).strip().lower() != _HONOURED.get(name):
-            flag = f"--{name}" if value is True else f"--{name}={value}"
-            raise ArgumentError(f"{flag} is not supported; {instead}")
+    args, script = parse(argv)
     local_size = _local_size(args.nproc_per_node)
     rendezvous = _rendezvous(args)
     master_addr = None
@@ -107,50 +52,6 @@ def read_spec(argv: Sequence[str]) -> JobSpec:
         output=_output(args, local_size, script),
         command=_command(args, script),
     )
-
-
-def _parser() -> Parser:
-    parser = Parser(
-        prog="ccl run",
-        usage="ccl run [FLAG ...] SCRIPT [ARGUMENT ...]",
-        description="Start a script on several ranks. The flags are torchrun's: each may be "
-        "spelled with underscores, and takes its default from PET_<NAME>.",
-    )
-    refused = {
-        name: (None, "VALUE" if takes_value else None, None, argparse.SUPPRESS)
-        for name, (takes_value, _) in _REFUSED.items()
-    }
-    for name, (short, placeholder, default, purpose) in (_FLAGS | refused).items():
-        variable = f"PET_{name.upper().replace('-', '_')}"
-        preset = settings.read(variable)
-        options: dict[str, Any] = {"metavar": placeholder, "default": preset or default}
-        if placeholder is None:
-            switch = settings.parse_bool(preset or "0", variable)
-            options = {"action": "store_true", "default": switch}
-        parser.add_argument(*filter(None, [short, f"--{name}"]), help=purpose, **options)
-    return parser
-
-
-def _split(argv: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Our flags, spelled with hyphens; and the script with its arguments, untouched.
-
-    argparse would look at the script's arguments too, and trip over an `--n` or a `--`.
-    """
-    switches = [name for name, flag in _FLAGS.items() if flag[1] is None]
-    switches += ["help", *(name for name, (takes_value, _) in _REFUSED.items() if not takes_value)]
-    flags, rest = [], list(argv)
-    while rest and rest[0].startswith("-") and (word := rest.pop(0)) != "--":
-        name, equals, value = word.partition("=")
-        if re.fullmatch(r"-np\d*", name):  # argparse would take it for `-n p`.
-            raise ArgumentError("-np is mpirun's flag; use -n, as in `ccl run -n 4 train.py`")
-        flags.append((name := name.replace("_", "-")) + equals + value)
-        if name.startswith("--"):
-            complete = equals or any(switch.startswith(name[2:]) for switch in switches)
-        else:
-            complete = len(word) > 2 or name in ("-m", "-h")
-        if rest and not complete:
-            flags.append(rest.pop(0))
-    return flags, rest
 
 
 def _command(args: argparse.Namespace, script: list[str]) -> list[str]:
@@ -238,7 +139,7 @@ def _rendezvous(args: argparse.Namespace) -> RendezvousSpec | None:
     counts = {whole_number(n, "--nnodes", 1, settings.MAX_RANKS) for n in args.nnodes.split(":", 1)}
     if len(counts) > 1:
         raise ArgumentError(
-            f"--nnodes={args.nnodes}: the number of nodes is fixed; give one, or {_USE_TORCHRUN}"
+            f"--nnodes={args.nnodes}: the number of nodes is fixed; give one, or {USE_TORCHRUN}"
         )
     (nnodes,) = counts
     if args.standalone:
@@ -266,7 +167,7 @@ def _rendezvous(args: argparse.Namespace) -> RendezvousSpec | None:
     return RendezvousSpec(
         nnodes=nnodes,
         host=host,
-        port=port or (_STATIC_PORT if static else _C10D_PORT),
+        port=port or (STATIC_PORT if static else C10D_PORT),
         node_rank=node_rank,
         is_host=node_rank == 0 if static else is_host,
         timeout_s=timeout_s,

@@ -1,5 +1,6 @@
 """`ccl status`: what the ranks of this user's running jobs are doing, stuck or not."""
 
+import argparse
 import collections
 import json
 import os
@@ -19,9 +20,32 @@ _JSON_VERSION = 1
 _STUCK_AFTER_S = 1.0  # Shorter waits are part of any healthy job.
 _SILENT_STATES = ("stopped", "no answer")
 
+_DESCRIPTION = """\
+Show what the ranks of your running jobs are doing, even if they are stuck.
+
+Jobs need no set-up for this. Ranks answer only their own user on their own
+host, so run it on each host of a job. Once a wait has lasted a second, the
+ranks that hold it up are marked with *."""
+
+_EPILOG = """\
+states of a rank:
+  waiting       in a call that makes no progress; `for` says for how long
+  in a call     in a call that does make progress
+  outside       in no call: it computes, sleeps or waits for something else
+  elsewhere     waiting in another communicator
+  stopped       stopped by a signal or a debugger
+  no answer     frozen, or holding the GIL for all of --timeout
+  initializing, failed, closed
+                its communicator is in that state"""
+
 
 def main(argv: Sequence[str]) -> int:
-    parser = Parser(prog="ccl status", description="Show what your jobs on this host are doing.")
+    parser = Parser(
+        prog="ccl status",
+        description=_DESCRIPTION,
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     parser.add_argument(
         "--pid",
         type=int,
@@ -29,8 +53,12 @@ def main(argv: Sequence[str]) -> int:
         action="extend",
         help="ask only these processes and their descendants, such as a launcher's ranks",
     )
-    parser.add_argument("--timeout", default="2", metavar="S", help="to wait for answers (2)")
-    parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
+    parser.add_argument(
+        "--timeout", default="2", metavar="S", help="seconds to wait for answers (default 2)"
+    )
+    parser.add_argument(
+        "--json", action="store_true", help="print JSON, with whole paths, instead of tables"
+    )
     arguments = parser.parse_args(argv)
     timeout_s = settings.parse_seconds(arguments.timeout, "--timeout")
     status = survey(timeout_s, arguments.pid and _with_descendants(arguments.pid))

@@ -42,6 +42,49 @@ _FIXED = {
     "-U": ("tuning", "0", "`ccl predict` shows the choice of algorithm"),
 }
 
+_DESCRIPTION = """\
+Time a collective and check its results. The flags, the 13 columns and the
+closing lines are those of nccl-tests, so its parsers can read the output."""
+
+_EPILOG = """\
+collectives:
+  algbw is the size over the time, in 10^9 bytes a second. For n ranks:
+
+                                count is the length of    busbw / algbw
+  all_reduce                    the buffer                2(n-1)/n
+  reduce, scan, broadcast,      the buffer                1
+    sendrecv
+  all_gather, reduce_scatter,   a rank's share            (n-1)/n
+    gather, scatter, alltoall
+  alltoallv                     a rank's mean share       (n-1)/n
+  hypercube                     a rank's share            1
+  barrier                       nothing
+
+  hypercube needs n to be a power of two, and its algbw counts n-1 shares.
+
+checks:
+  Results are compared bit for bit, except that a floating-point avg may be off
+  by 2 units in the last place. Wrong values are counted under #wrong, and make
+  the exit status 1.
+
+differences from nccl-tests:
+  - Its flags for CUDA and NCCL, such as -z, -G, -p and -R, are accepted at
+    their defaults. Any other value is refused, with what to use instead.
+  - An unknown flag, type or op is an error. -b 0, -r all and -e without -b
+    work, and shares are not rounded to 16 bytes.
+  - Every iteration uses the same buffers, so sizes that fit in a cache are
+    timed warm.
+  - reduce_scatter and scatter never write into their input, so the in-place
+    and out-of-place columns time the same call.
+  - -J replaces its file, saves no environment, and writes plain numbers and
+    booleans.
+  - A terminal gets a progress bar, and fewer columns if it is narrow. A pipe
+    or a file always gets all columns.
+
+examples:
+  ccl bench all_reduce --ranks 4 -b 8 -e 128M -f 2
+  mpirun -n 16 ccl bench all_gather -b 1M -e 1G -f 4"""
+
 
 @dataclasses.dataclass(frozen=True)
 class Options:
@@ -77,36 +120,108 @@ def parser() -> Parser:
     parser = Parser(
         prog="ccl bench",
         usage="ccl bench [COLLECTIVE] [options]\n       ccl bench RUN.json ... --plot FILE",
-        description="Time a collective and check its results, as nccl-tests does.",
-        epilog=f"Collectives: {', '.join(WORKLOADS)}. Types: {', '.join(DTYPES)}.",
+        description=_DESCRIPTION,
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    add = parser.add_argument
-    add("what", nargs="*", metavar="COLLECTIVE", help="default all_reduce; or JSON files to draw")
-    add("--ranks", metavar="N", help="start N ranks here; leave out under a launcher")
-    add("-g", "--ngpus", default="1", metavar="N", help="above 1, the same as --ranks")
-    add("-t", "--nthreads", default="1", metavar="N", help="multiplies the ranks, as -g does")
+    parser.add_argument(
+        "what",
+        nargs="*",
+        metavar="COLLECTIVE",
+        help="one of those below (default all_reduce); or the JSON files of earlier runs, to draw",
+    )
+
+    add = parser.add_argument_group("ranks").add_argument
+    add(
+        "--ranks",
+        metavar="N",
+        help="start N ranks here, each on its own cores if enough are free; under a launcher, "
+        "leave this out",
+    )
+    add("-g", "--ngpus", default="1", metavar="N", help="multiplies the ranks that start here")
+    add("-t", "--nthreads", default="1", metavar="N", help="multiplies them too")
+
+    add = parser.add_argument_group("sizes, in bytes; K, M and G are powers of 1024").add_argument
     add("-b", "--minbytes", metavar="SIZE", help="the first size, such as 8 or 64K (default 32M)")
     add("-e", "--maxbytes", metavar="SIZE", help="the last size (default 32M)")
     add("-i", "--stepbytes", default="1M", metavar="SIZE", help="add this each time (default 1M)")
-    add("-f", "--stepfactor", default="1", metavar="N", help="or multiply by this")
-    add("-n", "--iters", default="20", metavar="N", help="timed iterations (default 20)")
-    add("-w", "--warmup_iters", default="1", metavar="N", help="untimed ones (default 1)")
-    add("-m", "--agg_iters", default="1", metavar="N", help="calls grouped in each (default 1)")
-    add("-N", "--run_cycles", default="1", metavar="N", help="sweeps, or 0 for no end (default 1)")
-    add("-c", "--check", default="1", metavar="N", help="checks of each result (default 1)")
+    add("-f", "--stepfactor", default="1", metavar="N", help="if above 1, multiply by this instead")
+
+    add = parser.add_argument_group("calls").add_argument
     add("-o", "--op", default="sum", help=f"{', '.join(OPS)} or all (default sum)")
-    add("-d", "--datatype", default="float", metavar="TYPE", help="a type or all (default float)")
-    add("-r", "--root", default="0", help="a rank, or all (default 0)")
-    add("-a", "--average", default="1", metavar="N", help="0 rank 0's time, 1 mean, 2 min, 3 max")
-    add("-T", "--timeout", default="0", metavar="S", help="give up after S seconds of no progress")
-    add("-J", "--output_file", type=Path, metavar="FILE", help="save the results as JSON")
+    add(
+        "-d",
+        "--datatype",
+        default="float",
+        metavar="TYPE",
+        help=f"{', '.join(DTYPES)}, numpy's name for one of them, or all (default float)",
+    )
+    add("-r", "--root", default="0", help="the root's rank, or all (default 0)")
+    add(
+        "--memory",
+        default="host",
+        metavar="KIND",
+        help="host for numpy arrays (the default), or device for ccl.npu tensors",
+    )
+
+    add = parser.add_argument_group("settings, which beat their CCL_ variables").add_argument
     add("--transport", metavar="NAME", help="shm, tcp or a plugin (default: by pair of ranks)")
     add("--algorithm", metavar="NAME", help="such as ring or tree (default: by size)")
     add("--tuner", metavar="NAME", help="a tuning file or a plugin")
-    add("--memory", default="host", metavar="KIND", help="host (numpy, the default) or device")
-    add("--percentiles", action="store_true", help="add the median and p99 of single iterations")
-    add("--plot", type=Path, metavar="FILE", help="draw latency and bus bandwidth (.png, .svg)")
+    add(
+        "-T",
+        "--timeout",
+        default="0",
+        metavar="S",
+        help="give up after S seconds without progress (default: CCL_TIMEOUT, or 600)",
+    )
+
+    add = parser.add_argument_group("timing and checking").add_argument
+    add("-n", "--iters", default="20", metavar="N", help="timed iterations (default 20)")
+    add("-w", "--warmup_iters", default="1", metavar="N", help="untimed ones first (default 1)")
+    add(
+        "-m",
+        "--agg_iters",
+        default="1",
+        metavar="N",
+        help="calls in each iteration, made in one ccl.group() (default 1)",
+    )
+    add(
+        "-N",
+        "--run_cycles",
+        default="1",
+        metavar="N",
+        help="sweeps through the sizes; 0 goes on until interrupted (default 1)",
+    )
+    add(
+        "-c",
+        "--check",
+        default="1",
+        metavar="N",
+        help="checks of each result, untimed and on fresh data (default 1)",
+    )
+    add(
+        "-a",
+        "--average",
+        default="1",
+        metavar="N",
+        help="whose time to show: 0 rank 0's, 1 the mean (the default), 2 the least, 3 the most",
+    )
+
+    add = parser.add_argument_group("output").add_argument
+    add(
+        "--percentiles",
+        action="store_true",
+        help="add columns for the median and the p99 of single iterations",
+    )
     add("-I", "--per_iter_timing", default="0", metavar="0|1", help="1 is --percentiles")
+    add("-J", "--output_file", type=Path, metavar="FILE", help="save the results as JSON")
+    add(
+        "--plot",
+        type=Path,
+        metavar="FILE",
+        help="draw the in-place latency and bus bandwidth as .png, .svg or .pdf; needs matplotlib",
+    )
     for flag, (name, default, _) in _FIXED.items():
         add(flag, f"--{name}", default=default, help=argparse.SUPPRESS)
     return parser
