@@ -27,6 +27,24 @@ _JSON_VERSION = 1
 _MOST_PROCESSES = 1024
 _OVERRIDDEN = ("transport", "algorithm", "tuner")
 
+_DESCRIPTION = """\
+Make a recorded job's calls again, on zeros and back to back, and print the
+recorded and the replayed time of each call site. Processes, threads,
+communicators, groups and overlap are as recorded.
+
+Recorded times include waiting for late ranks, and a replay has no computing to
+wait for. So to compare settings, compare two replays.
+
+All ranks run on this host. Those of different hosts are kept apart with
+CCL_HOSTID, so they use the same transports and algorithms, but over loopback.
+A call on a stream or in a graph becomes an asynchronous one. The child of a
+shrink or a grow is made by an init. A rank that was killed closes instead.
+Another library's ufunc becomes a sum.
+
+A recorded mismatch happens again, with the program's own lines in the message,
+and a recorded deadlock ends after --timeout. Any failed call makes the exit
+status 1."""
+
 
 def main(argv: Sequence[str]) -> int:
     arguments = _parser().parse_args(argv)
@@ -40,14 +58,21 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _parser() -> Parser:
-    parser = Parser(prog="ccl replay", description="Make a recorded job's calls again, here.")
+    parser = Parser(
+        prog="ccl replay",
+        description=_DESCRIPTION,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     add_trace_options(parser)
     for field in _OVERRIDDEN:
         parser.add_argument(
-            f"--{field}", metavar="NAME", help="in place of the recorded one; auto for none"
+            f"--{field}", metavar="NAME", help="replaces the recorded one; auto removes it"
         )
     parser.add_argument(
-        "--timeout", default="30", metavar="S", help="the longest wait with no progress (30)"
+        "--timeout",
+        default="30",
+        metavar="S",
+        help="give up after S seconds without progress (default 30)",
     )
     return parser
 

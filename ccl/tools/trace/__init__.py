@@ -12,12 +12,35 @@ from ccl.tools.trace import summary, timeline
 from ccl.tools.trace.analysis import align_clocks
 from ccl.tools.trace.reader import Job, choose_job, read_jobs
 
+_DESCRIPTION = """\
+Summarise a job that CCL_TRACE recorded: the time of each call site, who waited
+for whom, and at the bottom any errors and calls that never ended.
+
+Waiting is the time in a call before the last rank came to it. A rank that is
+late because it waits for another passes the blame on. Ranks are numbered as in
+the job's largest communicator. Calls that overlap, as asynchronous and grouped
+ones do, each count in full towards the total. The tables show the largest
+rows, and --json gives all of them.
+
+For a job on several hosts, put all their files in one folder. Their clocks are
+aligned, drift included, by the calls that all ranks leave together, so the
+error is about one network latency."""
+
 
 def main(argv: Sequence[str]) -> int:
-    parser = Parser(prog="ccl trace", description="Summarise a job that CCL_TRACE recorded.")
+    parser = Parser(
+        prog="ccl trace",
+        description=_DESCRIPTION,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     add_trace_options(parser)
     parser.add_argument(
-        "-o", "--timeline", type=Path, metavar="FILE", help="write a timeline for ui.perfetto.dev"
+        "-o",
+        "--timeline",
+        type=Path,
+        metavar="FILE",
+        help="write a timeline for ui.perfetto.dev, with a slice for each call and its arguments, "
+        "and an arrow for each message",
     )
     arguments = parser.parse_args(argv)
     if arguments.timeline:
@@ -41,7 +64,12 @@ def main(argv: Sequence[str]) -> int:
 
 def add_trace_options(parser: Parser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR", help="the folder that CCL_TRACE named")
-    parser.add_argument("--job", type=int, metavar="N", help="of several, the Nth (default: last)")
+    parser.add_argument(
+        "--job",
+        type=int,
+        metavar="N",
+        help="if the folder has several jobs, take the Nth (default: last)",
+    )
     parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
 
 
