@@ -1,7 +1,27 @@
 """What `CCL_TRACE` writes: for each process a file, with one JSON record on each line.
 
 A record goes to the kernel in one write, so it outlives a process that is killed. Arguments are
-recorded by their shapes and sizes, never by their contents. docs/guides/tools.md has the format.
+recorded by their shapes and sizes, never by their contents.
+
+A file is named `*.ccl.jsonl`. Each record's `record` field gives its kind, and `ns` is the host's
+monotonic clock. A file that is cut off is read up to its last whole record.
+
+process
+    The first record. It has `format`, `version` (1), `ccl_version`, `pid` and `hostname`; `host`
+    and `clock`, which are equal in processes that share those; and `wall_ns` and `ns` of one
+    moment.
+call
+    Written before the call blocks. It has `id`, `name`, `communicator`, `site` (file and line),
+    `arguments`, `thread`, `ns` and `mode`, which is `blocking`, `async`, `group` or `stream`. It
+    may have `group`, and `tensor` (id and name). A call in a captured graph is recorded at each
+    replay.
+end
+    It has the call's `id`, and `ns`. It may have `algorithm`, `sender` and `tag`, `error` (type
+    and message) or `withdrawn`. A call that first exchanges its lengths, such as an object call,
+    has no `algorithm`. If a call has several ends, the first counts.
+communicator
+    It has `id`, `config` and `made_by` (the split, subgroup, shrink or grow); and `hash`, `rank`
+    and `size` once they are known. If a communicator has several records, the last counts.
 """
 
 import dataclasses
