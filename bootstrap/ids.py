@@ -21,14 +21,35 @@ _calls: defaultdict[Address, "itertools.count[int]"] = defaultdict(itertools.cou
 
 
 def get_unique_id(address: str | None = None, *, server: str | None = None) -> UniqueId:
-    """A fresh id, for every rank of one communicator to pass to `comm_init_rank`.
+    """Make an id with which processes form a communicator without a launcher.
 
-    Its root runs in this process, which must live until init ends, and listens on loopback.
-    For ranks on other machines, `address` is "auto", "host", "host:port" or "[v6]:port";
-    `CCL_SOCKET_IFNAME` implies "auto". With `server="host:port"` the root is that `ccl root`.
+    As with `ncclGetUniqueId`, one process calls this and hands the id to all ranks, which pass it
+    to `comm_init_rank`. An id makes one communicator.
 
-    With no argument and `CCL_COMM_ID=host:port`, each process's nth call gives the same id, and
-    rank 0 starts the root during init.
+    The ranks find each other at a *root*, a small server whose address is in the id. By default it
+    runs in this process, which must then live until init ends, and the id's secret is random. The
+    call waits only to resolve a host name, or up to 5 s for `server` to answer.
+
+    With no argument and `CCL_COMM_ID=host:port`, nothing has to be handed round: each process's
+    nth call gives the same id, and rank 0 starts the root during init. In that case and with
+    `server`, all who make the id need the same token (`CCL_TOKEN`, or else the token file).
+
+    Args:
+        address: Where the root listens. The default is loopback, so for ranks on other machines
+            pass `"auto"`, `"auto:port"`, `"host"`, `"host:port"` or `"[v6]:port"`. `"auto"` takes
+            the best network interface, and is implied if `CCL_SOCKET_IFNAME` is set.
+        server: The `"host:port"` of a running `ccl root`, to use in place of a root here.
+
+    Raises:
+        ArgumentError: An address is malformed, both arguments are given, or the token is unusable.
+        TransportError: The root cannot listen there, or `server` cannot be reached or has another
+            token.
+
+    Example:
+        >>> unique_id = comm.broadcast_object(ccl.get_unique_id() if comm.rank == 0 else None)
+        >>> with ccl.comm_init_rank(2, unique_id, comm.rank) as other:
+        ...     other.all_reduce(1)
+        2
     """
     if server is not None:
         if address is not None:

@@ -47,9 +47,25 @@ class Fields(NamedTuple):
 
 
 class UniqueId:
-    """Names one communicator, and lets its holder join it.
+    """Names one communicator, and lets its holder join it. `get_unique_id` makes one.
 
-    `bytes(uid)` and `str(uid)` hold the secret, and `UniqueId(...)` takes either back.
+    An id holds the address of a root and a secret. To pass it to another process, pickle it, or
+    send `str(unique_id)` (256 hexadecimal digits) or `bytes(unique_id)` (128 bytes) and call
+    `UniqueId` on that. Treat all three as a password. `repr` hides the secret, so it is safe to
+    log. Ids are immutable, and can be compared and hashed.
+
+    Args:
+        value: An id, its bytes or its text. White space and quotes around the text are ignored.
+
+    Raises:
+        ArgumentError: The value is not an id, is damaged, or has another version's format.
+
+    Example:
+        >>> unique_id = ccl.get_unique_id()
+        >>> unique_id
+        <UniqueId ... at 127.0.0.1:...>
+        >>> ccl.UniqueId(str(unique_id)) == ccl.UniqueId(bytes(unique_id)) == unique_id
+        True
     """
 
     __slots__ = ("_fields", "_raw")
@@ -61,12 +77,15 @@ class UniqueId:
         self._fields = _parse(self._raw)
 
     def __bytes__(self) -> bytes:
+        """The id as 128 bytes, secret included."""
         return self._raw
 
     def __str__(self) -> str:
+        """The id as 256 hexadecimal digits, secret included."""
         return self._raw.hex()
 
     def __repr__(self) -> str:
+        """A short name and the root's address, without the secret."""
         root = join_address(self._fields.host, self._fields.port)
         return f"<UniqueId {name_of(self)[:4].hex()} at {root}>"
 

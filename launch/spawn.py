@@ -55,11 +55,37 @@ def spawn(
 ) -> list[Any]:
     """Run `fn(comm, *args)` in `nranks` fresh processes, and return the results in rank order.
 
-    `env` adds to the ranks' environment: one mapping, or one per rank; None as a value unsets.
-    The first failure ends all ranks and is raised here as its own type, with that rank's
-    traceback as its cause. With `return_exceptions` the others go on, and each failure stands in
-    its rank's place. After `timeout` seconds all are ended, and WaitTimeoutError is raised.
-    However this call ends, no process is left.
+    Use it in tests and notebooks. `fn` may be a closure, or come from a notebook cell or a test
+    module, and the caller needs no `__main__` guard. The function, its arguments and its results
+    are pickled, so each side works on copies. What the ranks print goes to the caller's
+    `sys.stdout` and `sys.stderr`.
+
+    This blocks until all ranks have ended. However it ends, the ranks and their children are gone.
+    If a rank raises, all are ended, and the first cause is raised here as its own type, with that
+    rank's traceback as its `__cause__`.
+
+    Args:
+        fn: Gets the rank's communicator, which is closed when it returns.
+        nranks: How many processes to start, all on this machine.
+        *args: Further arguments for `fn`, the same on every rank.
+        config: The communicator's settings.
+        env: Variables to add to the ranks' environment: one mapping, or a list of one for each
+            rank. None as a value unsets a variable.
+        timeout: Seconds after which the ranks print their stacks and are ended.
+        return_exceptions: Let the other ranks go on after a failure, and return each exception in
+            its rank's place.
+
+    Raises:
+        ArgumentError: An argument is bad, or cannot be pickled.
+        RankLostError: A rank died, or called `sys.exit` with a status other than 0.
+        TransportError: The system would not start a process.
+        WaitTimeoutError: The ranks did not end within `timeout`.
+
+    Example:
+        >>> def work(comm, scale):
+        ...     return comm.all_reduce(comm.rank * scale)
+        >>> ccl.spawn(work, 3, 10)
+        [30, 30, 30]
     """
     if not callable(fn):
         raise ArgumentError(f"spawn: fn={fn!r}, expected a function: spawn(fn, nranks, *args)")
