@@ -1,8 +1,10 @@
 """Passes a large table from rank to rank, so that the root sends it once.
 
-The first rank of a host gets it from another host's, and gives the others of its host a memory file
-of it. Over TCP it is encrypted, and a rank believes only what has the digest that the root gave it.
-Nothing here raises: a rank that gets no table this way asks the root.
+That is for jobs of more than `checkin.MOST_DIRECT_RANKS`. The first rank of a host gets the table
+from another host's, passes it on to FANOUT more hosts, and gives the others of its own host a
+memory file of it. Over TCP it is encrypted, and a rank believes only what has the digest that the
+root gave it. Nothing here raises: a rank whose source has died or stopped asks the root, and the
+dead rank is later named like any other.
 """
 
 import contextlib

@@ -1,7 +1,8 @@
 """The table of ranks, as the root packs it once for all. A reader decodes only what it asks for.
 
 It holds a few columns of numbers, which say who shares what, and then each rank's own entry. An
-*allowance* is the cores that a process may run on, together with its cgroup's quota.
+*allowance* is the cores that a process may run on, together with its cgroup's quota. In all,
+a rank takes about 180 bytes.
 """
 
 import bisect

@@ -17,6 +17,7 @@ from ccl.bootstrap.control.member import MailboxId, Roster
 DORMANT_S = 0.025
 """A mailbox is woken after one to two times this."""
 MAX_FAREWELLS = 4096
+"""How many a process keeps, for ranks that ask late. Each takes about 1 KB."""
 _MOST_DETAILED = 32
 
 

@@ -2,6 +2,7 @@
 
 Each subtree is a run of neighbouring ranks, with the lowest at its top. So a rank's ancestors are
 all below it, and most edges stay inside a host. Up to FANOUT + 1 ranks, the tree is a star.
+A rank watches only its neighbours in the tree for silence.
 """
 
 import bisect

@@ -1,4 +1,7 @@
-"""A child for each color. The parent's ranks tell each other theirs in one collective."""
+"""A child for each color. The parent's ranks tell each other theirs in one collective.
+
+That is a small all_gather, which takes a logarithmic number of links in a large job.
+"""
 
 from typing import Any
 

@@ -19,8 +19,8 @@ for whom, and at the bottom any errors and calls that never ended.
 Waiting is the time in a call before the last rank came to it. A rank that is
 late because it waits for another passes the blame on. Ranks are numbered as in
 the job's largest communicator. Calls that overlap, as asynchronous and grouped
-ones do, each count in full towards the total. The tables show the largest
-rows, and --json gives all of them.
+ones do, each count in full towards the total. Long tables are cut short,
+and --json gives all rows.
 
 For a job on several hosts, put all their files in one folder. Their clocks are
 aligned, drift included, by the calls that all ranks leave together, so the
