@@ -337,9 +337,7 @@ class _Visit:
             awaited += self._caveat and f"\n{self._caveat}"
             logger.warning("rank %d: init has waited %.3g s for %s", self._rank, idle_s, awaited)
 
-    def _say_goodbye(
-        self, connection: Connection, error: BaseException, limit_s: float
-    ) -> object:
+    def _say_goodbye(self, connection: Connection, error: BaseException, limit_s: float) -> object:
         """Withdraw. If the root had already sent the table, return that message."""
         reason, is_lost = str(error), isinstance(error, RankLostError)
         if not is_lost and not isinstance(error, AbortedError):
