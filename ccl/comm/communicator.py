@@ -329,14 +329,21 @@ class Communicator(Collectives, Messages, Objects):
 
         Blocks until the members agree, unless the config has `blocking=False` or a group is open.
         They keep their order and their devices. The child fails on its own, even with
-        `split_share`, and none of the errors below harms the parent.
+        `split_share`, and none of the errors below harms the parent. With no `exclude`, or on a
+        failed parent, a rank that is left out is left out of that parent's later shrinks too.
+
+        A call that is interrupted keeps its place, until this rank calls again or ends another
+        collective on the parent. With `exclude` the others get `AbortedError`, and with none they
+        count this rank as lost.
 
         Args:
             exclude: The ranks to leave out, which do not call. With None, every rank that can
                 calls, and they agree on who is lost. A death just as they agree then fails the
                 child, and not this call.
             config: The child's settings, by default the parent's.
-            timeout: A limit on the wait for the other ranks. The child does not inherit it.
+            timeout: How long to wait, after the latest call of any rank, for one that answers but
+                does not call. By default it is the lesser of the config's two timeouts, and at
+                least 2 s. A rank that does not even answer gets at most 10 s.
 
         Raises:
             ArgumentError: `exclude` has this rank, or one out of range.
@@ -380,7 +387,8 @@ class Communicator(Collectives, Messages, Objects):
             timeout: A limit on the wait for the other ranks and for the newcomers.
 
         Raises:
-            ArgumentError: `nranks` is not above the size, or no rank has passed a good id.
+            ArgumentError: `nranks` is not above the size, or no rank has passed a good id. A good
+                one is not spent.
             MismatchError: Members differ in id or size, or a newcomer has a rank that is taken
                 or other settings.
             WaitTimeoutError: A member or a newcomer never came. That member's next `grow` meets

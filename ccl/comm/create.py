@@ -31,7 +31,8 @@ def comm_init_rank(
 
     Args:
         unique_id: An id that has not been used. In a very large job it may be a list of ids, the
-            same on all ranks; the root of each then serves a block of the ranks.
+            same on all ranks; the root of each then serves a block of the ranks. Lists that
+            differ are a `MismatchError` if they start alike, and otherwise init times out.
 
     Raises:
         ArgumentError: `rank` is not below `nranks`, or the id is damaged.
