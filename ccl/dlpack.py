@@ -42,6 +42,8 @@ class _DLTensor(ctypes.Structure):
 
 
 class Description(NamedTuple):
+    """The memory that an object exports."""
+
     address: int
     shape: list[int]
     strides_bytes: list[int] | None
@@ -52,7 +54,7 @@ class Description(NamedTuple):
 
 
 def describe(source: Any) -> Description:
-    """Of any device's memory. A type that numpy lacks is given as bytes of its size."""
+    """Read the export of any device. A type that numpy lacks is given as bytes of its size."""
     device_type, _ = map(int, source.__dlpack_device__())
     options = {} if device_type == _ON_HOST else {"stream": -1}
     try:
@@ -80,7 +82,7 @@ def describe(source: Any) -> Description:
 
 
 def from_dlpack(source: Any) -> NDArray[Any]:
-    """As `np.from_dlpack`."""
+    """As `np.from_dlpack`, but for bfloat16 and float8 too."""
     if hasattr(source, "is_neg") and source.is_neg():  # Torch would export it without the sign.
         raise BufferError("it is a lazily negated view; pass its resolve_neg()")
     try:
@@ -99,6 +101,8 @@ def exportable(array: NDArray[Any]) -> Any:
 
 
 class _Recoded:
+    """Exports an array of a type that numpy cannot, under that type's DLPack code."""
+
     def __init__(self, array: NDArray[Any], code: int) -> None:
         self._array, self._code = array.view(f"u{array.itemsize}"), code
 
@@ -112,8 +116,9 @@ class _Recoded:
 
 
 class _AsUnsigned:
-    name: str | None = None
-    """Of the type that it stands for."""
+    """Passes another library's export on, with a type that numpy lacks as unsigned integers."""
+
+    name: str | None = None  # Of the type that was replaced, if one was.
 
     def __init__(self, source: Any) -> None:
         self._source = source

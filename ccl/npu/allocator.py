@@ -11,15 +11,24 @@ import itertools
 import threading
 import weakref
 from bisect import bisect_left, insort
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from ccl.npu import queues
+from ccl.npu.blocks import (
+    Bin,
+    Block,
+    add_to_bin,
+    blocks_from,
+    describe_segment,
+    merge_and_cache,
+    renew,
+)
 from ccl.npu.capacity import DeviceMemory, OutOfMemoryError, format_size
 from ccl.npu.checker import Checker
 from ccl.npu.options import Options
 from ccl.npu.queues import Clock, StreamQueue
-from ccl.npu.statistics import PoolGauges, Statistics
+from ccl.npu.statistics import Statistics
 from ccl.segment import Segment
 
 _MIB = 1 << 20
@@ -41,38 +50,6 @@ class MemPool:
     def __init__(self) -> None:
         self.id = next(_pool_ids)
         _live_pools[self.id] = self
-
-
-class Bin:
-    """The free blocks of one pool, queue and size class, as sorted (size, address, block)."""
-
-    __slots__ = ("free", "gauges", "large", "pool_id", "queue")
-
-    def __init__(self, pool_id: int, queue: StreamQueue, large: bool, gauges: PoolGauges) -> None:
-        self.pool_id = pool_id
-        self.queue = queue
-        self.large = large
-        self.gauges = gauges
-        self.free: list[tuple[int, int, Block]] = []
-
-
-class Block:
-    """A range of a segment. It is free, allocated (`requested` > 0), or waiting for `users`."""
-
-    __slots__ = (
-        "address", "after", "before", "bin", "is_free", "requested", "segment", "size", "users",
-    )  # fmt: skip
-
-    def __init__(self, bin: Bin, segment: Segment, address: int, size: int) -> None:
-        self.bin = bin
-        self.segment = segment
-        self.address = address
-        self.size = size
-        self.requested = 0
-        self.is_free = False
-        self.before: Block | None = None
-        self.after: Block | None = None
-        self.users: Clock | None = None  # The queues given to record_stream.
 
 
 def segment_size(size: int) -> int:
@@ -108,7 +85,7 @@ class CachingAllocator:
             if len(returned) == 1 and (last := returned[0]).size == size and not last.users:
                 bin = last.bin
                 if bin.queue is queue and bin.pool_id == pool_id and bin.large is large:
-                    return _renew(returned.popleft(), nbytes)
+                    return renew(returned.popleft(), nbytes)
             bin = self._bins.get((pool_id, queue, large)) or self._add_bin(pool_id, queue, large)
             try:
                 self._collect()
@@ -117,7 +94,7 @@ class CachingAllocator:
             except BaseException:
                 self._list_free_blocks()
                 raise
-        return self._insist(
+        return self._with_retry(
             lambda: self._reuse(bin, size, nbytes) or self._grow(bin, size, nbytes),
             segment_size(size),
             may_wait,
@@ -131,7 +108,7 @@ class CachingAllocator:
 
     def take_uncached(self, nbytes: int) -> Segment:
         """A whole segment for another allocator, at the cost of the cache if need be."""
-        return self._insist(lambda: self._memory.take(nbytes), nbytes, may_wait=True)
+        return self._with_retry(lambda: self._memory.take(nbytes), nbytes, may_wait=True)
 
     def give_back_uncached(self, segment: Segment) -> None:
         with self._lock:
@@ -154,14 +131,14 @@ class CachingAllocator:
         with self._lock:
             self._collect(thorough=True)
             firsts = sorted(self._first_blocks.values(), key=lambda block: block.address)
-            return [_describe_segment(first) for first in firsts]
+            return [describe_segment(first) for first in firsts]
 
     def _list_free_blocks(self) -> None:
         """After Ctrl-C. A block may be lost by it, but must never be handed out twice."""
         for bin in self._bins.values():
             bin.free.clear()
         for first in self._first_blocks.values():
-            for block in _chain(first):
+            for block in blocks_from(first):
                 if block.is_free:
                     insort(block.bin.free, (block.size, block.address, block))
 
@@ -205,7 +182,7 @@ class CachingAllocator:
             if block.after:
                 block.after.before = rest
             block.after, block.size = rest, size
-            _shelve(rest)
+            add_to_bin(rest)
         block.is_free = False
         block.requested = nbytes
         gauges.allocation.add(1)
@@ -240,17 +217,19 @@ class CachingAllocator:
             if block.users:
                 self._waiting.append(block)
             else:
-                _cache(block)
+                merge_and_cache(block)
         if self._waiting:
             waiting, self._waiting = self._waiting, []
             for block in waiting:
                 if self._users_are_done(block, thorough):
                     block.users = None
-                    _cache(block)
+                    merge_and_cache(block)
                 else:
                     self._waiting.append(block)
 
-    def _insist(self, attempt: Callable[[], _T | None], wanted_bytes: int, may_wait: bool) -> _T:
+    def _with_retry(
+        self, attempt: Callable[[], _T | None], wanted_bytes: int, may_wait: bool
+    ) -> _T:
         """Try; then wait for blocks that other queues hold, empty the cache, and try again."""
         with self._lock:
             try:
@@ -314,83 +293,3 @@ class CachingAllocator:
             f"NPU out of memory. Tried to allocate {format_size(wanted_bytes)} "
             f"(NPU {memory.device}; {listed}). {remedy}"
         )
-
-
-def _renew(block: Block, nbytes: int) -> Block:
-    """Hand out a returned block as it is, and count that as one release and one allocation."""
-    gauges = block.bin.gauges
-    gauges.allocation.added += 1
-    gauges.active.added += 1
-    gauges.allocated_bytes.added += block.size
-    gauges.active_bytes.added += block.size
-    gauges.requested_bytes.current -= block.requested
-    gauges.requested_bytes.add(nbytes)
-    block.requested = nbytes
-    return block
-
-
-def _cache(block: Block) -> None:
-    """Merge an active block with its free neighbours, and list the result as free."""
-    gauges = block.bin.gauges
-    gauges.active.current -= 1
-    gauges.active_bytes.current -= block.size
-    if (after := block.after) and after.is_free:
-        _unshelve(after)
-        _absorb(block, after)
-    if (before := block.before) and before.is_free:
-        _unshelve(before)
-        _absorb(before, block)
-        block = before
-    _shelve(block)
-
-
-def _absorb(block: Block, after: Block) -> None:
-    block.size += after.size
-    block.after = after.after
-    if after.after:
-        after.after.before = block
-
-
-def _shelve(block: Block) -> None:
-    block.is_free = True
-    insort(block.bin.free, (block.size, block.address, block))
-    if block.before or block.after:
-        block.bin.gauges.inactive_split.add(1)
-        block.bin.gauges.inactive_split_bytes.add(block.size)
-
-
-def _unshelve(block: Block) -> None:
-    """Take a free block that has a neighbour off its list."""
-    bin = block.bin
-    del bin.free[bisect_left(bin.free, (block.size, block.address))]
-    bin.gauges.inactive_split.current -= 1
-    bin.gauges.inactive_split_bytes.current -= block.size
-
-
-def _chain(block: Block | None) -> Iterator[Block]:
-    while block:
-        yield block
-        block = block.after
-
-
-def _describe_segment(first: Block) -> dict[str, Any]:
-    blocks = []
-    for block in _chain(first):
-        busy = "active_allocated" if block.requested else "active_pending_free"
-        blocks.append(
-            {
-                "address": block.address,
-                "size": block.size,
-                "requested_size": block.requested,
-                "state": "inactive" if block.is_free else busy,
-            }
-        )
-    return {
-        "device": first.bin.queue.device,
-        "address": first.address,
-        "total_size": first.segment.mapping.nbytes,
-        "stream": first.bin.queue.number,
-        "segment_type": "large" if first.bin.large else "small",
-        "segment_pool_id": first.bin.pool_id,
-        "blocks": blocks,
-    }

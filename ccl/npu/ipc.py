@@ -54,7 +54,7 @@ class IpcHandle(NamedTuple):
 _lock = threading.Lock()
 _ledger_fd: int | None = None
 _slots = itertools.count()
-_lent: dict[int, DataPtr] = {}
+_exported: dict[int, DataPtr] = {}
 
 
 def ipc_handle(tensor: Tensor) -> IpcHandle:
@@ -65,7 +65,7 @@ def ipc_handle(tensor: Tensor) -> IpcHandle:
     pointer = tensor._storage._pointer
     if pointer._block is None:
         raise ArgumentError(
-            f"{tensor!r} is empty, or its memory was not allocated here; pickle it, or lend a clone"
+            f"{tensor!r} is empty, or its memory was not allocated here; pickle it, or pass a clone"
         )
     jobs.wait_for_host_access("ipc_handle", tensor)
     ipc_collect()
@@ -73,7 +73,7 @@ def ipc_handle(tensor: Tensor) -> IpcHandle:
         if _ledger_fd is None:
             _ledger_fd = memory_file("ccl-ipc-ledger", _LEDGER_BYTES)
         slot = next(_slots)
-        _lent[slot] = pointer
+        _exported[slot] = pointer
     return IpcHandle(
         id_generator(IdKind.LOGICAL_TENSOR).new_id(),
         tensor._describe(),
@@ -94,7 +94,7 @@ def from_ipc_handle(handle: IpcHandle, device: DeviceLike = None) -> Tensor:
         raise ArgumentError(f"from_ipc_handle({handle!r}): expected the result of ipc_handle")
     index = runtime.device(device).index
     try:
-        ledger, mapping = _borrow(handle)
+        ledger, mapping = _open_and_map(handle)
     except OSError as error:
         raise UsageError(
             f"cannot open handle {handle.id} of process {handle.pid}, for {handle.label}: {error}. "
@@ -113,17 +113,17 @@ def ipc_collect() -> None:
     with _lock:
         if _ledger_fd is None:
             return
-        for slot in [slot for slot in _lent if os.pread(_ledger_fd, 1, slot) == _OPENED]:
+        for slot in [slot for slot in _exported if os.pread(_ledger_fd, 1, slot) == _OPENED]:
             try:
                 _lock_slot(_ledger_fd, slot, fcntl.F_WRLCK)
             except BlockingIOError:
                 continue
             os.pwrite(_ledger_fd, _COLLECTED, slot)
             _lock_slot(_ledger_fd, slot, fcntl.F_UNLCK)
-            del _lent[slot]
+            del _exported[slot]
 
 
-def _borrow(handle: IpcHandle) -> tuple[int, Mapping]:
+def _open_and_map(handle: IpcHandle) -> tuple[int, Mapping]:
     try:
         ledger = _open(handle.pid, handle.ledger)
     except OSError:

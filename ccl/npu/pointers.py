@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from ccl.npu.allocator import Block
+from ccl.npu.blocks import Block
 from ccl.npu.queues import StreamQueue
 from ccl.npu.uses import Use
 

@@ -9,8 +9,9 @@ import numpy as np
 
 from ccl.errors import ArgumentError, UsageError
 from ccl.npu import jobs
-from ccl.npu.allocator import Block, CachingAllocator
+from ccl.npu.allocator import CachingAllocator
 from ccl.npu.arguments import Array, bytes_at
+from ccl.npu.blocks import Block
 from ccl.npu.checker import Allocation, Checker
 from ccl.npu.hardware import Device
 from ccl.npu.identity import IdKind, id_generator

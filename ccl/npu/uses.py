@@ -10,7 +10,7 @@ Run = Callable[[], object]
 
 
 class Progress(Protocol):
-    """How a flight learns the fate of a collective that never reports back."""
+    """Tells the checker of a collective in flight that will never be waited for."""
 
     def is_void(self) -> bool:
         """Whether it failed, was cancelled, or will never start."""

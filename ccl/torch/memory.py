@@ -49,18 +49,21 @@ def keep_gradients_on_device(module: torch.nn.Module) -> None:
         return
     for parameter in module.parameters():
         if parameter.requires_grad:
-            home = to_device_memory(torch.zeros_like(parameter))
-            _bring_home(home, parameter)
-            hook = functools.partial(_bring_home, home)
+            on_device = to_device_memory(torch.zeros_like(parameter))
+            _move_gradient(on_device, parameter)
+            hook = functools.partial(_move_gradient, on_device)
             parameter.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
 
 
-def _bring_home(home: torch.Tensor, parameter: torch.Tensor) -> None:
+def _move_gradient(on_device: torch.Tensor, parameter: torch.Tensor) -> None:
     gradient = parameter.grad
-    if gradient is None or gradient is home or gradient.is_sparse or gradient.requires_grad:
+    if gradient is None or gradient is on_device or gradient.is_sparse or gradient.requires_grad:
         return
-    if (gradient.dtype, gradient.shape) == (home.dtype, home.shape):  # Else the module was cast.
-        parameter.grad = home.copy_(gradient)
+    if (gradient.dtype, gradient.shape) == (
+        on_device.dtype,
+        on_device.shape,
+    ):  # Else the module was cast.
+        parameter.grad = on_device.copy_(gradient)
 
 
 def _average_on_device(

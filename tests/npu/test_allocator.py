@@ -21,7 +21,7 @@ from hypothesis.stateful import (
 
 import ccl
 from ccl import npu
-from ccl.npu import allocator, capacity
+from ccl.npu import capacity
 from ccl.npu.runtime import runtime
 
 MIB = 1 << 20
@@ -329,14 +329,14 @@ def test_a_block_that_is_taken_again_at_once_is_counted_each_time():
         assert counts == [total, total, peak], name
 
 
-@pytest.mark.parametrize("step", ["_absorb", "_shelve"])
+@pytest.mark.parametrize("step", ["_absorb", "add_to_bin"])
 def test_ctrl_c_inside_the_allocator_never_has_a_block_handed_out_twice(monkeypatch, step):
     kept = [npu.empty(400, "uint8") for _ in range(8)]
     del kept[4], kept[1]
     npu.memory_allocated()
     del kept[1:3]
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(allocator, step, lambda *_: signal.raise_signal(signal.SIGINT))
+        patch.setattr(f"ccl.npu.blocks.{step}", lambda *_: signal.raise_signal(signal.SIGINT))
         npu.empty(5000, "uint8")
     del kept[0], kept[1]
     kept += [npu.empty(400, "uint8") for _ in range(12)]
