@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import sys
 from pathlib import Path
 
@@ -85,6 +86,32 @@ sleep_with_the_gil(100_000)
 def test_exit_while_autograd_still_drops_a_backward():
     (result,) = run_together((*PYTHON, "-c", EXIT_AFTER_BACKWARD))
     assert (result.status, result.err) == (0, "")
+
+
+CTRL_C_AT_EXIT = """
+import atexit, os, signal, threading, time, torch, ccl.torch.npu
+signal.signal(signal.SIGINT, signal.default_int_handler)
+is_stuck = threading.Event()
+
+def interrupt_the_wait(gradient):
+    threads = set(os.listdir("/proc/self/task"))
+    is_stuck.set()
+    while threads.issuperset(os.listdir("/proc/self/task")):  # The wait starts one.
+        time.sleep(0.001)
+    os.kill(os.getpid(), signal.SIGINT)
+    threading.Event().wait()
+
+weights = torch.ones(3, device="npu", requires_grad=True)
+weights.register_hook(interrupt_the_wait)
+threading.Thread(target=weights.sum().backward, daemon=True).start()
+is_stuck.wait()
+atexit.register(print, "last words")
+"""
+
+
+def test_ctrl_c_ends_the_wait_for_the_devices_at_exit():
+    result = run(*PYTHON, "-c", CTRL_C_AT_EXIT, env={"PYTHONUNBUFFERED": ""})
+    assert result == (-signal.SIGINT, "last words\n", "")
 
 
 def test_the_example_of_a_stream_bug(checked):

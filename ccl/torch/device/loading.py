@@ -1,8 +1,10 @@
 """Makes `npu` a device of torch. Nothing can undo that."""
 
+import contextlib
 import importlib.machinery
 import inspect
 import os
+import signal
 import sys
 import types
 
@@ -44,13 +46,31 @@ def load() -> None:
     allocator.collectors.append(native.collect)
     queues.fast_path_blockers.add(native)  # It changes a thread's stream, and tells nobody.
     creation.adopters.append((sharing.is_on_device, sharing.as_ccl))
-    exiting.at_exit(native.drain_autograd)
-    os.register_at_fork(after_in_child=lambda: exiting.forget(native.drain_autograd))
+    exiting.at_exit(_wait_for_autograd)
+    os.register_at_fork(after_in_child=lambda: exiting.forget(_wait_for_autograd))
     ordering.make_group_streams = collectives.GroupStreams
     _ccl_autoload.register_for_npu()
     _stand_in_for_torch_npu(vendor, module)
     log.configure()
     log.logger.info("torch's npu device, torch_npu and the backend hccl are simulated by ccl")
+
+
+def _wait_for_autograd() -> None:
+    """At exit, for its threads on the devices. Ctrl-C then ends the process at once.
+
+    The wait is in C++, where Python's handler cannot run. Nor could the exit safely go on after an
+    interrupt, since a thread of autograd's that takes the GIL during finalization aborts.
+    """
+    from ccl.torch.device.extension import native
+
+    for output in filter(None, (sys.stdout, sys.stderr)):
+        with contextlib.suppress(OSError, ValueError):  # It is broken, or closed.
+            output.flush()
+    if has_pythons_handler := signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    native.drain_autograd()
+    if has_pythons_handler:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _check_alone() -> None:
