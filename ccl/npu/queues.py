@@ -8,6 +8,7 @@ and the checker all work by comparing clocks.
 from __future__ import annotations
 
 import collections
+import functools
 import math
 import os
 import threading
@@ -18,7 +19,6 @@ from typing import NamedTuple
 from ccl import exiting, threads
 from ccl.errors import UsageError, WaitTimeoutError
 from ccl.log import logger
-from ccl.threads import POLL_INTERVAL_S
 
 Clock = dict["StreamQueue", int]
 
@@ -54,7 +54,8 @@ class StreamQueue:
         self.busy_s = 0.0
         self.busy_since: float | None = None
         self._tasks: collections.deque[_Task] = collections.deque()  # The first is running.
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._changed = threads.News()
         self._worker: threading.Thread | None = None
         self._failures: list[tuple[int, BaseException]] = []
 
@@ -71,7 +72,7 @@ class StreamQueue:
 
     def take_ticket(self) -> int:
         """For a job that does not run on the queue's thread."""
-        with self.order, self._changed:
+        with self.order, self._lock:
             if self._tasks:  # Another thread has queued some since the caller caught up.
                 self.enqueue(bool, "a job of another thread")
             else:
@@ -81,7 +82,7 @@ class StreamQueue:
 
     def enqueue(self, run: Callable[[], object], label: str) -> None:
         """Have the queue's thread call `run`. What it raises is kept for a synchronisation."""
-        with self.order, self._changed:
+        with self.order, self._lock:
             self._tasks.append(_Task(run, label))
             self.clock[self] += 1
             if self._worker is None:
@@ -89,7 +90,7 @@ class StreamQueue:
                     target=self._work, name=f"{WORKER_PREFIX}{self}", daemon=True
                 )
                 threads.start(self._worker)
-            self._changed.notify_all()
+        self._changed.announce()
 
     def follow(self, clock: Clock) -> None:
         """Make later jobs wait for `clock`. Does not block."""
@@ -120,20 +121,17 @@ class StreamQueue:
     def _wait(self, ticket: int, timeout_s: float) -> None:
         if threading.current_thread() is self._worker:
             raise UsageError(f"a host function on {self} cannot wait for that stream")
-        with self._changed:
-            seen, since = self.completed, time.monotonic()
-            while self.completed < ticket:
-                if self.completed != seen:
-                    seen, since = self.completed, time.monotonic()
-                elif time.monotonic() - since >= timeout_s:
-                    raise WaitTimeoutError(
-                        f"{self} has been in {self._tasks[0].label} for {timeout_s:g} s; "
-                        "if it is only slow, raise the NPU option op_timeout"
-                    )
-                self._changed.wait(POLL_INTERVAL_S)
+        while (running := int(self.completed) + 1) <= ticket:
+            if not self._changed.wait_until(functools.partial(self.has_run, running), timeout_s):
+                with self._lock:
+                    if not self.has_run(running):
+                        raise WaitTimeoutError(
+                            f"{self} has been in {self._tasks[0].label} for {timeout_s:g} s; "
+                            "if it is only slow, raise the NPU option op_timeout"
+                        )
 
     def _take_failures(self, ticket: int) -> list[BaseException]:
-        with self._changed:
+        with self._lock:
             taken = [error for at, error in self._failures if at <= ticket]
             del self._failures[: len(taken)]
             if not self._failures:
@@ -142,22 +140,25 @@ class StreamQueue:
 
     def _work(self) -> None:
         while True:
-            with self._changed:
-                if not self._changed.wait_for(lambda: self._tasks, _IDLE_EXIT_S):
+            self._changed.wait_until(lambda: self._tasks, _IDLE_EXIT_S, is_announced=True)
+            with self._lock:
+                if not self._tasks:
                     self._worker = None
                     return
             self.busy_since = started = time.perf_counter()
             failure = _attempt(self._tasks[0], self)
             self.busy_since = None
             self.busy_s += time.perf_counter() - started
-            with self._changed:
-                self._tasks.popleft()  # Lets go of its tensors before anybody sees it done.
-                self.completed += 1
-                if failure:
-                    self._failures.append((int(self.completed), failure))
+            # Waiters look without the lock, so the job counts as run only once its error is on
+            # record and it has let go of its tensors.
+            with self._lock:
+                if failure is not None:
+                    self._failures.append((int(self.completed) + 1, failure))
                     _failed_queues.add(self)
                 del failure
-                self._changed.notify_all()
+                self._tasks.popleft()
+                self.completed += 1
+            self._changed.announce()
 
 
 _failed_queues: set[StreamQueue] = set()

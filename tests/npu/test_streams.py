@@ -1,3 +1,4 @@
+import itertools
 import subprocess
 import sys
 import threading
@@ -8,7 +9,7 @@ import pytest
 
 import ccl
 from ccl import npu
-from ccl.npu import external
+from ccl.npu import external, queues
 
 
 def fail(error):
@@ -106,6 +107,46 @@ def test_an_error_surfaces_once_at_the_next_synchronisation_that_covers_it():
     assert "test_streams.py" in caught.value.__notes__[0]
     assert "second" in caught.value.__notes__[1]
     npu.synchronize()
+
+
+def test_a_job_does_not_count_as_run_until_its_error_is_on_record(monkeypatch):
+    """Or a synchronisation in between would miss the error."""
+    had_run = []
+
+    class Watched(set):
+        def add(self, queue):
+            had_run.append(queue.has_run(1))
+            super().add(queue)
+
+    monkeypatch.setattr(queues, "_failed_queues", Watched())
+    (stream := npu.Stream()).launch_host_func(fail(KeyError()))
+    with pytest.raises(KeyError):
+        stream.synchronize()
+    assert had_run == [False]
+
+
+def test_ctrl_c_at_any_point_of_a_wait_leaves_the_stream_working(hold):
+    def interrupt(frame, event, _):
+        nonlocal n_left
+        if event in ("call", "return") and (n_left := n_left - 1) < 0:
+            raise KeyboardInterrupt
+
+    npu.set_option("op_timeout", 0.01)
+    release = hold(stream := npu.Stream())
+    for n_passed in itertools.count():
+        n_left = n_passed
+        with pytest.raises((KeyboardInterrupt, ccl.WaitTimeoutError)):
+            try:
+                sys.setprofile(interrupt)
+                stream.synchronize()
+            finally:
+                sys.setprofile(None)
+        if n_left >= 0:
+            break
+    npu.set_option("op_timeout", 5)
+    stream.launch_host_func((ran := threading.Event()).set)
+    release()
+    assert ran.wait(5)
 
 
 def test_an_operators_error_surfaces_on_the_way_to_the_host():

@@ -59,11 +59,11 @@ class CallQueue(StreamQueue):
                 oldest[1].wait_on_host()
 
     def _oldest(self, ticket: int) -> tuple[int, Pending] | None:
-        with self._changed:
+        with self._lock:
             return self._calls[0] if self._calls and self._calls[0][0] <= ticket else None
 
     def _forget(self, call: tuple[int, Pending]) -> None:
-        with self._changed, contextlib.suppress(IndexError):
+        with self._lock, contextlib.suppress(IndexError):
             if self._calls[0] is call:
                 self._calls.popleft()
 
