@@ -1,7 +1,7 @@
 """Every public name has a docstring, every public call an example, and the examples run.
 
 An example runs on both ranks of `comm`, with `ccl`, `np` and `npu` imported. The output that it
-shows is rank 0's.
+shows is rank 0's. Those of `ccl.torch` also have `torch`, `dist` and a process group.
 """
 
 import doctest
@@ -61,9 +61,15 @@ def run_examples(comm, module_name):
             return comm.rank > 0 or super().check_output(*texts)
 
     runner, report = doctest.DocTestRunner(RankZeroChecker(), False, FLAGS), io.StringIO()
+    more_names = {}
+    if module_name == "ccl.torch":
+        import torch
+
+        torch.distributed.init_process_group("ccl")
+        more_names = {"torch": torch, "dist": torch.distributed}
     for path, value in public_objects(module_name):
         with comm.split(0) as own:
-            names = {"ccl": ccl, "np": np, "npu": npu, "comm": own}
+            names = {"ccl": ccl, "np": np, "npu": npu, "comm": own, **more_names}
             test = doctest.DocTestParser().get_doctest(value.__doc__ or "", names, path, path, 0)
             runner.run(test, out=report.write)
     return report.getvalue()
