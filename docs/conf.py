@@ -19,3 +19,5 @@ autodoc_member_order = "bysource"
 autodoc_default_options = {"members": True}
 autodoc_preserve_defaults = True
 autodoc_typehints = "none"  # Overloads would bury the signatures.
+# Or importing ccl.torch.npu would build the device, and load it.
+autodoc_mock_imports = ["ccl.torch.device.extension", "ccl.torch.device.loading"]
