@@ -1,6 +1,16 @@
-"""Simulated NPU devices, with the names of `torch.npu`. See docs/guides/devices.md.
+"""Simulated Ascend NPUs, with real values and the names of `torch.npu`.
 
-Names resolve on first use: every communicator imports this package, and few use a device.
+These rules hold for the whole module:
+
+- A `device` argument is an index such as `2`, a string such as `"npu:2"`, or `None` or `"npu"` for
+  the current device. Any other value raises `ccl.ArgumentError`, as bad arguments do everywhere.
+- The current device and the current stream belong to the thread.
+- Work goes on the current stream. On the default stream it runs in the caller's thread, and is over
+  when the call returns. On any other stream the call returns once the work is queued.
+- Importing touches nothing. The first use of a device starts the runtime, as `init` describes.
+
+The examples assume `import ccl`, `import numpy as np` and `from ccl import npu`. Those that use
+`comm` run on two ranks, and show what rank 0 prints.
 """
 
 import importlib
@@ -163,7 +173,8 @@ __all__ = [
     "zeros",
 ]
 
-# Searched in order, lowest layer first, so that asking about devices does not import numpy.
+# Names resolve on first use: every communicator imports this package, and few use a device.
+# These are searched lowest layer first, so that asking about devices does not import numpy.
 _MODULES = (
     "identity",
     "soc",

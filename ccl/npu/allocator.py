@@ -45,7 +45,17 @@ _live_pools: weakref.WeakValueDictionary[int, MemPool] = weakref.WeakValueDictio
 
 
 class MemPool:
-    """A private pool. While it lives, its segments serve nobody else and are never released."""
+    """A private pool of device memory, for `use_mem_pool` or for a graph.
+
+    While the pool lives, its segments serve nobody else and `empty_cache` does not release them.
+
+    Example:
+        >>> pool = npu.MemPool()
+        >>> with npu.use_mem_pool(pool):
+        ...     x = npu.empty(1024)
+        >>> sum(segment["segment_pool_id"] == pool.id for segment in npu.memory_snapshot())
+        1
+    """
 
     def __init__(self) -> None:
         self.id = next(_pool_ids)

@@ -8,7 +8,11 @@ from ccl.segment import Segment
 
 
 class OutOfMemoryError(Error, RuntimeError):
-    """The device, or the system beneath it, has no room for an allocation."""
+    """The device, or the system beneath it, has no room for an allocation.
+
+    Before it raises this, the allocator waits for freed blocks that other streams still use,
+    releases its wholly free segments, and tries again. `CCL_NPU_MEMORY` sets a device's capacity.
+    """
 
 
 class DeviceMemory:

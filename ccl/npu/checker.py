@@ -22,7 +22,23 @@ _MAX_OVERLAP_WORK = 1 << 16
 
 
 class RaceError(UsageError):
-    """The checker found two uses of memory with no order between them. The second did not run."""
+    """The checker found two uses of memory with no order between them. The second did not run.
+
+    `CCL_NPU_CHECK=1` turns the checker on. A call then raises this error if it would:
+
+    - touch a buffer while an asynchronous collective on it has not been waited for;
+    - use elements that another stream uses, one of them writing, with no event or wait between;
+    - allocate memory that another stream may still need.
+
+    The verdict follows from the program's events and waits, never from timing, and the checker
+    judges as hardware would behave. So operators on the default stream count as unfinished until
+    something waits for them. `Tensor.numpy` counts as waiting for the current stream alone,
+    although here it also waits for other streams' writes. A tensor that `tensor`, `zeros`, `ones`
+    or `full` makes on the default stream is ready for any stream at once.
+
+    The checker does not see access through an exported view or from another process, or races
+    between the streams inside one graph.
+    """
 
 
 class Allocation(NamedTuple):

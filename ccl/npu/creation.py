@@ -22,7 +22,18 @@ adopters: list[tuple[Callable[[object], bool], Callable[[Any], Tensor]]] = []
 def tensor(
     values: Any, dtype: DTypeLike | None = None, device: DeviceLike = None, name: str | None = None
 ) -> Tensor:
-    """A copy of `values` on the device, by default with the dtype that numpy gives them."""
+    """Copy numbers, an array or another tensor into a new tensor, which owns its memory.
+
+    The dtype is by default the one that numpy gives the values. `name` appears in logs and errors.
+
+    Raises:
+        ArgumentError: The values are not numbers, or do not fit the dtype.
+        OutOfMemoryError: The device has no room.
+
+    Example:
+        >>> npu.tensor([[1, 2], [3, 4]], "float32", name="weights")
+        <tensor ... 'weights': float32 (2, 2) on device 0>
+    """
     if isinstance(values := _adopted(values), Tensor):
         moved = values.to(values.device if device is None else device)
         copy = moved.astype(values.dtype if dtype is None else dtype)
@@ -38,7 +49,17 @@ def empty(
     device: DeviceLike = None,
     name: str | None = None,
 ) -> Tensor:
-    """A tensor with whatever its memory held, by default float32. It commits no memory."""
+    """Make a tensor that holds whatever its memory held. The dtype is by default float32.
+
+    The host commits the memory only as it is touched.
+
+    Raises:
+        OutOfMemoryError: The device has no room.
+
+    Example:
+        >>> npu.empty((2, 3), "int8").nbytes
+        6
+    """
     made = Tensor.__new__(Tensor)  # To call the class with a keyword takes a tenth longer.
     Tensor.__init__(made, shape, dtype, name, device=device)
     return made
@@ -51,7 +72,17 @@ def full(
     device: DeviceLike = None,
     name: str | None = None,
 ) -> Tensor:
-    """A tensor of one value, by default of that value's dtype; a Python float gives float32."""
+    """Make a tensor that has one value in every element.
+
+    The dtype is by default that of the value, but a Python float gives float32.
+
+    Raises:
+        OutOfMemoryError: The device has no room.
+
+    Example:
+        >>> npu.full(3, 7).tolist()
+        [7, 7, 7]
+    """
     if not is_number(fill_value):
         raise ArgumentError(f"fill_value={fill_value!r}: expected a number")
     if dtype is None and type(fill_value) is float:
@@ -68,7 +99,12 @@ def zeros(
     device: DeviceLike = None,
     name: str | None = None,
 ) -> Tensor:
-    """A tensor of zeros, by default float32."""
+    """Make a tensor of zeros, as `full` does. The dtype is by default float32.
+
+    Example:
+        >>> npu.zeros(2).tolist()
+        [0.0, 0.0]
+    """
     return full(shape, 0.0, dtype, device, name)
 
 
@@ -78,12 +114,32 @@ def ones(
     device: DeviceLike = None,
     name: str | None = None,
 ) -> Tensor:
-    """A tensor of ones, by default float32."""
+    """Make a tensor of ones, as `full` does. The dtype is by default float32.
+
+    Example:
+        >>> npu.ones(2, "int32").tolist()
+        [1, 1]
+    """
     return full(shape, 1.0, dtype, device, name)
 
 
 def from_dlpack(source: Any, device: DeviceLike = None, name: str | None = None) -> Tensor:
-    """A tensor on the memory of `source`, which it keeps alive. Read-only memory is copied."""
+    """Make a tensor on the memory of another library's array, without a copy.
+
+    The tensor keeps `source` alive. Read-only memory is copied.
+
+    The other way round, `np.from_dlpack(t)` waits for the tensor and gives a writable view of it.
+    DLPack carries bfloat16 and float8 too, to any library that takes them, which numpy does not.
+
+    Raises:
+        ArgumentError: `source` cannot export its memory to the host.
+
+    Example:
+        >>> array = np.zeros(2)
+        >>> npu.from_dlpack(array)[0] = 5
+        >>> array
+        array([5., 0.])
+    """
     if isinstance(source := _adopted(source), Tensor):
         view = source.to(source.device if device is None else device).data
         view.name = name

@@ -42,28 +42,48 @@ _FORMAT_VERSION = 1
 class ElementwiseTiling(NamedTuple):
     """The tiling data of the built-in elementwise operators.
 
-    Each of `blocks` is the (first element, element count) of one core, which works through it in
-    tiles of `tile_elements`.
+    Those are `Abs`, `Add`, `Div`, `Equal`, `Exp`, `Greater`, `GreaterEqual`, `Maximum`, `Mul`,
+    `Neg`, `NotEqual`, `Pow`, `Sqrt`, `Sub` and `Tanh`. Each calls its tiling function once for each
+    element count and set of dtypes, with flat shapes. The function appends this, packed, to the
+    context's `tiling_data`, and sets `block_dim` to the number of blocks. The operator raises
+    `TilingError` for a tiling that misses or repeats an element, or whose tiles do not fit the
+    chip's unified buffer.
+
+    Example:
+        >>> data = npu.ElementwiseTiling(tile_elements=16, blocks=[(0, 50), (50, 50)]).pack()
+        >>> npu.ElementwiseTiling.unpack(data).verify(n_elements=101)
+        Traceback (most recent call last):
+        ccl.npu.tiling_context.TilingError: it misses element 100
     """
 
     tile_elements: int
+    """How many elements a core works on at a time."""
     blocks: Sequence[tuple[int, int]]
+    """For each core, the first element and the element count of its share."""
 
     def pack(self) -> bytes:
-        """The bytes to append to a context's `tiling_data`."""
+        """Give the bytes to append to a context's `tiling_data`."""
         pairs = [(_FORMAT_VERSION, self.tile_elements), *self.blocks]
         return b"".join(_PAIR.pack(*pair) for pair in pairs)
 
     @classmethod
     def unpack(cls, data: bytes) -> Self:
-        """The inverse of `pack`. Raises TilingError for other bytes."""
+        """Read back what `pack` gave.
+
+        Raises:
+            TilingError: The bytes did not come from `pack`.
+        """
         if not data or len(data) % _PAIR.size or _PAIR.unpack_from(data)[0] != _FORMAT_VERSION:
             raise TilingError(f"its {len(data)} bytes of data are not from ElementwiseTiling.pack")
         (_, tile_elements), *blocks = _PAIR.iter_unpack(data)
         return cls(tile_elements, blocks)
 
     def verify(self, n_elements: int) -> None:
-        """Raise TilingError unless the tiles cover each element exactly once."""
+        """Check that the tiles cover each of `n_elements` exactly once.
+
+        Raises:
+            TilingError: They miss or repeat an element, or reach past the end.
+        """
         if self.tile_elements < 1:
             raise TilingError(f"its tiles have {self.tile_elements} elements")
         covered = 0

@@ -27,7 +27,11 @@ class GradientHolder(TensorBase):
 
     @property
     def grad(self) -> Self | None:
-        """None, or a tensor of the same shape, dtype and device."""
+        """A place for a hand-written backward pass to keep this tensor's gradient.
+
+        Nothing computes it. It can be set to None, or to a tensor of the same shape, dtype and
+        device.
+        """
         return cast("Self | None", self._autograd.grad)
 
     @grad.setter
@@ -50,7 +54,7 @@ class GradientHolder(TensorBase):
 
     @property
     def grad_fn(self) -> Callable[..., Any] | None:
-        """What was assigned to `_grad_fn`."""
+        """The node that a hand-written backward pass assigned to `_grad_fn`, or None."""
         return self._autograd.grad_fn
 
     @property

@@ -13,14 +13,35 @@ from ccl.npu.streams import Stream
 
 
 class Graph:
-    """Operators and collectives, captured without running. It keeps their memory allocated."""
+    """Operators and collectives that are recorded once, and replayed at the same addresses.
+
+    A capture allocates from a private pool, and keeps the other tensors that it uses allocated
+    until `reset`. Waiting for the device inside a capture raises `ccl.UsageError`. Another stream
+    joins a capture by waiting for the capturing stream.
+
+    Example:
+        >>> x, graph = npu.zeros(2), npu.Graph()
+        >>> with npu.graph(graph):
+        ...     y = comm.all_reduce(x * 2)
+        >>> x[:] = 3
+        >>> graph.replay()
+        >>> y.tolist()
+        [12.0, 12.0]
+    """
 
     def __init__(self) -> None:
         self.id = id_generator(IdKind.FUNCTION).new_id()
         self._capture: Capture | None = None
 
     def capture_begin(self, pool: MemPool | None = None) -> None:
-        """Record the current stream's work from now on, and allocate for it from `pool`."""
+        """Record the current stream's work from now on. `with npu.graph(...)` calls this for you.
+
+        The capture allocates from `pool`, by default a new one.
+
+        Raises:
+            UsageError: The graph holds a capture, another capture is under way, or the current
+                stream is the default one.
+        """
         queue = runtime.current_queue()
         if not isinstance(pool, MemPool | None):
             raise ArgumentError(f"pool={pool!r}: expected a MemPool, such as other_graph.pool()")
@@ -34,13 +55,23 @@ class Graph:
         runtime.begin_capture(self._capture)
 
     def capture_end(self) -> None:
-        """Stop recording, on every stream that has joined the capture."""
+        """Stop recording, on every stream that has joined the capture.
+
+        Raises:
+            UsageError: This thread is not capturing this graph.
+        """
         if self._capture is None or self._capture is not runtime.thread.capture:
             raise UsageError(f"graph {self.id} is not being captured by this thread")
         runtime.end_capture()
 
     def replay(self) -> None:
-        """Issue the recorded work on the current stream of its device."""
+        """Issue the recorded work on the current stream of its device.
+
+        The jobs run one by one, in the order in which they were captured.
+
+        Raises:
+            UsageError: The graph holds no finished capture, or the stream is being captured.
+        """
         capture = self._finished()
         queue = runtime.current_queue(capture.origin.device)
         if queue in runtime.captures:
@@ -51,7 +82,7 @@ class Graph:
             jobs.submit(queue, job)
 
     def pool(self) -> MemPool:
-        """The graph's pool, for another graph that never runs at the same time to share."""
+        """Give the graph's pool, for another graph that never runs at the same time to share."""
         return self._finished().pool
 
     def reset(self) -> None:
@@ -70,7 +101,20 @@ class Graph:
 def graph(
     graph: Graph, pool: MemPool | None = None, stream: Stream | None = None
 ) -> Iterator[None]:
-    """Wait for the device, then capture what `with` issues. An exception discards the capture."""
+    """Wait for the device, then record the work of a `with` block without running it.
+
+    The capture is made on `stream`, by default one that is kept for captures. An exception in the
+    block discards it. `Graph` has the rules.
+
+    Example:
+        >>> total, step = npu.zeros(1), npu.Graph()
+        >>> with npu.graph(step):
+        ...     total += 1
+        >>> for _ in range(3):
+        ...     step.replay()
+        >>> total.item()
+        3.0
+    """
     if not isinstance(graph, Graph):
         raise ArgumentError(f"graph({graph!r}): expected a ccl.npu.Graph")
     # One queue for all captures, as only the queue that freed a pool's block can reuse it.
@@ -87,5 +131,11 @@ def graph(
 
 
 def is_current_stream_capturing() -> bool:
-    """Whether work issued now would be recorded. Does not start the runtime."""
+    """Tell whether work that is issued now would be recorded. This does not start the runtime.
+
+    Example:
+        >>> with npu.graph(npu.Graph()):
+        ...     npu.is_current_stream_capturing()
+        True
+    """
     return runtime.ready and runtime.current_queue() in runtime.captures

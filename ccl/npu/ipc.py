@@ -37,7 +37,7 @@ class _File(NamedTuple):
 
 
 class IpcHandle(NamedTuple):
-    """Names a tensor for `from_ipc_handle`. It pickles; its fields are private."""
+    """What `ipc_handle` gives and `from_ipc_handle` takes. It pickles; its fields are private."""
 
     id: int
     label: str
@@ -58,7 +58,22 @@ _exported: dict[int, DataPtr] = {}
 
 
 def ipc_handle(tensor: Tensor) -> IpcHandle:
-    """Wait for the tensor, and lend it. The memory stays allocated until `ipc_collect` frees it."""
+    """Wait for a tensor, and make a handle with which another process can share its memory.
+
+    The receiver must be of the same user and machine. Make one handle for each receiver, and keep
+    this process alive until the handle has been opened. The memory stays allocated until the
+    receiver has dropped it or ended, and this process has called `ipc_collect` or `empty_cache`.
+
+    Raises:
+        ArgumentError: The tensor is empty, or its memory was not allocated here.
+
+    Example:
+        >>> mine = npu.full(2, comm.rank)
+        >>> handles = comm.all_gather_object(npu.ipc_handle(mine))
+        >>> npu.from_ipc_handle(handles[1 - comm.rank]).tolist()
+        [1, 1]
+        >>> comm.barrier()  # Both handles have been opened.
+    """
     global _ledger_fd
     if not isinstance(tensor, Tensor):
         raise ArgumentError(f"ipc_handle of a {type(tensor).__name__}: expected a ccl.npu.Tensor")
@@ -89,7 +104,19 @@ def ipc_handle(tensor: Tensor) -> IpcHandle:
 
 
 def from_ipc_handle(handle: IpcHandle, device: DeviceLike = None) -> Tensor:
-    """A tensor on the owner's memory. Make one handle for each receiver."""
+    """Make a tensor on the memory that a handle names, which stays its owner's.
+
+    Raises:
+        UsageError: The owner has ended, or is of another user or machine, or has collected the
+            memory since the handle was last used.
+
+    Example:
+        >>> owned = npu.zeros(2)
+        >>> shared = npu.from_ipc_handle(npu.ipc_handle(owned))  # Usually in another process.
+        >>> shared[0] = 5
+        >>> owned.tolist()
+        [5.0, 0.0]
+    """
     if not isinstance(handle, IpcHandle):
         raise ArgumentError(f"from_ipc_handle({handle!r}): expected the result of ipc_handle")
     index = runtime.device(device).index
@@ -108,7 +135,13 @@ def from_ipc_handle(handle: IpcHandle, device: DeviceLike = None) -> Tensor:
 
 
 def ipc_collect() -> None:
-    """Let go of lent memory that its receivers have dropped, or left by ending."""
+    """Let go of the memory behind handles whose receivers have dropped it, or have ended.
+
+    Example:
+        >>> shared = npu.from_ipc_handle(npu.ipc_handle(npu.zeros(2)))
+        >>> del shared
+        >>> npu.ipc_collect()
+    """
     runtime.start()
     with _lock:
         if _ledger_fd is None:

@@ -13,11 +13,19 @@ from ccl.npu.uses import Use
 
 
 class ViewInfo(NamedTuple):
-    """The tensor that a view was taken from, as it was then, and the shape that was asked for."""
+    """Where a view came from, as `Tensor.view_info` tells it and errors show it.
+
+    Example:
+        >>> npu.zeros(6, name="flat").view(2, 3).view_info
+        ViewInfo(source_id=..., source_name='flat', shape=(2, 3))
+    """
 
     source_id: int
+    """The id of the tensor that the view was taken from."""
     source_name: str | None
+    """That tensor's name at the time."""
     shape: tuple[int, ...]
+    """The shape of the view."""
 
 
 class TensorBase:
@@ -61,7 +69,7 @@ class TensorBase:
 
     @property
     def name(self) -> str | None:
-        """What logs, traces and errors call it, beside its id. It can be set."""
+        """What logs, traces and errors call the tensor, beside its id. It can be set."""
         return self._label[1]
 
     @name.setter
@@ -70,7 +78,11 @@ class TensorBase:
 
     @property
     def id(self) -> int:
-        """Of this object, not of its memory: every view, copy and clone has a new, larger one."""
+        """The number by which logs, dumps and errors name the tensor.
+
+        It belongs to this object and not to its memory, so every view, copy and clone has a new
+        one.
+        """
         return self._id
 
     @property
@@ -105,7 +117,7 @@ class TensorBase:
 
     @property
     def version(self) -> int:
-        """Rises with each write that is issued, through any view of the storage."""
+        """A count that rises with each write that is issued, through any view of the storage."""
         return self._storage._usage.version
 
     _version = version

@@ -70,7 +70,15 @@ def apply(op_type: str, *operands: _T | complex | np.generic, out: _T | None = N
 
 
 def matmul(left: _T, right: _T) -> _T:
-    """The matrix product, by numpy's rules for vectors and batches."""
+    """Multiply two matrices into a new tensor, as `@` does, by numpy's rules for batches.
+
+    Raises:
+        ArgumentError: The shapes do not fit, or the operands are not tensors on one device.
+
+    Example:
+        >>> npu.matmul(npu.ones((2, 3)), npu.ones(3)).tolist()
+        [3.0, 3.0]
+    """
     if not (isinstance(left, TensorBase) and isinstance(right, TensorBase)):
         raise ArgumentError(f"matmul of {type(left)} and {type(right)}: expected two tensors")
     a, b = left._array, right._array

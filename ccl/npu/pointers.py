@@ -9,7 +9,21 @@ from ccl.npu.uses import Use
 
 
 class DataPtr:
-    """An address on a device. `deleter(context)` runs once, when the last reference goes."""
+    """An address on a device, and the ownership of the memory there.
+
+    `deleter(context)` runs once, when the last reference goes. `Storage` shows how to wrap memory
+    of your own with one.
+
+    Attributes:
+        address: Where the memory begins.
+        device: The index of its device.
+
+    Example:
+        >>> array = np.zeros(4)
+        >>> pointer = npu.DataPtr(array.ctypes.data, 0, lambda _: print("freed"), context=array)
+        >>> del pointer
+        freed
+    """
 
     __slots__ = ("_block", "_buffer", "_context", "_deleter", "_start", "address", "device")
 

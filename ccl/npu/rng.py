@@ -17,29 +17,60 @@ from ccl.npu.uses import Run
 
 
 def manual_seed(seed: int) -> None:
-    """Seed the current device."""
+    """Seed the random numbers of the current device.
+
+    Example:
+        >>> npu.manual_seed(1)
+        >>> first = npu.rand(3).tolist()
+        >>> npu.manual_seed(1)
+        >>> npu.rand(3).tolist() == first
+        True
+    """
     _reseed(runtime.device(), seed)
 
 
 def manual_seed_all(seed: int) -> None:
-    """Give every device the same seed."""
+    """Give every device the same seed.
+
+    Example:
+        >>> npu.manual_seed_all(1)
+        >>> npu.rand(3, device=0).tolist() == npu.rand(3, device=1).tolist()
+        True
+    """
     runtime.start()
     for device in runtime.devices:
         _reseed(device, seed)
 
 
 def seed() -> None:
-    """Seed the current device unpredictably."""
+    """Seed the current device unpredictably.
+
+    Example:
+        >>> npu.seed()
+    """
     manual_seed(secrets.randbits(64))
 
 
 def initial_seed() -> int:
-    """The seed of the current device: until one is set, its physical number."""
+    """Give the seed of the current device. Until one is set, it is the device's physical number.
+
+    Example:
+        >>> npu.manual_seed(42)
+        >>> npu.initial_seed()
+        42
+    """
     return runtime.device().seed
 
 
 def get_rng_state_offset(device: DeviceLike = None) -> int:
-    """How many draws the device has made since it was seeded."""
+    """Count the calls of `rand` and `randn` on the device since it was seeded.
+
+    Example:
+        >>> npu.manual_seed(0)
+        >>> x = npu.randn(100)
+        >>> npu.get_rng_state_offset()
+        1
+    """
     return runtime.device(device).random_offset
 
 
@@ -49,7 +80,18 @@ def rand(
     device: DeviceLike = None,
     name: str | None = None,
 ) -> Tensor:
-    """Uniform numbers from 0 up to, but not including, 1."""
+    """Make a tensor of uniform numbers from 0 up to, but not including, 1.
+
+    The dtype is by default float32. The numbers follow from the seed and the order of the calls,
+    not from the timing of streams. Each replay of a graph draws new ones.
+
+    Raises:
+        ArgumentError: The dtype is not a floating-point one.
+
+    Example:
+        >>> (npu.rand(3) < 1).tolist()
+        [True, True, True]
+    """
     return _draw("RandomUniform", _uniform, Tensor(shape, _float(dtype), name, device=device))
 
 
@@ -59,7 +101,12 @@ def randn(
     device: DeviceLike = None,
     name: str | None = None,
 ) -> Tensor:
-    """Numbers from the standard normal distribution."""
+    """Make a tensor of numbers from the standard normal distribution, in the way of `rand`.
+
+    Example:
+        >>> npu.randn((2, 3), "float16").shape
+        (2, 3)
+    """
     return _draw("RandomNormal", _normal, Tensor(shape, _float(dtype), name, device=device))
 
 

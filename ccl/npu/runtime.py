@@ -39,7 +39,7 @@ _FIXED_AT_START = ("lazy_set_device", "compile_mode", "compile_sizes")
 
 
 class DeferredCallError(Error, RuntimeError):
-    """A call that was queued until the runtime started has failed. The cause is chained."""
+    """A call that `lazy_call` queued has failed at the start. Its own error is the cause."""
 
 
 class ThreadState(threading.local):

@@ -8,15 +8,28 @@ _KIB, _MIB, _GIB = 1 << 10, 1 << 20, 1 << 30
 
 
 class Soc(NamedTuple):
-    """The figures of one kind of chip. `l2_cache_bytes` is 0 where none is published."""
+    """The figures of one kind of chip, which a tiling function finds in its context's `platform`.
+
+    Example:
+        >>> holder = npu.ContextBuilder().node_io_num(0, 0).build_tiling_context()
+        >>> holder.get_context().platform
+        Soc(name='Ascend910B1', cube_cores=24, vector_cores=48, unified_buffer_bytes=196608, ...)
+    """
 
     name: str
+    """Such as `Ascend910B1`."""
     cube_cores: int
+    """How many cores multiply matrices."""
     vector_cores: int
+    """How many cores run elementwise operators."""
     unified_buffer_bytes: int
+    """The memory of one core, which must hold a tile of each of an operator's tensors."""
     memory_bytes: int
+    """The capacity of a device."""
     l2_cache_bytes: int
+    """The size of its cache, or 0 where none is published."""
     supports_inf_nan: bool
+    """False if saturation is its only overflow mode."""
 
 
 SOCS = (

@@ -33,12 +33,21 @@ class _View(Protocol):
 
 
 class Storage:
-    """Bytes on a device, with no dtype or shape. A tensor and its views share one."""
+    """Bytes on a device, with no dtype or shape. A tensor and its views share one.
+
+    `Tensor.storage` gives a tensor's own. Make one yourself to wrap `nbytes` of your own memory,
+    which must stay valid until the deleter of `data_ptr` runs.
+
+    Example:
+        >>> array = np.arange(4, dtype="int32")
+        >>> pointer = npu.DataPtr(array.ctypes.data, 0, context=array)
+        >>> npu.Tensor.from_storage(npu.Storage(pointer, array.nbytes), (2, 2), "int32").tolist()
+        [[0, 1], [2, 3]]
+    """
 
     __slots__ = ("_id", "_nbytes", "_pointer", "_received", "_resizable", "_tensors", "_usage")
 
     def __init__(self, data_ptr: DataPtr, nbytes: int, *, received: bool = False) -> None:
-        """Wrap `nbytes` of memory at `data_ptr`, which must stay valid until its deleter runs."""
         if not isinstance(data_ptr, DataPtr) or type(nbytes) is not int:
             raise ArgumentError(f"Storage({data_ptr!r}, {nbytes!r}): expected a DataPtr and a size")
         if (block := data_ptr._block) and not 0 <= nbytes <= block.requested:
@@ -95,7 +104,14 @@ class Storage:
         return runtime.device(self.device).allocator if self._resizable else None
 
     def resize_(self, nbytes: int) -> None:
-        """Move to `nbytes` of new memory, keeping the contents. Its tensors follow."""
+        """Move to `nbytes` of new memory, keeping the contents. Its tensors move with it.
+
+        The copy goes on the current stream.
+
+        Raises:
+            ArgumentError: A tensor on this storage reaches past `nbytes`.
+            UsageError: The storage is not `resizable`.
+        """
         if not self._resizable:
             raise UsageError(
                 f"storage {self._id} was not allocated here and cannot be resized; clone the tensor"

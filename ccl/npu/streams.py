@@ -14,9 +14,25 @@ from ccl.npu.runtime import DeviceLike, runtime
 
 
 class Stream:
-    """Work that runs in order, apart from the caller and from other streams.
+    """A queue of work that runs in order, on a thread of its own.
 
-    A device has 32 streams of each priority (0, or below 0 for high), handed out in turn.
+    Calls on a stream return once their work is queued. Streams do not wait for each other unless
+    they are told to, by `wait_stream` or `wait_event`. An error on a stream is raised, with its own
+    type, by the next synchronisation that covers it. Later work on that stream still runs, so that
+    peers are not left waiting. On a stream, the end of a `ccl.group()` only queues the group's
+    calls.
+
+    A device has 32 streams of each priority, which are handed out in turn, so the 33rd is the first
+    again. `priority` is 0, or below 0 for high, and only selects that pool.
+
+    Example:
+        >>> x, network = npu.ones(2), npu.Stream()
+        >>> network.wait_stream(npu.current_stream())
+        >>> with npu.stream(network):
+        ...     _ = comm.all_reduce(x)
+        >>> npu.current_stream().wait_stream(network)
+        >>> x.tolist()
+        [2.0, 2.0]
     """
 
     def __init__(self, device: DeviceLike = None, priority: int = 0) -> None:
@@ -45,7 +61,7 @@ class Stream:
         return self._queue.device
 
     def record_event(self, event: Event | None = None) -> Event:
-        """Record `event`, or a new one, after the work so far."""
+        """Record `event`, or a new one, after the work so far, and return it."""
         if not isinstance(event, Event | None):
             raise ArgumentError(f"record_event({event!r}): expected a ccl.npu.Event, or nothing")
         event = event or Event()
@@ -70,16 +86,35 @@ class Stream:
         jobs.submit(self._queue, Job("a host function", (), lambda: function))
 
     def query(self) -> bool:
-        """Whether all the work so far has run."""
+        """Tell whether all the work so far has run. This does not block."""
         return jobs.query(self._queue.mark())
 
     def synchronize(self) -> None:
-        """Wait for the work so far, and raise its first error."""
+        """Block until the work so far has run, and raise its first error.
+
+        Raises:
+            WaitTimeoutError: One job has taken longer than the option `op_timeout`.
+            UsageError: This thread is capturing a graph, or is running a host function of this
+                stream.
+        """
         jobs.synchronize(self._queue.mark())
 
 
 class Event:
-    """A point in a stream's work. Until it is recorded, it counts as complete."""
+    """A point in a stream's work, which the host or another stream can wait for.
+
+    Until it is recorded, an event counts as complete.
+
+    Example:
+        >>> start, end = npu.Event(enable_timing=True), npu.Event(enable_timing=True)
+        >>> with npu.stream(npu.Stream()):
+        ...     start.record()
+        ...     x = npu.ones(1000).exp()
+        ...     end.record()
+        >>> end.synchronize()
+        >>> start.elapsed_time(end) > 0
+        True
+    """
 
     def __init__(self, enable_timing: bool = False) -> None:
         self._timed = enable_timing
@@ -88,7 +123,7 @@ class Event:
         self._reached_at: list[float] = []
 
     def record(self, stream: Stream | None = None) -> None:
-        """Stand for the work so far on `stream`, by default the current one."""
+        """Make the event stand for the work so far on `stream`, by default the current one."""
         queue = queue_of(stream or current_stream())
         self._capture = runtime.captures.get(queue)
         self._reached_at = reached_at = []
@@ -97,7 +132,7 @@ class Event:
         self._clock = queue.mark()
 
     def wait(self, stream: Stream | None = None) -> None:
-        """Make later work on `stream`, by default the current one, wait for this."""
+        """Make later work on `stream`, by default the current one, wait. Does not block."""
         queue = queue_of(stream or current_stream())
         capture = self._capture
         if capture is None or capture is not runtime.thread.capture:
@@ -109,15 +144,19 @@ class Event:
             runtime.captures.setdefault(queue, capture)
 
     def query(self) -> bool:
-        """Whether the work has run."""
+        """Tell whether the recorded work has run. This does not block."""
         return jobs.query(self._clock)
 
     def synchronize(self) -> None:
-        """Wait for the work, and raise its first error."""
+        """Block until the recorded work has run, and raise as `Stream.synchronize` does."""
         jobs.synchronize(self._clock)
 
     def elapsed_time(self, end_event: Event) -> float:
-        """Milliseconds from this event to `end_event`."""
+        """Give the milliseconds from this event to `end_event`.
+
+        Raises:
+            UsageError: One of the two lacks `enable_timing=True`, or has not been reached yet.
+        """
         if not (self._timed and isinstance(end_event, Event) and end_event._timed):
             raise UsageError("elapsed_time needs two events made with enable_timing=True")
         if not (self._reached_at and end_event._reached_at):
@@ -134,17 +173,34 @@ def queue_of(stream: Stream) -> StreamQueue:
 
 
 def current_stream(device: DeviceLike = None) -> Stream:
-    """The stream that this thread's work on the device goes to."""
+    """Give the stream that this thread's work on the device goes to.
+
+    Example:
+        >>> npu.current_stream() == npu.default_stream()
+        True
+    """
     return Stream._of(runtime.current_queue(device))
 
 
 def default_stream(device: DeviceLike = None) -> Stream:
-    """The stream that runs its work in the caller's thread."""
+    """Give the device's default stream, which runs its work in the caller's thread.
+
+    Example:
+        >>> npu.default_stream(1)
+        <ccl.npu.Stream: the default stream of device 1>
+    """
     return Stream._of(runtime.device(device).default_queue)
 
 
 def set_stream(stream: Stream) -> None:
-    """Make the stream and its device current in this thread."""
+    """Make a stream and its device current in this thread.
+
+    Example:
+        >>> npu.set_stream(npu.Stream())
+        >>> npu.current_stream() == npu.default_stream()
+        False
+        >>> npu.set_stream(npu.default_stream())
+    """
     queue = queue_of(stream)
     runtime.thread.device[0] = queue.device
     runtime.set_queue(queue)
@@ -152,7 +208,14 @@ def set_stream(stream: Stream) -> None:
 
 @contextlib.contextmanager
 def stream(stream: Stream | None) -> Iterator[None]:
-    """Make the stream and its device current inside `with`. None changes nothing."""
+    """Make a stream and its device current inside a `with` block. None changes nothing.
+
+    Example:
+        >>> side = npu.Stream()
+        >>> with npu.stream(side):
+        ...     npu.current_stream() == side
+        True
+    """
     if stream is None:
         yield
         return

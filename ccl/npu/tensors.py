@@ -57,9 +57,20 @@ def _arithmetic(op_type: str) -> tuple[_Binary, _Binary, _Binary]:
 
 
 class Tensor(GradientHolder):
-    """An array on a device. Operations go on the current stream, and follow numpy's rules.
+    """An array on a device. `Tensor(shape)` is uninitialised, like `empty`.
 
-    `Tensor(shape, dtype, name)` is uninitialised, like `empty`.
+    Tensors have the operators `+ - * / ** @ < <= > >= == !=` and `abs`, with numpy's broadcasting
+    and result types. Operands are numbers or tensors on the same device: a tensor on another device
+    raises `ccl.ArgumentError`. Every operation goes on the current stream.
+
+    Slices and `copy.copy` give views, which share the storage and its `version`. Index arrays and
+    pickling give copies, which own their memory.
+
+    Example:
+        >>> x = npu.tensor([[1, 2], [3, 4]])
+        >>> x[0] *= 10
+        >>> (x.T + 1).tolist()
+        [[11, 4], [21, 5]]
     """
 
     __slots__ = ()
@@ -90,7 +101,11 @@ class Tensor(GradientHolder):
         strides: Sequence[int] | None = None,
         offset: int = 0,
     ) -> Tensor:
-        """A tensor on existing storage. `strides` and `offset` count elements."""
+        """Make a tensor on existing storage. `strides` and `offset` count elements.
+
+        Raises:
+            ArgumentError: The tensor would reach outside the storage.
+        """
         if not isinstance(storage, Storage):
             raise ArgumentError(f"storage={storage!r}: expected a Storage, such as t.storage()")
         sizes, dtype = parse_shape(shape), parse_dtype(dtype)
@@ -137,13 +152,21 @@ class Tensor(GradientHolder):
         self._storage._adopt(self)
 
     def record_stream(self, stream: Stream) -> None:
-        """Once this memory is freed, keep it from reuse until `stream` has caught up."""
+        """Once this memory is freed, keep it from reuse until `stream` has caught up.
+
+        Call this before you drop a tensor that is used by the operators of another stream than the
+        one that allocated it. Collectives do that for you.
+        """
         self._storage._pointer._record(queue_of(stream))
 
     # Views and copies.
 
     def view(self, *shape: Any) -> Tensor:
-        """The same memory in another shape, in which one size may be -1."""
+        """Give a view in another shape, in which one size may be -1.
+
+        Raises:
+            ArgumentError: The element count differs, or the strides allow no such view.
+        """
         sizes = parse_shape(shape[0] if len(shape) == 1 else shape, smallest=-1)
         try:
             return self._alias(self._array.reshape(sizes, copy=False))
@@ -154,7 +177,7 @@ class Tensor(GradientHolder):
             ) from None
 
     def reshape(self, *shape: Any) -> Tensor:
-        """A view if the strides allow one, else a copy."""
+        """Give a view in another shape if the strides allow one, and otherwise a copy."""
         try:
             return self.view(*shape)
         except ArgumentError:
@@ -173,23 +196,23 @@ class Tensor(GradientHolder):
         return copy
 
     def new_empty(self, shape: ShapeLike, dtype: DTypeLike | None = None) -> Tensor:
-        """An uninitialised tensor on the same device, by default of the same dtype."""
+        """Make an uninitialised tensor on the same device, by default of the same dtype."""
         return Tensor(shape, self.dtype if dtype is None else dtype, device=self._device)
 
     def clone(self) -> Tensor:
-        """A contiguous copy."""
+        """Make a contiguous copy on the same device."""
         return self.astype(self.dtype)
 
     def contiguous(self) -> Tensor:
-        """This tensor if it is contiguous, else a copy that is."""
+        """Give this tensor if it is contiguous, and otherwise a copy that is."""
         return self if self.is_contiguous() else self.clone()
 
     def astype(self, dtype: DTypeLike) -> Tensor:
-        """A contiguous copy with that dtype."""
+        """Make a contiguous copy with that dtype."""
         return self.new_empty(self.shape, dtype).copy_(self)
 
     def to(self, device: DeviceLike) -> Tensor:
-        """This tensor if it is on `device`, else a copy there, made through the host."""
+        """Give this tensor if it is on `device`, and otherwise a copy, which waits like `numpy`."""
         index = runtime.device(device).index
         return self if index == self._device else from_host(self.numpy(), index, self.name)
 
@@ -223,19 +246,23 @@ class Tensor(GradientHolder):
     def __iter__(self) -> Iterator[Tensor]:
         return (self[row] for row in range(len(self)))
 
-    # To the host. All of these wait for the current stream, and for queued writes to the storage.
+    # To the host.
 
     def numpy(self) -> Array:
-        """A copy on the host."""
+        """Copy the tensor to the host.
+
+        This blocks for the current stream and for queued writes to the storage, and raises as
+        `Stream.synchronize` does. `np.from_dlpack(t)` waits likewise, and gives a writable view.
+        """
         jobs.wait_for_host_access("a copy to the host", self)
         return self._array.copy()
 
     def tolist(self) -> Any:
-        """A copy on the host, as nested lists of Python numbers."""
+        """Wait as `numpy` does, and give the values as nested lists of Python numbers."""
         return self.numpy().tolist()
 
     def item(self) -> Any:
-        """Its only element, as a Python number."""
+        """Wait as `numpy` does, and give the only element as a Python number."""
         if self._array.size != 1:
             raise ArgumentError(f"{self!r} is not one number; index or reduce it, or use numpy()")
         return self.numpy().item()

@@ -34,7 +34,21 @@ _loaded: set[str] = set()
 
 
 class OpTilingRegistry:
-    """A handle on the one table. It needs no device, and does not start the runtime."""
+    """A handle on the process's one table of tiling functions.
+
+    A tiling function decides how an operator's work is cut up among the chip's cores. It takes a
+    `TilingContext`, and returns `GRAPH_SUCCESS` or `GRAPH_FAILED`. The table needs no device, and
+    does not start the runtime.
+
+    Example:
+        >>> def one_core(context):
+        ...     context.block_dim = 1
+        ...     return npu.GRAPH_SUCCESS
+        >>> registry = npu.OpTilingRegistry()
+        >>> registry.register("MyOp", one_core, lambda context: npu.GRAPH_SUCCESS)
+        >>> registry.get_tiling_func("MyOp") is one_core
+        True
+    """
 
     _revision = 0  # Rises with each registration, so that operators are compiled anew.
 
@@ -53,9 +67,11 @@ class OpTilingRegistry:
             OpTilingRegistry._revision += 1
 
     def load_tiling_library(self, path: str | os.PathLike[str] | None) -> bool:
-        """Import a Python or extension module and call its `register_tilings(absolute_path)`.
+        """Import a Python or extension module, and call its `register_tilings(absolute_path)`.
 
-        A failure is logged and gives False. Loading a library again does nothing.
+        Loading a library again does nothing. This logs the reason and returns False for no path, a
+        path that is too long, no such file, a module that does not import, a module without that
+        function, or a function that raises.
         """
         log.configure()
         if not isinstance(path, str | bytes | os.PathLike) or not (name := os.fsdecode(path)):
@@ -70,7 +86,7 @@ class OpTilingRegistry:
             return real_path in _loaded or _load(real_path)
 
     def get_tiling_func(self, op_type: str) -> TilingFunc | None:
-        """The tiling function of exactly that operator type, if its entry is complete."""
+        """Give an operator type's tiling function, or None if it is unknown or lacks a function."""
         if not _table:
             logger.debug("tiling: no table exists, as nothing has been loaded")
             return None

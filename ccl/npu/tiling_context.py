@@ -22,13 +22,21 @@ class TilingError(ArgumentError):
 
 
 class TensorDescription(NamedTuple):
-    """An input or output, as the program sees it (origin) and as the device holds it (storage)."""
+    """An input or output, as the program sees it (origin) and as the device holds it (storage).
+
+    A tiling function finds these in its context, as the example of `ContextBuilder` shows.
+    """
 
     dtype: np.dtype[Any]
+    """The type of its elements."""
     origin_format: str
+    """Its format in the program, such as `ND`."""
     storage_format: str
+    """Its format on the device."""
     origin_shape: tuple[int, ...]
+    """Its shape in the program."""
     storage_shape: tuple[int, ...]
+    """Its shape on the device."""
 
     @property
     def n_elements(self) -> int:
@@ -37,7 +45,14 @@ class TensorDescription(NamedTuple):
 
 
 class TilingData:
-    """Up to `capacity` bytes for the kernel. `bytes(data)` reads them."""
+    """Up to `capacity` bytes that a tiling function passes to the operator's kernel.
+
+    Example:
+        >>> data = npu.TilingData(capacity=8)
+        >>> data.append(b"tile")
+        >>> bytes(data)
+        b'tile'
+    """
 
     def __init__(self, capacity: int = 4096) -> None:
         self.capacity = checked_int(capacity, "TilingData: capacity", 0, sys.maxsize)
@@ -54,7 +69,14 @@ class TilingData:
 
 
 class Workspace:
-    """Up to `capacity` sizes of scratch memory, in bytes. `list(workspace)` reads them."""
+    """Up to `capacity` sizes, in bytes, of the scratch buffers that a tiling function asks for.
+
+    Example:
+        >>> workspace = npu.Workspace(capacity=2)
+        >>> workspace.append(1024)
+        >>> list(workspace)
+        [1024]
+    """
 
     def __init__(self, capacity: int = 16) -> None:
         self.capacity = checked_int(capacity, "Workspace: capacity", 0, sys.maxsize)
@@ -73,7 +95,26 @@ class Workspace:
 
 
 class TilingContext:
-    """A function sets `block_dim` and `tiling_key`, and adds to `tiling_data` and `workspace`."""
+    """What a tiling function reads and writes. An operator or a `ContextBuilder` makes it.
+
+    Attributes:
+        inputs: A `TensorDescription` for each input tensor.
+        outputs: A `TensorDescription` for each output tensor.
+        instance_counts: How many tensors each declared input has.
+        attributes: The call's attributes, by name.
+        platform: The chip's figures, as a `Soc`.
+        block_dim: The function sets this to the number of blocks.
+        tiling_key: The function may set this, to name a variant of the kernel.
+        tiling_data: A `TilingData`, to which the function appends bytes.
+        workspace: A `Workspace`, to which the function appends sizes.
+
+    Example:
+        >>> def one_block(context):
+        ...     tiling = npu.ElementwiseTiling(1024, [(0, context.outputs[0].n_elements)])
+        ...     context.tiling_data.append(tiling.pack())
+        ...     context.block_dim = 1
+        ...     return npu.GRAPH_SUCCESS
+    """
 
     __slots__ = (
         "attributes", "block_dim", "inputs", "instance_counts", "outputs", "platform",
@@ -94,18 +135,32 @@ class TilingContext:
 
 
 class ContextHolder:
-    """Owns a context that has been built."""
+    """The owner of a context, which `ContextBuilder.build_tiling_context` gives."""
 
     def __init__(self, context: TilingContext) -> None:
         self._context = context
 
     def get_context(self) -> TilingContext:
-        """The context, to pass to a tiling function."""
+        """Give the context, to pass to a tiling function."""
         return self._context
 
 
 class ContextBuilder:
-    """Describes one call of an operator. The methods chain, and the build checks the whole."""
+    """Makes a `TilingContext` by hand, so that a tiling function can be tested with no device.
+
+    The methods chain, and `build_tiling_context` checks the whole.
+
+    Example:
+        >>> holder = (
+        ...     npu.ContextBuilder()
+        ...     .node_io_num(1, 1)
+        ...     .add_input_td(0, "float16", "ND", "ND", (2, 32))
+        ...     .add_output_td(0, "float16", "ND", "ND", (2, 32))
+        ...     .build_tiling_context()
+        ... )
+        >>> holder.get_context().outputs[0].n_elements
+        64
+    """
 
     def __init__(self) -> None:
         self._io_counts: tuple[int, ...] | None = None
@@ -118,26 +173,29 @@ class ContextBuilder:
         self._soc_name = SOCS[0].name
 
     def node_io_num(self, inputs: int, outputs: int) -> Self:
-        """How many inputs and outputs the operator declares."""
+        """Say how many inputs and outputs the operator declares. Every context needs this."""
         self._io_counts = _parse_counts("node_io_num", (inputs, outputs))
         return self
 
     def ir_instance_num(self, counts: Sequence[int]) -> Self:
-        """How many tensors each declared input has in this call; by default one."""
+        """Say how many tensors each declared input has in this call. The default is one each."""
         self._instances = _parse_counts("ir_instance_num", counts)
         return self
 
     def add_input_td(
         self, index: int, dtype: DTypeLike, origin_format: str, storage_format: str, shape: Any
     ) -> Self:
-        """Describe an input. `shape` is a pair (origin, storage), or one shape for both."""
+        """Describe an input. `shape` is a pair (origin, storage), or one shape for both.
+
+        The formats are `ND`, `NCHW`, `NHWC`, `NC1HWC0`, `FRACTAL_NZ` and `FRACTAL_Z`.
+        """
         self._inputs[index] = _describe(dtype, origin_format, storage_format, shape)
         return self
 
     def add_output_td(
         self, index: int, dtype: DTypeLike, origin_format: str, storage_format: str, shape: Any
     ) -> Self:
-        """Describe an output, in the same way."""
+        """Describe an output, as `add_input_td` does an input."""
         self._outputs[index] = _describe(dtype, origin_format, storage_format, shape)
         return self
 
@@ -147,26 +205,31 @@ class ContextBuilder:
         return self
 
     def tiling_data(self, buffer: TilingData) -> Self:
-        """Where the function's data goes."""
+        """Choose where the function's data goes. The default has room for 4096 bytes."""
         if not isinstance(buffer, TilingData):
             raise ArgumentError(f"tiling_data({buffer!r}): expected a TilingData(capacity)")
         self._tiling_data = buffer
         return self
 
     def workspace(self, sizes: Workspace) -> Self:
-        """Where the function's workspace sizes go."""
+        """Choose where the function's workspace sizes go. The default has room for 16."""
         if not isinstance(sizes, Workspace):
             raise ArgumentError(f"workspace({sizes!r}): expected a Workspace(capacity)")
         self._workspace = sizes
         return self
 
     def add_platform_info(self, soc_name: str) -> Self:
-        """The chip whose figures the function sees."""
+        """Choose the chip whose figures the function sees. The default is `Ascend910B1`."""
         self._soc_name = soc_name
         return self
 
     def build_tiling_context(self) -> ContextHolder:
-        """Raises ArgumentError for a bad index, a missing description or an unknown chip."""
+        """Make the context.
+
+        Raises:
+            ArgumentError: An index is bad, a count or a description is missing, or the chip is
+                unknown.
+        """
         return ContextHolder(TilingContext(self))
 
     def _counts(self) -> tuple[int, ...]:

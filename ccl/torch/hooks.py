@@ -8,9 +8,18 @@ from torch._C._distributed_c10d import GradBucket
 def bfloat16_hook(
     group: dist.ProcessGroup | None, bucket: GradBucket
 ) -> torch.futures.Future[torch.Tensor]:
-    """Average gradients as bfloat16: `model.register_comm_hook(None, ccl.torch.bfloat16_hook)`.
+    """Average DDP's gradients as bfloat16, which halves the traffic of float32 ones.
 
-    DDP refuses torch's own `bf16_compress_hook`, by its name, where there is no NCCL.
+    Pass this to `register_comm_hook`, with the process group, or None for the world. It stands in
+    for torch's own `bf16_compress_hook`, which DDP refuses by its name where there is no NCCL.
+    Sparse gradients travel as they are.
+
+    Example:
+        >>> model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
+        >>> model.register_comm_hook(None, ccl.torch.bfloat16_hook)
+        >>> model(torch.full((2,), float(dist.get_rank()))).backward()
+        >>> model.module.weight.grad
+        tensor([[0.5000, 0.5000]])
     """
     gradients = bucket.buffer()
     if gradients.is_sparse:

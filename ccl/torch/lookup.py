@@ -8,9 +8,17 @@ from ccl.torch.calls import Calls
 
 
 def communicator(group: dist.ProcessGroup | None = None) -> Communicator:
-    """The communicator behind a process group; by default, behind the world.
+    """Give the `ccl.Communicator` behind a process group, by default the world.
 
     Its calls and torch's share one order. The group owns it, so leave closing to torch.
+
+    Raises:
+        UsageError: `init_process_group` has not been called.
+        ArgumentError: The group does not use ccl, or this rank is not a member.
+
+    Example:
+        >>> ccl.torch.communicator().all_reduce(dist.get_rank() + 1)
+        3
     """
     if group is None and (group := dist.group.WORLD) is None:
         raise UsageError('communicator: call torch.distributed.init_process_group("ccl") first')

@@ -15,9 +15,21 @@ from ccl.torch.hooks import average
 
 
 def to_device_memory(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy of the tensor in the current device's memory, or the tensor if it is there already.
+    """Copy a CPU tensor into device memory, which ranks on the same host read in place.
 
-    It is an ordinary CPU tensor, outside autograd, but it cannot grow.
+    The memory is that of the current device of `ccl.npu`. The result owns it, and is an ordinary
+    CPU tensor outside autograd, but it cannot grow. A tensor that is there already is returned as
+    it is.
+
+    Raises:
+        ArgumentError: The argument is not a dense CPU tensor.
+        ccl.npu.OutOfMemoryError: The device has no room.
+
+    Example:
+        >>> x = ccl.torch.to_device_memory(torch.ones(2))
+        >>> dist.all_reduce(x)
+        >>> x
+        tensor([2., 2.])
     """
     if not (isinstance(tensor, torch.Tensor) and tensor.is_cpu and tensor.layout is torch.strided):
         raise ArgumentError(
@@ -33,9 +45,22 @@ def to_device_memory(tensor: torch.Tensor) -> torch.Tensor:
 def keep_gradients_on_device(module: torch.nn.Module) -> None:
     """From now on, have backward leave the module's dense gradients in device memory.
 
-    For a DistributedDataParallel this moves its buckets, and takes its one communication hook.
-    In any other module, a gradient is copied to its place there when it is first made, and then
+    Ranks on the same host then read them in place, as with `to_device_memory`.
+
+    For a `DistributedDataParallel`, this moves its buckets, and takes its one communication hook.
+    In any other module, a gradient is copied to device memory when it is first made, and is then
     added to in place. So use `zero_grad(set_to_none=False)`, or each step costs that copy.
+
+    Raises:
+        UsageError: The module is a `DistributedDataParallel`, and torch is older than 2.12.
+
+    Example:
+        >>> layer = torch.nn.Linear(2, 1)
+        >>> model = torch.nn.parallel.DistributedDataParallel(layer, gradient_as_bucket_view=True)
+        >>> ccl.torch.keep_gradients_on_device(model)
+        >>> model(torch.ones(2)).backward()
+        >>> ccl.torch.to_device_memory(layer.weight.grad) is layer.weight.grad
+        True
     """
     if not isinstance(module, torch.nn.Module):
         raise ArgumentError(f"keep_gradients_on_device: got {_describe(module)}, expected a Module")

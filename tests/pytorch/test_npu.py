@@ -114,6 +114,19 @@ def test_ctrl_c_ends_the_wait_for_the_devices_at_exit():
     assert result == (-signal.SIGINT, "last words\n", "")
 
 
+DOCSTRINGS = """
+import doctest, torch, ccl.torch.npu
+for name in ccl.torch.npu.__all__:
+    function = getattr(ccl.torch.npu, name)
+    assert ">>>" in function.__doc__, name
+    doctest.run_docstring_examples(function, globals(), name=name)
+"""
+
+
+def test_the_examples_in_the_docstrings():
+    assert run(*PYTHON, "-c", DOCSTRINGS) == (0, "", "")
+
+
 def test_the_example_of_a_stream_bug(checked):
     example = (*PYTHON, EXAMPLES / "catch_stream_bug.py")
     wrong, mended = run_together(example, (*example, "--mended"))

@@ -15,7 +15,22 @@ def is_on_device(value: object) -> bool:
 
 
 def as_ccl(tensor: torch.Tensor) -> npu.Tensor:
-    """A `ccl.npu` tensor on the memory of a torch tensor on `npu`. It is outside autograd."""
+    """Give a `ccl.npu.Tensor` on the memory of a torch tensor on `npu`, without a copy.
+
+    `ccl.npu.from_dlpack` does the same. Pass the result to a communicator's own calls. It keeps the
+    memory allocated. Autograd does not see what is written through it. If the torch tensor is
+    resized, it moves to new memory, and the two no longer share.
+
+    Raises:
+        ArgumentError: The tensor is not on `npu`, is a subclass other than `Parameter`, is a lazily
+            negated or conjugated view, or has had its storage freed.
+
+    Example:
+        >>> x = torch.zeros(2, device="npu")
+        >>> ccl.torch.npu.as_ccl(x)[0] = 5
+        >>> x.tolist()
+        [5.0, 0.0]
+    """
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
     if not (is_plain and is_on_device(tensor)):
         where = f" on {tensor.device}" if is_plain else ""
@@ -35,7 +50,17 @@ def as_ccl(tensor: torch.Tensor) -> npu.Tensor:
 
 
 def as_torch(tensor: npu.Tensor) -> torch.Tensor:
-    """A torch tensor on `npu`, on the memory of a `ccl.npu` tensor."""
+    """Give a torch tensor on `npu`, on the memory of a `ccl.npu.Tensor`, without a copy.
+
+    The result keeps the memory allocated, and cannot grow.
+
+    Raises:
+        ArgumentError: Torch lacks the dtype, or a stride is negative.
+
+    Example:
+        >>> ccl.torch.npu.as_torch(ccl.npu.ones(2))
+        tensor([1., 1.], device='npu:0')
+    """
     if not isinstance(tensor, npu.Tensor):
         raise ArgumentError(f"as_torch: got a {type(tensor).__name__}, expected a ccl.npu.Tensor")
     dtype = getattr(torch, tensor.dtype.name, None)
