@@ -64,7 +64,7 @@ class _Job(Generic[_T]):
 
 
 class PluginThread:
-    """A thread for plugins' code, which starts with the first call. A daemon: that may hang."""
+    """A thread for plugins' code, started by the first call. It is a daemon, as that may hang."""
 
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[_Job[Any] | None] | None = None

@@ -45,14 +45,14 @@ class TransportContract:
             peer = 1 - comm.rank
             for nbytes in 0, 1, 31, 33, 8191, 8192, 8193, 65_537, _LARGE_BYTES:
                 received = np.zeros(nbytes, np.uint8)
-                comm.sendrecv(_noise(comm.rank, nbytes), peer, received, peer)
-                assert_array_equal(received, _noise(peer, nbytes))
+                comm.sendrecv(_random_bytes(comm.rank, nbytes), peer, received, peer)
+                assert_array_equal(received, _random_bytes(peer, nbytes))
 
         with self._ranks(2) as comms:
-            _together(exchange, comms)
+            _in_threads(exchange, comms)
 
     def test_a_backlog_of_messages_keeps_its_order(self) -> None:
-        messages = [_noise(index, 37 * index) for index in range(400)]
+        messages = [_random_bytes(index, 37 * index) for index in range(400)]
         with self._ranks(2) as (sender, receiver):
             works = [sender.send(message, 1, async_op=True) for message in messages]
             for message in messages:
@@ -69,10 +69,10 @@ class TransportContract:
                 assert_array_equal(comm.all_reduce(inputs[comm.rank].copy()), inputs.sum(axis=0))
 
         with self._ranks(3, min_channels=3) as comms:
-            _together(reduce, comms)
+            _in_threads(reduce, comms)
 
     def test_what_was_sent_outlives_the_sender_and_then_the_link_ends(self) -> None:
-        message = _noise(0, 4000)
+        message = _random_bytes(0, 4000)
         with self._ranks(2) as (sender, receiver):
             receiver.send(message, 0)  # Never received, which must not cost the others.
             sender.send(message, 1)
@@ -84,23 +84,25 @@ class TransportContract:
 
     def test_abort_ends_a_wait(self) -> None:
         with self._ranks(2) as (waiter, aborter):
-            work = waiter.all_reduce(_noise(0, _LARGE_BYTES), async_op=True)
+            work = waiter.all_reduce(_random_bytes(0, _LARGE_BYTES), async_op=True)
             aborter.abort()
             assert_raises(ccl.AbortedError, work.wait)
 
     def test_closing_frees_every_descriptor_and_thread(self) -> None:
         def cycle() -> tuple[int, int]:
             with self._ranks(3) as comms:
-                _together(lambda comm: comm.barrier(), comms)
-            return _holdings()
+                _in_threads(lambda comm: comm.barrier(), comms)
+            return _count_fds_and_threads()
 
         before = cycle()  # The first may start what a process keeps for good.
         for _ in range(3):
             cycle()
         deadline = time.monotonic() + _DEADLINE_S
-        while any(now > then for now, then in zip(_holdings(), before, strict=True)):
+        while any(now > then for now, then in zip(_count_fds_and_threads(), before, strict=True)):
             if time.monotonic() > deadline:
-                raise AssertionError(f"descriptors and threads grew from {before} to {_holdings()}")
+                raise AssertionError(
+                    f"descriptors and threads grew from {before} to {_count_fds_and_threads()}"
+                )
             time.sleep(0.01)
 
     def test_a_stopped_peer_is_slow_and_a_killed_one_is_lost(self) -> None:
@@ -124,7 +126,7 @@ class TransportContract:
                 comm.abort("the test failed")
             raise
         finally:
-            _together(lambda comm: comm.close(), comms)
+            _in_threads(lambda comm: comm.close(), comms)
 
     def _spawn(self, job: Callable[[ccl.Communicator], object]) -> list[Any]:
         arguments = job, find_transport(self.transport), self._config()
@@ -163,7 +165,7 @@ class StreamContract(TransportContract):
                 assert_equal(_read_exactly(link, 1) + _read_exactly(peer, 1), b"ab")
 
     def test_a_writer_is_held_back_until_its_peer_reads(self) -> None:
-        block = _noise(0, 1 << 20).data
+        block = _random_bytes(0, 1 << 20).data
         with self._links() as (writer, reader):
             n_unread = 0
             while (n_taken := writer.write(block)) or _poll(writer, False, True, 0.1):
@@ -173,7 +175,7 @@ class StreamContract(TransportContract):
             assert_equal(_poll(writer, False, True, _DEADLINE_S), True, "a waking was lost")
 
     def test_close_delivers_what_was_written_and_then_the_end_shows(self) -> None:
-        data = _noise(0, _LARGE_BYTES).tobytes()
+        data = _random_bytes(0, _LARGE_BYTES).tobytes()
         with self._links() as links, concurrent.futures.ThreadPoolExecutor() as pool:
             writer, reader = links.pop(0), links[0]
             _write_all(reader, b"never read")
@@ -203,21 +205,21 @@ class StreamContract(TransportContract):
             doorbell = os.eventfd(0)
             stack.callback(os.close, doorbell)
             sockets = socket.socketpair() if transports[0].same_host_only else _tcp_pair()
-            links = _together(meet, [0, 1])
+            links = _in_threads(meet, [0, 1])
             stack.callback(lambda: [link.close(0) for link in links])
             yield links
 
 
-def _noise(seed: int, nbytes: int) -> NDArray[np.uint8]:
+def _random_bytes(seed: int, nbytes: int) -> NDArray[np.uint8]:
     return np.frombuffer(bytearray(np.random.default_rng(seed).bytes(nbytes)), np.uint8)
 
 
-def _together(function: Callable[[_T], Any], arguments: list[_T]) -> list[Any]:
+def _in_threads(function: Callable[[_T], Any], arguments: list[_T]) -> list[Any]:
     with concurrent.futures.ThreadPoolExecutor(len(arguments)) as pool:
         return list(pool.map(function, arguments))
 
 
-def _holdings() -> tuple[int, int]:
+def _count_fds_and_threads() -> tuple[int, int]:
     return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task"))
 
 
@@ -282,8 +284,8 @@ def _stop_and_kill_the_peer(comm: ccl.Communicator) -> object:
     if comm.rank == 0:
         os.kill(pid, signal.SIGSTOP)
         threading.Timer(0.5, os.kill, (pid, signal.SIGCONT)).start()
-    data = comm.broadcast(_noise(comm.rank, _LARGE_BYTES))
-    assert_array_equal(data, _noise(0, _LARGE_BYTES))
+    data = comm.broadcast(_random_bytes(comm.rank, _LARGE_BYTES))
+    assert_array_equal(data, _random_bytes(0, _LARGE_BYTES))
     comm.barrier()
     if comm.rank == 1:
         comm.recv(np.zeros(1), 0)

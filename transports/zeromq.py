@@ -30,7 +30,7 @@ _MAX_LINGER_MS = (1 << 31) - 1
 _READABLE, _WRITABLE = int(zmq.POLLIN), int(zmq.POLLOUT)
 _CONNECTION_ENDED = zmq.EVENT_CLOSED | zmq.EVENT_DISCONNECTED
 
-_links: set["ZmqLink"] = set()
+_open_links: set["ZmqLink"] = set()
 _inherited: list["ZmqLink"] = []  # A parent's: never to be used, closed or collected.
 
 
@@ -79,9 +79,9 @@ class ZmqLink(StreamLink):
         self._unread = memoryview(b"")
         self._linger_ms = 0
         self._resources = contextlib.ExitStack()
-        self._resources.callback(_links.discard, self)
+        self._resources.callback(_open_links.discard, self)
         self._resources.callback(release)
-        _links.add(self)
+        _open_links.add(self)
 
     def connect(self, meeting: Meeting) -> None:
         """Listen beside the meeting's socket, call the peer, and wait until both calls work."""
@@ -102,9 +102,9 @@ class ZmqLink(StreamLink):
         outgoing.reconnect_ivl = -1  # A second connection would hide a gap in the stream.
         self._greet(meeting, peer_address)
 
-        self._stirrings = self._resources.enter_context(select.epoll())
+        self._epoll = self._resources.enter_context(select.epoll())
         for each in incoming, outgoing:
-            self._stirrings.register(each.fileno(), select.EPOLLIN)
+            self._epoll.register(each.fileno(), select.EPOLLIN)
 
     def write(self, data: memoryview) -> int:
         if not _events(self._outgoing) & _WRITABLE:
@@ -138,7 +138,7 @@ class ZmqLink(StreamLink):
             or not (incoming or can_read)
         ):
             return self._incoming.fileno(), select.POLLOUT
-        return self._stirrings.fileno(), select.POLLIN
+        return self._epoll.fileno(), select.POLLIN
 
     def close(self, linger_s: float) -> None:
         self._linger_ms = int(min(1000 * linger_s, _MAX_LINGER_MS))
@@ -194,10 +194,10 @@ def _curve_key(meeting: Meeting, listener: int) -> bytes:
 
 def _let_go_in_child() -> None:
     """A forked child's copies of the connections would hide their end from the peers."""
-    if _links:
-        cover_descriptors({address for link in _links for address in link.addresses})
-        _inherited.extend(_links)
-        _links.clear()
+    if _open_links:
+        cover_descriptors({address for link in _open_links for address in link.addresses})
+        _inherited.extend(_open_links)
+        _open_links.clear()
 
 
 os.register_at_fork(after_in_child=_let_go_in_child)

@@ -1,7 +1,7 @@
 """Bruck's exchanges: ceil(log2 n) rounds for any n, at distances 1, 2, 4, ... along the ring."""
 
 from ccl.algorithms.definition import algorithm
-from ccl.algorithms.lines import ring_of, starting_at
+from ccl.algorithms.lazy_ranks import ring_of, starting_at
 from ccl.algorithms.schedule import (
     Copy,
     From,

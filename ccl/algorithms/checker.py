@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ccl.algorithms.collectives import CHUNK_PER_RANK
 from ccl.algorithms.definition import Algorithm
-from ccl.algorithms.moves import Move, Program, ScheduleError, Slot, describe, spell_out
+from ccl.algorithms.moves import Move, RankMoves, ScheduleError, Slot, describe, spell_out
 from ccl.algorithms.schedule import Buffer, Schedule
 from ccl.algorithms.topology import Topology
 from ccl.errors import ArgumentError, name_ranks
@@ -45,18 +45,18 @@ def check(algorithm: Algorithm, topology: Topology, root: int = 0) -> None:
         schedules = [algorithm.schedule(rank, topology, root) for rank in range(topology.size)]
     form = ""
     try:
-        programs = [
+        all_moves = [
             spell_out(s, algorithm, r, topology.size, root) for r, s in enumerate(schedules)
         ]
         _check_same_cut(algorithm, schedules)
-        order = list(_execution_order(programs))
+        order = list(_execution_order(all_moves))
         if algorithm.collective == "barrier":
-            _check_all_hear(programs, order)
+            _check_all_hear(all_moves, order)
             return
-        _Evaluation(algorithm, programs, root, in_place=False).run(order)
+        _Evaluation(algorithm, all_moves, root, in_place=False).run(order)
         if algorithm.collective in _IN_PLACE:
             form = " in place"
-            _Evaluation(algorithm, programs, root, in_place=True).run(order)
+            _Evaluation(algorithm, all_moves, root, in_place=True).run(order)
     except ScheduleError as fault:
         raise ArgumentError(
             f"{algorithm} is wrong{form} for size {topology.size}, root {root}: {fault}"
@@ -77,10 +77,10 @@ class _Event(NamedTuple):
     sends: list[Move]
 
 
-def _execution_order(programs: Sequence[Program]) -> Iterator[_Event]:
+def _execution_order(all_moves: Sequence[RankMoves]) -> Iterator[_Event]:
     """One order in which everything can finish without buffering."""
-    rounds = [iter(program.rounds) for program in programs]
-    unfinished = [0] * len(programs)
+    rounds = [iter(rank_moves.rounds) for rank_moves in all_moves]
+    unfinished = [0] * len(all_moves)
     sending: dict[tuple[int, int], deque[Move]] = {}  # By (sender, receiver), as is the next.
     receiving: dict[tuple[int, int], deque[Move]] = {}
     n_awaited: dict[Move, int] = {}
@@ -113,7 +113,7 @@ def _execution_order(programs: Sequence[Program]) -> Iterator[_Event]:
             else:
                 ready.append(move)
 
-    for rank in range(len(programs)):
+    for rank in range(len(all_moves)):
         start_round(rank)
     while ready:
         move = ready.pop()
@@ -135,9 +135,9 @@ def _execution_order(programs: Sequence[Program]) -> Iterator[_Event]:
         raise ScheduleError(f"deadlock: these wait for ever: {'; '.join(map(str, waits[:6]))}")
 
 
-def _check_all_hear(programs: Sequence[Program], order: Sequence[_Event]) -> None:
+def _check_all_hear(all_moves: Sequence[RankMoves], order: Sequence[_Event]) -> None:
     """A message tells of the ranks that its sender had heard from before that round."""
-    heard = [1 << rank for rank in range(len(programs))]
+    heard = [1 << rank for rank in range(len(all_moves))]
     before_round: dict[tuple[int, int], int] = {}
     for move, sends in order:
         for party in (move, *sends):
@@ -145,7 +145,7 @@ def _check_all_hear(programs: Sequence[Program], order: Sequence[_Event]) -> Non
         for send in sends:
             heard[move.rank] |= before_round[send.rank, send.round]
     for rank, ranks in enumerate(heard):
-        if missing := ~ranks & ((1 << len(programs)) - 1):
+        if missing := ~ranks & ((1 << len(all_moves)) - 1):
             raise ScheduleError(f"rank {rank} may leave before {_name(missing)} arrived")
 
 
@@ -153,17 +153,17 @@ class _Evaluation:
     """One run on symbols, either in place or not."""
 
     def __init__(
-        self, algorithm: Algorithm, programs: Sequence[Program], root: int, *, in_place: bool
+        self, algorithm: Algorithm, all_moves: Sequence[RankMoves], root: int, *, in_place: bool
     ) -> None:
         self._algorithm = algorithm
-        self._programs = programs
+        self._programs = all_moves
         self._root = root
         gathers = algorithm.collective in CHUNK_PER_RANK
         self._aliases: list[dict[Slot, Slot]] = []
         self._memory: list[dict[Slot, _Value]] = []
-        for rank, program in enumerate(programs):
-            inputs = [(Buffer.INPUT, i) for i in range(program.n_inputs)]
-            shared = inputs if in_place and program.n_outputs else []
+        for rank, rank_moves in enumerate(all_moves):
+            inputs = [(Buffer.INPUT, i) for i in range(rank_moves.n_inputs)]
+            shared = inputs if in_place and rank_moves.n_outputs else []
             aliases = {slot: (Buffer.OUTPUT, rank if gathers else slot[1]) for slot in shared}
             self._aliases.append(aliases)
             self._memory.append({aliases.get(s, s): _Value(s[1], 1 << rank, rank) for s in inputs})
@@ -171,8 +171,8 @@ class _Evaluation:
         self._reductions: dict[tuple[int, int, int], tuple[int, int]] = {}
 
     def run(self, order: Sequence[_Event]) -> None:
-        for program, aliases in zip(self._programs, self._aliases, strict=True):
-            for moves in program.rounds:
+        for rank_moves, aliases in zip(self._programs, self._aliases, strict=True):
+            for moves in rank_moves.rounds:
                 _check_no_race(moves, aliases)
         for move, sends in order:
             arriving = iter(sends)
@@ -208,8 +208,8 @@ class _Evaluation:
 
     def _check_results(self) -> None:
         expressions: dict[tuple[int, int], int] = {}
-        for rank, program in enumerate(self._programs):
-            for index in range(program.n_outputs):
+        for rank, rank_moves in enumerate(self._programs):
+            for index in range(rank_moves.n_outputs):
                 slot = Buffer.OUTPUT, index
                 chunk, ranks = self._expected(rank, index)
                 value = self._memory[rank].get(slot)

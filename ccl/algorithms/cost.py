@@ -298,9 +298,9 @@ def _busiest_port(loads: Sequence[_Load], samples: Sequence[_Sample], figures: F
     ports: dict[tuple[int, bool], int] = {}
     for load, sample in zip(loads, samples, strict=True):
         if load.chunks_to_network or load.chunks_from_network:
-            port, sharers = (sample.rank, 1) if figures.mesh else (sample.host, sample.nranks)
+            port, nranks = (sample.rank, 1) if figures.mesh else (sample.host, sample.nranks)
             for out, n in (True, load.chunks_to_network), (False, load.chunks_from_network):
-                ports[port, out] = ports.get((port, out), 0) + sharers * n
+                ports[port, out] = ports.get((port, out), 0) + nranks * n
     return max(ports.values(), default=0)
 
 

@@ -6,7 +6,7 @@ Whoever reduces has every operand at hand, so all of these can keep rank order.
 from collections.abc import Iterable, Sequence
 
 from ccl.algorithms.definition import algorithm, few_ranks
-from ccl.algorithms.lines import starting_at
+from ccl.algorithms.lazy_ranks import starting_at
 from ccl.algorithms.schedule import (
     Copy,
     From,

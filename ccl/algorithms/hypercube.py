@@ -7,7 +7,7 @@ the result from it last. Members are in ring order, so the nearest partners shar
 from collections.abc import Callable, Sequence
 
 from ccl.algorithms.definition import algorithm
-from ccl.algorithms.lines import Line, ring_of
+from ccl.algorithms.lazy_ranks import LazyRanks, ring_of
 from ccl.algorithms.schedule import (
     Copy,
     From,
@@ -24,14 +24,9 @@ from ccl.algorithms.schedule import (
     scratch_at,
 )
 from ccl.algorithms.spanning import doublings
-from ccl.algorithms.topology import Topology
+from ccl.algorithms.topology import Topology, floor_power_of_two
 
 _OnCube = Callable[[Sequence[int], int, Span, Span], Rounds]
-
-
-def cube_size(n_members: int) -> int:
-    """The largest power of two that the members can fill."""
-    return 1 << n_members.bit_length() - 1
 
 
 def doubling_among(members: Sequence[int], rank: int, source: Span, target: Span) -> Rounds:
@@ -40,7 +35,7 @@ def doubling_among(members: Sequence[int], rank: int, source: Span, target: Span
 
 
 def halving_doubling_among(members: Sequence[int], rank: int, source: Span, target: Span) -> Rounds:
-    """All-reduce `cube_size(len(members))` chunks, of which each partner takes over half."""
+    """All-reduce `floor_power_of_two(len(members))` chunks. Each partner takes over half."""
     return _with_surplus(_halving_doubling, members, rank, source, target)
 
 
@@ -52,7 +47,7 @@ def doubling_all_reduce(rank: int, topology: Topology) -> Schedule:
 
 @algorithm("all_reduce", "halving_doubling", compute_once=True)
 def halving_doubling_all_reduce(rank: int, topology: Topology) -> Schedule:
-    n_chunks = cube_size(topology.size)
+    n_chunks = floor_power_of_two(topology.size)
     whole = input_at(0, n_chunks), output_at(0, n_chunks)
     return Schedule(halving_doubling_among(ring_of(topology), rank, *whole), n_chunks)
 
@@ -84,9 +79,9 @@ def _with_surplus(
 ) -> Rounds:
     if len(members) == 1:
         return [[Copy(target, source)]]
-    n_paired = 2 * (len(members) - cube_size(len(members)))
+    n_paired = 2 * (len(members) - floor_power_of_two(len(members)))
     n_pairs = n_paired // 2
-    cube = Line(
+    cube = LazyRanks(
         len(members) - n_pairs,
         lambda index: members[index + min(index, n_pairs)],
         lambda member: max(members.index(member) // 2, members.index(member) - n_pairs),

@@ -9,6 +9,7 @@ from ccl.algorithms.topology import Topology
 MAX_TILED_BYTES = 24 << 20
 """The most that one tile of all of a rank's chunks may come to."""
 _TILE_ALIGNMENT = 64
+# The sizes that a tile may have. Where there are several, the model takes the fastest.
 _HOST_TILES: tuple[int, ...] = (256 << 10,)  # Small enough to stay in the cache between rounds.
 _PAIR_TILES = (512 << 10,)  # A multicast cell is too small for these, but a pair uses none.
 _LOOPBACK_TILES = (1 << 20,)  # Each write to a socket costs some microseconds.

@@ -45,7 +45,7 @@ class Move:
         return f"rank {self.rank}'s `{self.step}` in round {self.round}"
 
 
-class Program(NamedTuple):
+class RankMoves(NamedTuple):
     """A rank's moves, without its idle rounds."""
 
     rounds: list[list[Move]]
@@ -57,7 +57,9 @@ def describe(slot: Slot) -> str:
     return str(Span(*slot))
 
 
-def spell_out(schedule: Schedule, algorithm: Algorithm, rank: int, size: int, root: int) -> Program:
+def spell_out(
+    schedule: Schedule, algorithm: Algorithm, rank: int, size: int, root: int
+) -> RankMoves:
     """Raises ScheduleError for whatever can be seen to be wrong without the other ranks."""
     if not isinstance(schedule, Schedule):
         raise ScheduleError(f"it gave rank {rank} {schedule!r:.60}, expected a Schedule")
@@ -75,7 +77,7 @@ def spell_out(schedule: Schedule, algorithm: Algorithm, rank: int, size: int, ro
                 raise ScheduleError(f"rank {rank}'s `{step!r}` in round {index} {fault}") from None
         if moves:
             rounds.append(moves)
-    return Program(rounds, len(lengths[Buffer.INPUT]), len(lengths[Buffer.OUTPUT]))
+    return RankMoves(rounds, len(lengths[Buffer.INPUT]), len(lengths[Buffer.OUTPUT]))
 
 
 def _lengths(

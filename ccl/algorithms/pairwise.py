@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ccl.algorithms.definition import algorithm, few_ranks
-from ccl.algorithms.lines import ring_of, starting_at
+from ccl.algorithms.lazy_ranks import ring_of, starting_at
 from ccl.algorithms.schedule import (
     Copy,
     From,

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ccl.algorithms.definition import algorithm
-from ccl.algorithms.lines import ring_of, starting_at
+from ccl.algorithms.lazy_ranks import ring_of, starting_at
 from ccl.algorithms.schedule import (
     Copy,
     From,

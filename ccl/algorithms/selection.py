@@ -19,7 +19,7 @@ from ccl.plugins import PATIENT, PluginThread, Supervisor, normal_name
 if TYPE_CHECKING:
     from ccl.algorithms.tuning_file import Tuning
 
-_MAX_UNSTRIPED_BYTES = 128 << 10
+_MAX_UNSTRIPED_BYTES = 128 << 10  # Of a chunk, as is the next.
 _BYTES_PER_CHANNEL = 1 << 20
 _MOST_AUTOMATIC_CHANNELS = 4
 
@@ -115,7 +115,8 @@ class Selector:
             self._tuner = supervisor.call(self._culprit, factory, *counts)
             if not isinstance(self._tuner, Tuner):
                 raise ArgumentError(f"{self._culprit} made {self._tuner!r}, expected a Tuner")
-        self._supervisor = supervisor._replace(thread=self._plugin_thread)  # From here on, often.
+        # Later calls into plugins are frequent, so they share one thread.
+        self._supervisor = supervisor._replace(thread=self._plugin_thread)
 
     def choose(
         self,

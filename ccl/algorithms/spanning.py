@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ccl.algorithms.lines import Line, across_hosts, starting_at
+from ccl.algorithms.lazy_ranks import LazyRanks, across_hosts, starting_at
 from ccl.algorithms.schedule import (
     Copy,
     From,
@@ -70,7 +70,7 @@ def star_hop(members: Sequence[int], rank: int) -> Hop:
     return Hop(parent=members[0]) if rank in members else Hop()
 
 
-def levels_under(root: int, rank: int, topology: Topology) -> tuple[Line, Line]:
+def levels_under(root: int, rank: int, topology: Topology) -> tuple[LazyRanks, LazyRanks]:
     """A leader for each host, with `root` first; and the ranks of `rank`'s host, leader first."""
     leaders = across_hosts(topology, lambda ranks: root if root in ranks else ranks[0])
     host = topology.host_of(rank)

@@ -164,14 +164,15 @@ def double_binary_tree(n_members: int, member: int) -> tuple[TreeNode, TreeNode]
 def _binary_tree(n_members: int, member: int) -> TreeNode:
     """The in-order tree under member 0, in which a member's lowest set bit gives its height."""
     if member == 0:
-        return TreeNode(None, (_floor_power_of_two(n_members - 1),) if n_members > 1 else ())
+        return TreeNode(None, (floor_power_of_two(n_members - 1),) if n_members > 1 else ())
     bit = member & -member
     parent = member - bit if member & 2 * bit or member + bit >= n_members else member + bit
     children = [member - bit // 2] if bit > 1 else []
     if room := min(bit // 2, n_members - 1 - member):
-        children.append(member + _floor_power_of_two(room))
+        children.append(member + floor_power_of_two(room))
     return TreeNode(parent, tuple(children))
 
 
-def _floor_power_of_two(number: int) -> int:
+def floor_power_of_two(number: int) -> int:
+    """The largest power of two that is not above `number`."""
     return 1 << number.bit_length() - 1

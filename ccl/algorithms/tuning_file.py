@@ -167,8 +167,8 @@ def _decode(document: object, what: str) -> Tuning:
 def _table(value: object, where: str, keys: Sequence[str] | None = None) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise _DamageError(f"{where} is {value!r:.60}, expected an object")
-    if keys and (strangers := [key for key in value if key not in keys]):
-        raise _DamageError(f"{where} has {strangers[0]!r}, expected only {', '.join(keys)}")
+    if keys and (unknown := [key for key in value if key not in keys]):
+        raise _DamageError(f"{where} has {unknown[0]!r}, expected only {', '.join(keys)}")
     return value
 
 

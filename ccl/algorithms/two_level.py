@@ -5,7 +5,7 @@ Hosts may differ in size, and hold any ranks.
 
 from ccl.algorithms import direct, hypercube
 from ccl.algorithms.definition import MAX_FLAT_RANKS, algorithm
-from ccl.algorithms.lines import across_hosts
+from ccl.algorithms.lazy_ranks import across_hosts
 from ccl.algorithms.schedule import (
     Copy,
     Recv,
@@ -28,7 +28,7 @@ from ccl.algorithms.spanning import (
     spread,
     star_hop,
 )
-from ccl.algorithms.topology import Topology
+from ccl.algorithms.topology import Topology, floor_power_of_two
 
 # Up to here, hosts talk all to all. Beyond, the writes cost more than a hypercube's extra rounds.
 _MAX_DIRECT_HOSTS = 8
@@ -49,7 +49,7 @@ def all_reduce(rank: int, topology: Topology) -> Schedule:
     if n_hosts <= _MAX_DIRECT_HOSTS:
         width, all_reduce_among = n_hosts, direct.scatter_all_reduce_among
     else:
-        width, all_reduce_among = hypercube.cube_size(n_hosts), hypercube.halving_doubling_among
+        width, all_reduce_among = floor_power_of_two(n_hosts), hypercube.halving_doubling_among
     n_rails, rail = topology.host_sizes[0], topology.local_rank(rank)
     shares = [(owner, i * width) for i, owner in enumerate(local[:n_rails]) if owner != rank]
     inward: list[Step] = [Send(owner, input_at(first, width)) for owner, first in shares]

@@ -1,5 +1,7 @@
-"""Ranks in some order, as sequences that are never spelled out. A schedule of log n steps then
-takes log n to build."""
+"""Sequences of ranks whose items are computed on demand.
+
+No list of all ranks is made, so a schedule of log n steps takes log n to build.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, overload
@@ -7,8 +9,8 @@ from typing import Any, overload
 from ccl.algorithms.topology import Topology
 
 
-class Line(Sequence[int]):
-    """`index_of` may give anything for a rank that is no member."""
+class LazyRanks(Sequence[int]):
+    """`at` gives the rank at an index. `index_of` undoes it, and may give anything for others."""
 
     def __init__(
         self, length: int, at: Callable[[int], int], index_of: Callable[[int], int]
@@ -37,19 +39,19 @@ class Line(Sequence[int]):
         return self._index_of(rank)
 
 
-def ring_of(topology: Topology) -> Line:
-    return Line(topology.size, topology.rank_at, topology.position)
+def ring_of(topology: Topology) -> LazyRanks:
+    return LazyRanks(topology.size, topology.rank_at, topology.position)
 
 
-def across_hosts(topology: Topology, pick: Callable[[Sequence[int]], int]) -> Line:
+def across_hosts(topology: Topology, pick: Callable[[Sequence[int]], int]) -> LazyRanks:
     """One rank of each host."""
-    return Line(topology.n_hosts, lambda host: pick(topology.ranks_of(host)), topology.host_of)
+    return LazyRanks(topology.n_hosts, lambda host: pick(topology.ranks_of(host)), topology.host_of)
 
 
-def starting_at(members: Sequence[int], first: int) -> Line:
+def starting_at(members: Sequence[int], first: int) -> LazyRanks:
     """The members in the same cyclic order, from `first` on."""
     start, length = members.index(first), len(members)
-    return Line(
+    return LazyRanks(
         length,
         lambda index: members[(start + index) % length],
         lambda rank: (members.index(rank) - start) % length if rank in members else -1,
