@@ -22,7 +22,7 @@ class TestZmq(testing.StreamContract):
 
 
 def sleeps_on_the_edge(link, reading, writing):
-    return link._stirrings.fileno(), select.POLLIN
+    return link._epoll.fileno(), select.POLLIN
 
 
 def take_news_and_write(link, data, write=ZmqLink.write):
