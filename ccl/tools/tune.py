@@ -23,10 +23,10 @@ _SMALLEST_BYTES = 64
 _LARGEST_BYTES = 1 << 30
 _SIZE_FACTOR = 4
 _SUSPECT_FACTOR = 2.0
-_OVERRIDES = ("algorithm", "tuner", "deterministic")  # Would decide the contest.
+_OVERRIDES = ("algorithm", "tuner", "deterministic")  # These would restrict what is timed.
 
 
-class _Order(NamedTuple):
+class _Plan(NamedTuple):
     collectives: list[str]
     sizes: list[int]
     seconds: float
@@ -44,17 +44,15 @@ def main(argv: Sequence[str]) -> int:
     sizes = [max_bytes]
     while sizes[0] >= _SIZE_FACTOR * _SMALLEST_BYTES:
         sizes.insert(0, sizes[0] // _SIZE_FACTOR)
-    order = _Order(list(dict.fromkeys(names)), sizes, seconds, arguments.output.expanduser())
+    plan = _Plan(list(dict.fromkeys(names)), sizes, seconds, arguments.output.expanduser())
     unset_overrides(_OVERRIDES)
 
     if arguments.ranks is None:
-        report = on_launched_ranks(
-            lambda comm: _check(comm, order), lambda comm: _tune(comm, order)
-        )
+        report = on_launched_ranks(lambda comm: _check(comm, plan), lambda comm: _tune(comm, plan))
     else:
         check_own_ranks(arguments.ranks, fewest=2)
-        check_writable(order.output, "--output")
-        report = ccl.spawn(_tune, arguments.ranks, order)[0]
+        check_writable(plan.output, "--output")
+        report = ccl.spawn(_tune, arguments.ranks, plan)[0]
     if report:
         print(report)
     return 0
@@ -81,33 +79,33 @@ def _parser() -> Parser:
     return parser
 
 
-def _check(comm: "ccl.Communicator", order: _Order) -> None:
+def _check(comm: "ccl.Communicator", plan: _Plan) -> None:
     if comm.size == 1:
         raise ArgumentError(
             "one rank has nothing to measure; give --ranks, or start this under your launcher, "
             "as in `ccl run -n 4 -m ccl tune`"
         )
-    check_writable(order.output, "--output")
+    check_writable(plan.output, "--output")
 
 
-def _tune(comm: "ccl.Communicator", order: _Order) -> str | None:
+def _tune(comm: "ccl.Communicator", plan: _Plan) -> str | None:
     """Rank 0 writes the file, and returns what to say of it."""
     from ccl.algorithms import fitting  # These bring numpy, which `--help` can do without.
-    from ccl.tools import contest
+    from ccl.tools import timing
 
     topology = comm.topology
     cells = {
-        (collective, nbytes): contest.entrants(collective, topology)
-        for collective in order.collectives
-        for nbytes in contest.whole_sizes(collective, order.sizes, comm.size)
+        (collective, nbytes): timing.candidates(collective, topology)
+        for collective in plan.collectives
+        for nbytes in timing.whole_sizes(collective, plan.sizes, comm.size)
     }
-    timings = dict(contest.time_algorithms(comm, cells, order.seconds))
+    timings = dict(timing.time_algorithms(comm, cells, plan.seconds))
     if comm.rank:
         return None
     figures = fitting.fit_figures(timings, topology)
     tuning = Tuning(Cluster.of(topology), figures, fitting.find_rules(timings))
-    write_tuning(order.output, tuning)
-    return "\n".join(_report(tuning, timings, topology, order.output))
+    write_tuning(plan.output, tuning)
+    return "\n".join(_report(tuning, timings, topology, plan.output))
 
 
 def _report(

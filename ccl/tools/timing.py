@@ -17,11 +17,11 @@ Call = Callable[[], object]
 
 _N_PASSES = 5
 _N_ROOTS = 4  # Taken in turn: with one root, a call would overlap the next.
-_HOPELESS = 4.0  # An algorithm this many times slower than the best sits out the later passes.
+_MOST_SLOWDOWN = 4.0  # An algorithm this many times slower than the best skips the later passes.
 _ITEMSIZE = 4
 
 
-def entrants(collective: str, topology: Topology) -> list[str]:
+def candidates(collective: str, topology: Topology) -> list[str]:
     """The algorithms that the automatic choice considers there."""
     return [a.name for a in catalog.BUILT_IN if a.collective == collective and a.suits(topology)]
 
@@ -66,7 +66,7 @@ def time_calls(
         latest_s[name] = _time_batch(world, cycle, 1)
     samples_s: dict[str, list[float]] = {name: [] for name in calls}
     for done in range(_N_PASSES):
-        bound_s = _HOPELESS * min(latest_s.values())
+        bound_s = _MOST_SLOWDOWN * min(latest_s.values())
         for name, cycle in calls.items():
             if done < 2 or min(samples_s[name]) < bound_s:
                 n_cycles = max(1, round(batch_s / (latest_s[name] * len(cycle))))
