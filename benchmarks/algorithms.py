@@ -23,7 +23,7 @@ import ccl
 from ccl.algorithms import Topology, fitting
 from ccl.algorithms.cost import Figures
 from ccl.algorithms.model import Demands, Model
-from ccl.tools import contest
+from ccl.tools import timing
 
 COLLECTIVES = ["all_reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all", "barrier"]
 HOST_SIZES = [8, 1 << 10, 16 << 10, 256 << 10, 4 << 20, 16 << 20]
@@ -34,11 +34,11 @@ DEADLINE_S = 600
 
 def measure(comm, collectives, sizes, seconds):
     cells = {
-        (collective, nbytes): ["auto", *contest.entrants(collective, comm.topology)]
+        (collective, nbytes): ["auto", *timing.candidates(collective, comm.topology)]
         for collective in collectives
-        for nbytes in contest.whole_sizes(collective, sizes, comm.size)
+        for nbytes in timing.whole_sizes(collective, sizes, comm.size)
     }
-    return dict(contest.time_algorithms(comm, cells, seconds))
+    return dict(timing.time_algorithms(comm, cells, seconds))
 
 
 def report(topology, timings):
@@ -151,7 +151,7 @@ def network_rank(rank, namespace, folder, arguments):
                     "flat ring": [lambda x=x: ring.all_reduce(x)],
                     "Gloo": [lambda x=x: dist.all_reduce(torch.from_numpy(x))],
                 }
-                small[nbytes] = contest.time_calls(comm, calls, batch_s=0.1)
+                small[nbytes] = timing.time_calls(comm, calls, batch_s=0.1)
         dist.destroy_process_group()
         topology = comm.topology
     if rank == 0:

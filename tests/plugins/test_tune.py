@@ -9,7 +9,7 @@ from ccl.algorithms import Topology, fitting
 from ccl.algorithms.collectives import COLLECTIVES
 from ccl.algorithms.cost import Figures, LinkFigures
 from ccl.algorithms.tuning_file import Cluster, Rule, read_tuning
-from ccl.tools import contest
+from ccl.tools import timing
 from ccl.tools.main import main
 from support.threads import on_threads
 
@@ -55,7 +55,7 @@ def test_bad_input(line, message, capsys, tmp_path, monkeypatch):
 
 def test_the_fit_finds_a_far_and_slow_network():
     topology, truth = Topology("aabbcc"), Figures(network=LinkFigures(1000.0, 0.1))
-    names = dict.fromkeys(contest.entrants("all_reduce", topology), 0.0)
+    names = dict.fromkeys(timing.candidates("all_reduce", topology), 0.0)
     cells = {("all_reduce", nbytes): names for nbytes in (8, 1 << 16, 1 << 22)}
     found = fitting.fit_figures(fitting.predict(cells, topology, truth), topology)
     assert found.network == pytest.approx(truth.network, rel=0.1)
