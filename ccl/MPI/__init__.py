@@ -16,17 +16,13 @@ from ccl.MPI.comms import (
     COMM_WORLD,
     Cartcomm,
     Comm,
-    Compute_dims,
     Intercomm,
     Intracomm,
     Topocomm,
-    _comm_lock,
-    _comm_lock_table,
-    _commctx_inter,
-    _commctx_intra,
-)  # fmt: skip
+)
 from ccl.MPI.constants import *
 from ccl.MPI.datatypes import Datatype
+from ccl.MPI.dims import Compute_dims
 from ccl.MPI.environment import (
     Finalize,
     Get_library_version,
@@ -42,7 +38,7 @@ from ccl.MPI.environment import (
     Wtick,
     _set_abort_status,
     get_vendor,
-)  # fmt: skip
+)
 from ccl.MPI.errors import Get_error_class, Get_error_string
 from ccl.MPI.groups import GROUP_EMPTY, GROUP_NULL, Group
 from ccl.MPI.info import (
@@ -54,7 +50,7 @@ from ccl.MPI.info import (
     INFO_NULL,
     Errhandler,
     Info,
-)  # fmt: skip
+)
 from ccl.MPI.memory import (
     BOTTOM,
     BUFFER_AUTOMATIC,
@@ -63,7 +59,7 @@ from ccl.MPI.memory import (
     Free_mem,
     Get_address,
     buffer,
-)  # fmt: skip
+)
 from ccl.MPI.messages import MESSAGE_NO_PROC, MESSAGE_NULL, Message
 from ccl.MPI.ops import (
     BAND,
@@ -82,8 +78,9 @@ from ccl.MPI.ops import (
     REPLACE,
     SUM,
     Op,
-)  # fmt: skip
+)
 from ccl.MPI.pickles import Pickle, pickle
+from ccl.MPI.pkl5 import _comm_lock, _comm_lock_table, _commctx_inter, _commctx_intra
 from ccl.MPI.requests import REQUEST_NULL, Prequest, Request
 from ccl.MPI.status import Status
 from ccl.MPI.windows import WIN_NULL, Win
@@ -97,6 +94,8 @@ Attach_buffer, Detach_buffer = COMM_SELF.Attach_buffer, COMM_SELF.Detach_buffer
 Flush_buffer, Iflush_buffer = COMM_SELF.Flush_buffer, COMM_SELF.Iflush_buffer
 
 globals().update(_datatypes.TYPES_BY_NAME)
+
+# Private names of mpi4py's, which its own modules and other packages use.
 _typedict = _typedict_c = _typedict_f = _datatypes.TYPES_BY_CODE
 _sizeof = _addressof = _handleof = _errors.refuse_handle
 

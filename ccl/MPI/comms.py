@@ -1,9 +1,7 @@
 """Communicators, and the ways to make one from another."""
 
-import functools
 import math
 import sys
-import threading
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn, Self
 
@@ -325,65 +323,11 @@ class Intercomm(Comm):
             part.store(arrived)
 
     def Allreduce(self, sendbuf: Any, recvbuf: Any, op: Op = SUM, _is_async: bool = False) -> None:
-        terms, received = (
-            Intercomm.allgather(self, block_of(sendbuf, False).part.packed()),
-            block_of(recvbuf, True),
-        )
+        terms = Intercomm.allgather(self, block_of(sendbuf, False).part.packed())
+        received = block_of(recvbuf, True)
         received.part.store(op._fold(terms, received.count, received.datatype))
 
 
 COMM_NULL = predefined("COMM_NULL", Comm())
 COMM_WORLD = predefined("COMM_WORLD", Intracomm())
 COMM_SELF = predefined("COMM_SELF", Intracomm())
-
-
-def Compute_dims(nnodes: int, dims: int | Sequence[int]) -> list[int]:
-    """Fills the zeros with lengths that are as even as can be, the longest first."""
-    given = [0] * dims if isinstance(dims, int) else [int(length) for length in dims]
-    rest, remainder = divmod(nnodes, math.prod(filter(None, given)))
-    if (
-        remainder
-        or min(given, default=0) < 0
-        or not (ways := _factorings(rest, given.count(0), rest))
-    ):
-        raise MpiError(constants.ERR_DIMS, f"{nnodes} ranks cannot fill a grid of {given}")
-    lengths = iter(min(ways, key=lambda way: (way[0] - way[-1], way) if way else ()))
-    return [length or next(lengths) for length in given]
-
-
-@functools.cache
-def _factorings(number: int, n_factors: int, largest: int) -> list[tuple[int, ...]]:
-    if not n_factors:
-        return [()] if number == 1 else []
-    divisors = [each for each in range(1, min(number, largest) + 1) if number % each == 0]
-    return [
-        (first, *rest)
-        for first in divisors
-        for rest in _factorings(number // first, n_factors - 1, first)
-    ]
-
-
-# ---- What mpi4py's own `util.pkl5` imports ----
-
-
-def _comm_lock_table(comm: Comm) -> dict[object, threading.Lock]:
-    return comm._context.locks
-
-
-def _comm_lock(comm: Comm, key: object = None) -> threading.Lock:
-    return comm._context.locks.setdefault(key, threading.Lock())
-
-
-def _commctx_intra(comm: Comm) -> tuple[Comm, int]:
-    """A duplicate for collectives that are made of messages, and a tag. Those keep their order."""
-    if not (private := comm._context.private):
-        private.append((Intercomm if comm._remote else Intracomm)(comm).Dup())
-    return private[0], 0
-
-
-def _commctx_inter(comm: Comm) -> tuple[Comm, int, Comm, bool]:
-    """Also a communicator of the local group, and whether that is the lower one."""
-    context, (duplicate, tag) = comm._context, _commctx_intra(comm)
-    if len(context.private) < 2:
-        context.private.append(Intracomm._of(context.subgroup(context.local)))
-    return duplicate, tag, context.private[1], context.local.start == 0

@@ -112,7 +112,7 @@ class _NotBetweenGroups:
 
 
 class CommHandle(Handle):
-    """It has copies of what each call needs from its context."""
+    """The base of `Comm`. It keeps copies of what each call needs from its context, for speed."""
 
     _null_error = constants.ERR_COMM
     _calls = _collectives = cast(Calls, _NoCalls())

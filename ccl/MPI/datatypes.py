@@ -38,10 +38,9 @@ class TypeMap:
     def repeated(self, count: int, stride_bytes: int, offset_bytes: int = 0) -> "TypeMap":
         if (count := operator.index(count)) < 0:
             raise MpiError(constants.ERR_COUNT, f"count={count}, expected 0 or more")
-        reach = (count - 1) * (stride_bytes := operator.index(stride_bytes))
-        layout = self.layout.repeated(count, stride_bytes).shifted(
-            offset_bytes := int(offset_bytes)
-        )
+        stride_bytes, offset_bytes = operator.index(stride_bytes), int(offset_bytes)
+        reach = (count - 1) * stride_bytes
+        layout = self.layout.repeated(count, stride_bytes).shifted(offset_bytes)
         lb, extent = (
             (self.lb + offset_bytes + min(reach, 0), self.extent + abs(reach)) if count else (0, 0)
         )
@@ -57,10 +56,8 @@ def _joined(maps: Sequence[TypeMap]) -> TypeMap:
     lb = min((each.lb for each in bounding), default=0)
     extent = max((each.lb + each.extent for each in bounding), default=0) - lb
     elements = {each.element for each in maps}
-    element, alignment = (
-        elements.pop() if len(elements) == 1 else None,
-        max((m.alignment for m in bounding), default=1),
-    )
+    element = elements.pop() if len(elements) == 1 else None
+    alignment = max((each.alignment for each in bounding), default=1)
     size = sum(each.size for each in maps)
     return TypeMap(joined([each.layout for each in maps]), lb, extent, size, element, alignment)
 
@@ -316,13 +313,8 @@ TYPES_BY_CODE = {
     if datatype.typechar
     for code in (datatype.typechar, datatype._map.element.str[1:])  # type: ignore[union-attr]
 }
-TYPES_BY_CODE |= {
-    "c": TYPES_BY_NAME["CHAR"],
-    "S": TYPES_BY_NAME["CHAR"],
-    "s": TYPES_BY_NAME["CHAR"],
-    "w": TYPES_BY_NAME["WCHAR"],
-}
-TYPES_BY_CODE |= {"p": TYPES_BY_NAME["AINT"], "n": TYPES_BY_NAME["AINT"]}
+TYPES_BY_CODE |= dict.fromkeys("cSs", TYPES_BY_NAME["CHAR"])
+TYPES_BY_CODE |= {"w": TYPES_BY_NAME["WCHAR"]} | dict.fromkeys("pn", TYPES_BY_NAME["AINT"])
 TYPES_BY_CODE |= {f"Z{code}": TYPES_BY_CODE[code.upper()] for code in "fdg"}
 TYPES_BY_NAME["DATATYPE_NULL"] = predefined("DATATYPE_NULL", Datatype())
 TYPES_BY_NAME |= {alias: TYPES_BY_NAME[name] for alias, name in _pairs(_ALIASES)}

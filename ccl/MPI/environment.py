@@ -23,7 +23,7 @@ _main_thread: int | None = None
 
 
 def Init() -> None:
-    """Twice is as once."""
+    """A second call does nothing."""
     global _main_thread
     if Is_finalized():
         raise MpiError(constants.ERR_OTHER, "MPI cannot be initialized again after Finalize")
@@ -54,7 +54,10 @@ def initialize_unless_declined() -> None:
 
 
 def Finalize() -> None:
-    """It waits for no other rank, but for a window's sake. The process's end does the same."""
+    """It waits for other ranks only while a window across hosts is open.
+
+    So does the end of the process, even after `sys.exit`.
+    """
     free_all()
     contexts = COMM_SELF._context, WORLD._context
     COMM_SELF._delete_attributes()

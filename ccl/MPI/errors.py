@@ -9,7 +9,7 @@ _NAMES = {code: name for name, code in vars(constants).items() if name.startswit
 
 
 class MpiError(RuntimeError):
-    """Users know it as `MPI.Exception`. Each code is its own class."""
+    """Users know it as `MPI.Exception`. An error code and its error class are the same number."""
 
     envelope: tuple[int, int, int] | None = None
     """The sender, tag and bytes of a message that was too long."""
@@ -55,7 +55,7 @@ def Get_error_string(errorcode: int) -> str:
 
 
 class AbsentNameError(AttributeError, NotImplementedError):
-    """It is the first as well, for `hasattr`."""
+    """A missing feature. It is also an AttributeError, so that `hasattr` gives False."""
 
 
 def refuse(feature: str) -> NoReturn:

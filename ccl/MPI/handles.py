@@ -9,7 +9,16 @@ _H = TypeVar("_H", bound="Handle")
 _predefined: dict[str, "Handle"] = {}
 
 
-class Handle:
+class NoNativeHandle:
+    """Refuses the conversions to and from the handles of C and Fortran."""
+
+    __slots__ = ()
+    py2f = toint = refuse_handle
+    f2py = fromint = fromhandle = staticmethod(refuse_handle)
+    handle = property(refuse_handle)
+
+
+class Handle(NoNativeHandle):
     """`Kind()` is the null handle, and `Kind(other)` a copy."""
 
     _null_error: ClassVar[int]
@@ -67,13 +76,9 @@ class Handle:
         self._bind(None)
 
     def free(self) -> None:
-        """Unless it is null or predefined."""
+        """As `Free`, but it passes over a handle that is null or predefined."""
         if not self.is_predefined:
             self.Free()
-
-    py2f = toint = refuse_handle
-    f2py = fromint = fromhandle = staticmethod(refuse_handle)
-    handle = property(refuse_handle)
 
 
 def predefined(name: str, handle: _H) -> _H:

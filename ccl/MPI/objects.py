@@ -66,7 +66,7 @@ class Objects(CommHandle):
         return terms and fold(op, terms)
 
     def allreduce(self, sendobj: Any, op: Combine = SUM) -> Any:
-        """Like arrays are summed by the engine, so that no rank has to hold them all."""
+        """The engine reduces large arrays that are alike, so that no rank has to hold them all."""
         calls, form = self._collectives, _form_of(sendobj, op) if type(sendobj) is ndarray else None
         terms = calls.allreduce(form or for_engine(sendobj))
         for term in terms:

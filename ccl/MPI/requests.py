@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Self, TypeVar, cast
 from ccl.comm.calls.work import Work, wait_any, when_over
 from ccl.comm.layering import envelope_of
 from ccl.MPI.constants import ERR_REQUEST, UNDEFINED
-from ccl.MPI.errors import MpiError, lacking, refuse_handle
-from ccl.MPI.handles import Handle
+from ccl.MPI.errors import MpiError, lacking
+from ccl.MPI.handles import Handle, NoNativeHandle
 from ccl.MPI.info import Info
 from ccl.MPI.parts import Then
 from ccl.MPI.pickles import object_in
@@ -46,7 +46,7 @@ class _Over:
         return False
 
 
-class Request:
+class Request(NoNativeHandle):
     __slots__ = ("__weakref__", "_ending", "_start", "_work")
     _work: Work | None
     _ending: Ending | None
@@ -100,7 +100,7 @@ class Request:
     def _is_over(self) -> bool:
         return self._work is None or self._work._done()
 
-    # ---- One ----
+    # ---- One request ----
 
     def Wait(self, status: Status | None = None) -> bool:
         if status is None and self._ending is None and (work := self._work) is not None:
@@ -132,7 +132,7 @@ class Request:
             self._ending = Ending(is_cancelled=True)
 
     def Free(self) -> None:
-        """Its call goes on."""
+        """The call that it stands for goes on to its end."""
         if not self:
             raise MpiError(ERR_REQUEST, "a null request cannot be freed")
         self.free()
@@ -144,18 +144,16 @@ class Request:
         self._work = self._start = None
 
     get_status, cancel = Get_status, Cancel
-    py2f = toint = refuse_handle
-    f2py = fromint = fromhandle = staticmethod(refuse_handle)
-    handle = property(refuse_handle)
 
-    # ---- All ----
+    # ---- All of a list ----
 
     @staticmethod
     def Waitall(requests: Sequence["Request"], statuses: Statuses = None) -> bool:
         if statuses is None:
             for request in requests:
                 if request._ending is None and (work := request._work) is not None:
-                    request._work = None  # As in `Wait`, whose frame would be a tenth of a halo.
+                    # `Wait` inlined: its frames would add a tenth to a small halo exchange.
+                    request._work = None
                     work._wait(None)
                 else:
                     request._end(None)
@@ -181,7 +179,7 @@ class Request:
             _end_each(requests, range(len(requests)), statuses, keeps=True)
         return are_over
 
-    # ---- Any ----
+    # ---- Any of a list ----
 
     @staticmethod
     def Waitany(requests: Sequence["Request"], status: Status | None = None) -> int:
@@ -207,7 +205,7 @@ class Request:
     ) -> tuple[int, bool]:
         return _end_first(requests, status, keeps=True)[:2]
 
-    # ---- Some. Each gives None if no request is active. ----
+    # ---- Some of a list. Each gives None if no request is active. ----
 
     @staticmethod
     def Waitsome(requests: Sequence["Request"], statuses: Statuses = None) -> list[int] | None:

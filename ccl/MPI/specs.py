@@ -199,10 +199,8 @@ class Shares:
         counts, offsets = middle[0] if len(middle) == 1 else middle or (None, None)
         if obj is BOTTOM and (counts is None or offsets is None):
             raise ValueError("a message at BOTTOM needs counts and displacements")
-        counts, offsets = (
-            numbers(1 if counts is None else counts, size),
-            numbers(0 if offsets is None else offsets, size),
-        )
+        counts = numbers(1 if counts is None else counts, size)
+        offsets = numbers(0 if offsets is None else offsets, size)
         typemaps = [datatype._live() for datatype in datatypes]
         return cls._of_parts(obj, bytes_of(obj, is_written)[0], counts, offsets, typemaps)
 

@@ -71,8 +71,8 @@ class MpiEvents(Events):
         if isinstance(error, errors.Error):
             if operation.intake == AS_BYTES:
                 error.args = (str(error).replace(" elements", " bytes"),)
-            is_pickles = operation.builder.endswith("_object") and error.__cause__
-            raise (is_pickles or translated(error)) from None
+            pickles_error = operation.builder.endswith("_object") and error.__cause__
+            raise (pickles_error or translated(error)) from None
 
     def refuse_pickle(self, call: str, sender: int, error: Exception) -> NoReturn:
         raise error

@@ -49,7 +49,7 @@ class _State:
     units_bytes: list[int]
     flavor: int
     held: dict[int, bool | None] = dataclasses.field(default_factory=dict)
-    """Whether each lock of this rank's is exclusive; None if the program vouched for it."""
+    """Whether each lock of this rank's is exclusive; None if taken with MODE_NOCHECK."""
 
     def free(self) -> None:
         del _open[self]
@@ -63,7 +63,7 @@ _open: dict[_State, None] = {}
 
 
 def free_all() -> None:
-    """MPI's end waits for all ranks. Ours must only where a rank still needs this one's service."""
+    """Free the windows that span hosts, which waits: a rank there may still need this one's."""
     for state in list(_open):
         if any(state.calls.view(rank) is None for rank in state.context.local):
             state.free()
@@ -173,10 +173,8 @@ class Win(Handle, Exporter):
             get(origin, target_rank, (target or 0) * self._unit_bytes(target_rank))
         elif target_rank != PROC_NULL:
             block = block_of(origin, True)
-            (layout, _), (packed, then) = (
-                self._place(block, target_rank, target, may_be_shorter=True),
-                block.part.staged(),
-            )
+            layout, _ = self._place(block, target_rank, target, may_be_shorter=True)
+            packed, then = block.part.staged()
             for offset_bytes, piece in _pieces(layout, packed[: layout.nbytes]):
                 get(piece, target_rank, offset_bytes)
             if then:

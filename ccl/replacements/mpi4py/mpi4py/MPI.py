@@ -1,4 +1,7 @@
-"""Stands aside for `ccl.MPI`. If nobody asked for that, it warns, and does so for mpi4py's own."""
+"""Makes `mpi4py.MPI` be `ccl.MPI`, if `CCL_REPLACE` asks for that.
+
+Otherwise it warns that the ranks will not form one job, and loads mpi4py's own module.
+"""
 
 import importlib
 import os

@@ -40,7 +40,7 @@ def get_include() -> NoReturn:
 
 
 class _Hint:
-    """The last finder of all."""
+    """An import finder that comes last, and explains why a module of mpi4py is missing."""
 
     @staticmethod
     def find_spec(name: str, *_: object) -> None:
