@@ -110,9 +110,19 @@ class Messages(CommHandle):
         out, then = (recvbuf, None) if type(recvbuf) is ndarray else _received(recvbuf, source)
         if self._remote:
             dest, source = self._across(dest), self._across(source)
-        found = self._calls.Sendrecv(
-            x, dest, out, source, tag=sendtag, recv_tag=recvtag, return_envelope=status is not None
-        )
+        try:
+            found = self._calls.Sendrecv(
+                x,
+                dest,
+                out,
+                source,
+                tag=sendtag,
+                recv_tag=recvtag,
+                return_envelope=status is not None,
+            )
+        except MpiError as error:
+            note_truncation(error, status, self._remote)
+            raise
         if then:
             then(found)
         if status is not None:

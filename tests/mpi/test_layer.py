@@ -310,6 +310,9 @@ def test_details_that_programs_rely_on():
         with pytest.raises(MPI.Exception, match="ERR_TRUNCATE"):
             comm.Recv(np.zeros(1), status=(status := MPI.Status()))
         assert (status.source, status.tag) == (1 - comm.rank, 5)
+        with pytest.raises(MPI.Exception, match="ERR_TRUNCATE"):
+            comm.Sendrecv(np.zeros(2), 1 - comm.rank, 6, np.zeros(1), status=status)
+        assert (status.source, status.tag, status.error) == (1 - comm.rank, 6, MPI.ERR_TRUNCATE)
         assert comm.allreduce(np.ones((40, 40), order="F")).flags.f_contiguous
         assert (MPI.CHAR.typechar, MPI.CHAR.typestr) == ("c", "S1")
         with pytest.raises(MPI.Exception, match="ERR_OP"):
