@@ -1,9 +1,7 @@
-"""The tests that every transport must pass, for its author to run with pytest:
+"""The tests that every transport must pass, for its author to run with pytest.
 
-    class TestMine(ccl.testing.StreamContract):
-        transport = "mine"
-
-They use loopback only. docs/guides/plugins.md says more.
+Subclass a contract in a file that pytest collects, and name your transport in it. The tests take
+some seconds, and use loopback only.
 """
 
 import concurrent.futures
@@ -35,10 +33,20 @@ _MOST_UNREAD_BYTES = 256 << 20
 
 
 class TransportContract:
-    """What communicators need of a transport, be its links written in Python or not."""
+    """Tests that drive a transport through communicators.
+
+    They cover sizes, order, channels, closing, aborts, leaks of descriptors and threads, forks, and
+    peers that are stopped or killed. `shm`, `tcp` and `zmq` pass them. Use this class only if your
+    links are no `StreamLink`, as when they come from a built-in transport.
+
+    Example:
+        >>> import ccl.testing
+        >>> class TestTcp(ccl.testing.TransportContract):
+        ...     transport = "tcp"
+    """
 
     transport: ClassVar[str]
-    """Its name: installed, or registered before the tests run."""
+    """The name of the transport, which must be installed, or registered before the tests run."""
 
     def test_messages_of_any_size_cross_both_ways_at_once(self) -> None:
         def exchange(comm: ccl.Communicator) -> None:
@@ -136,7 +144,17 @@ class TransportContract:
 
 
 class StreamContract(TransportContract):
-    """With what a `StreamLink` promises besides. A plugin's tests derive from this one."""
+    """The tests of `TransportContract`, and tests of each promise that a `StreamLink` makes.
+
+    The added ones call both ends of a link directly. They catch a `wait_for` that is always ready
+    or that loses a wake-up, a `write` that keeps its view or never pushes back, and a `close` that
+    drops bytes.
+
+    Example:
+        >>> import ccl.testing
+        >>> class TestZmq(ccl.testing.StreamContract):
+        ...     transport = "zmq"
+    """
 
     def test_an_idle_link_gives_nothing_and_lets_its_reader_sleep(self) -> None:
         with self._links() as (link, _):

@@ -15,26 +15,65 @@ MAX_NOTE_BYTES = 4096
 
 @dataclasses.dataclass(frozen=True)
 class Meeting:
-    """An authenticated connection between two ranks, over which they set up one link."""
+    """An authenticated connection between two ranks, over which they set up one link.
+
+    ccl makes one on each rank, and passes it to `Transport.open`.
+
+    Example:
+        >>> from ccl.transports import register_transport
+        >>> from ccl.transports.zeromq import ZmqTransport
+        >>> class Greeting(ZmqTransport):
+        ...     def open(self, meeting):
+        ...         meeting.send(b"hello from %d" % meeting.rank)
+        ...         assert meeting.receive() == b"hello from %d" % meeting.peer
+        ...         return super().open(meeting)
+        >>> register_transport("greeting", Greeting)
+        >>> with comm.split(0, config=ccl.Config(transport="greeting")) as child:
+        ...     child.all_reduce(1)
+        2
+    """
 
     rank: int
+    """The rank at this end."""
     peer: int
+    """The rank at the other end."""
     socket: socket.socket
-    """A Unix socket if the transport is `same_host_only`, else TCP. It is closed afterwards."""
+    """A Unix socket if the transport is `same_host_only`, and else a TCP socket.
+
+    It is closed once `open` has returned, so a link that wants it keeps a `dup()`.
+    """
     secret: bytes = dataclasses.field(repr=False)
     """32 bytes that only members of the communicator know, and that no other link has."""
     doorbell: int
-    """An eventfd that wakes this rank's process, for a link that has no descriptor to poll."""
+    """An eventfd that wakes this rank's process, for a link that has no descriptor to poll.
+
+    It stays ccl's: you may write to it, but must not read it or close it.
+    """
     abort: AbortFlag
+    """Call `abort.check()` at least every 50 ms in any wait of your own. It raises to end it."""
 
     def send(self, note: bytes, fds: list[int] | None = None) -> None:
-        """Send up to MAX_NOTE_BYTES in the clear, and on a Unix socket some descriptors."""
+        """Send the peer a note of up to 4 KiB, such as an address. It is not encrypted.
+
+        On a Unix socket, up to 4 descriptors may go with it, and you still own them. This does not
+        wait for the peer's `receive`.
+
+        Raises:
+            TransportError: The note is too long.
+        """
         if len(note) > MAX_NOTE_BYTES:
             raise TransportError(f"a note has {MAX_NOTE_BYTES} bytes at most, not {len(note)}")
         self._send_frame(len(note), note, fds or [])
 
     def receive(self, fds: list[int] | None = None) -> bytes:
-        """Wait for the peer's next note. Descriptors that come with it are added to `fds`."""
+        """Wait for the peer's next note, and return it.
+
+        Descriptors that come with it are added to the list `fds`, and are yours to close. If the
+        communicator fails meanwhile, this raises its error.
+
+        Raises:
+            TransportError: The peer has given up or hung up, as it does if its `open` raises.
+        """
         length = int.from_bytes(self._receive_exactly(2, fds), signed=True)
         note = self._receive_exactly(min(abs(length), MAX_NOTE_BYTES), None)
         if length < 0:
@@ -42,7 +81,7 @@ class Meeting:
         return note
 
     def give_up(self, reason: str) -> None:
-        """Make the peer's next `receive` raise."""
+        """Make the peer's next `receive` raise, with this reason. ccl does so if `open` raises."""
         note = reason.encode()[:MAX_NOTE_BYTES] or b"?"
         self._send_frame(-len(note), note, [])
 
@@ -75,7 +114,8 @@ class Meeting:
 class Link(abc.ABC):
     """One end of an ordered, reliable stream of bytes to a peer, and back.
 
-    A plugin derives from `StreamLink`.
+    This is the type that `Transport.open` returns. Derive yours from `StreamLink`, since the other
+    kinds are private.
     """
 
     @abc.abstractmethod
@@ -84,7 +124,10 @@ class Link(abc.ABC):
 
     @abc.abstractmethod
     def close(self, linger_s: float) -> None:
-        """Free the link, after up to `linger_s` of waiting for what was written to leave."""
+        """Free all that the link holds.
+
+        First it waits for what was written to leave, but for `linger_s` seconds at most.
+        """
 
 
 class Connection(Link):
@@ -99,38 +142,78 @@ class Connection(Link):
 
 
 class StreamLink(Link):
-    """A link written in Python. One thread calls it at a time, and no call but `close` blocks.
+    """The base class of links that are written in Python.
 
-    An exception from any method breaks the link. The views are valid during the call only.
+    Implement `write`, `read_into`, `wait_for` and `close`. One thread at a time calls a link, and
+    only `close` may block. The views that it is given are valid during the call only. An exception
+    from any method breaks the link, and the call that used it raises `TransportError`.
+
+    Example:
+        A link that counts the bytes which it writes to another:
+
+        >>> from ccl.transports import StreamLink
+        >>> class Counting(StreamLink):
+        ...     def __init__(self, inner):
+        ...         self.inner, self.written_bytes = inner, 0
+        ...     def write(self, data):
+        ...         self.written_bytes += (nbytes := self.inner.write(data))
+        ...         return nbytes
+        ...     def read_into(self, buffer):
+        ...         return self.inner.read_into(buffer)
+        ...     def wait_for(self, reading, writing):
+        ...         return self.inner.wait_for(reading, writing)
+        ...     def close(self, linger_s):
+        ...         self.inner.close(linger_s)
     """
 
     @abc.abstractmethod
     def write(self, data: memoryview) -> int:
-        """Take some of `data` and return how many bytes; 0 if there is no room now.
+        """Take some of `data`, and return how many bytes that was, or 0 if there is no room now.
 
         What was taken must reach the peer with no further call.
         """
 
     @abc.abstractmethod
     def read_into(self, buffer: memoryview) -> int:
-        """Fill some of `buffer` and return how many bytes; 0 if none have arrived.
+        """Fill the start of `buffer`, and return how many bytes that was, or 0 if none have come.
 
-        Raises once the peer has closed its end, and all that it wrote has been read.
+        It must raise, with any exception, once the peer has closed its end and all that the peer
+        wrote has been read.
         """
 
     @abc.abstractmethod
     def wait_for(self, reading: bool, writing: bool) -> tuple[int, int]:
-        """A descriptor and `select.poll` events that show when a call that gave 0 may not."""
+        """Return a descriptor, and the `select.poll` events on which ccl may sleep.
+
+        `reading` and `writing` say whether ccl waits to call `read_into`, `write` or both. The
+        descriptor must be ready whenever such a call that gave 0 might now give more, even if
+        another call came in between. It may be ready for nothing at times, but not always.
+        """
 
     def _native(self) -> _links.NativeLink:
         return _links.over_plugin(self)
 
 
 class Transport(abc.ABC):
-    """A way to link two ranks. Each communicator makes an instance, with no arguments."""
+    """The base class of transports, which open links between two ranks.
+
+    Each communicator makes one instance, with no arguments, and shares its links with no other.
+
+    Example:
+        >>> from ccl.transports.zeromq import ZmqTransport
+        >>> class Logged(ZmqTransport):
+        ...     def open(self, meeting):
+        ...         print(f"rank {meeting.rank} opens a link to rank {meeting.peer}")
+        ...         return super().open(meeting)
+    """
 
     same_host_only: ClassVar[bool] = False
+    """Whether it can link only the ranks of one host. If so, they meet on a Unix socket."""
 
     @abc.abstractmethod
     def open(self, meeting: Meeting) -> Link:
-        """Set up a link. Runs on both ranks at once, in a thread of its own, and may block."""
+        """Set up a link to `meeting.peer`, and return this rank's end, which ccl will close.
+
+        It runs on both ranks at once, in a thread for each link, and may block. Two ranks may have
+        several links. If it raises, the ranks get a `TransportError`.
+        """

@@ -15,9 +15,23 @@ _by_name: dict[str, type[Transport]] = {"shm": ShmTransport, "tcp": TcpTransport
 
 
 def register_transport(name: str, transport: type[Transport]) -> None:
-    """Make `Config(transport=name)` use this class. Every rank must do so before its init.
+    """Make a transport known by a name in this process, for `Config(transport=name)`.
 
-    It replaces an earlier plugin of the same name.
+    Every rank must call this before it makes the communicator. It replaces an earlier plugin of the
+    same name, and hides an entry point of that name.
+
+    Raises:
+        ArgumentError: The name is malformed or is that of a built-in transport, or `transport` is
+            no subclass of `Transport`.
+
+    Example:
+        >>> from ccl.transports import register_transport
+        >>> from ccl.transports.zeromq import ZmqTransport
+        >>> register_transport("encrypted", ZmqTransport)
+        >>> with comm.split(0, config=ccl.Config(transport="encrypted")) as child:
+        ...     child.barrier()
+        ...     child.transport_to(1 - child.rank)
+        'encrypted'
     """
     name = plugins.checked_name(name, "register_transport")
     if not (isinstance(transport, type) and issubclass(transport, Transport)):

@@ -23,10 +23,29 @@ for _algorithm in BUILT_IN:
 
 
 def register_algorithm(algorithm: Algorithm) -> Algorithm:
-    """Make an algorithm known by its name, in this process. Also a decorator.
+    """Make an algorithm known by its name in this process, and return it.
 
-    It runs only where a setting, a tuning file or a tuner names it, and once it has passed the
-    checker for the communicator's own topology. It replaces an earlier plugin of the same name.
+    Every rank must call this before it makes the communicator. It also works as a decorator above
+    `@algorithm`. The algorithm runs only where `Config.algorithm`, a tuning file or a tuner names
+    it, and only once it has passed `check`. It replaces an earlier plugin of the same name and
+    collective, and hides an entry point of that name.
+
+    Raises:
+        ArgumentError: It is no `Algorithm`, or it has the name of a built-in one.
+
+    Example:
+        >>> from ccl.algorithms import Buffer, Recv, Schedule, Send, Span
+        >>> from ccl.algorithms import algorithm, register_algorithm
+        >>> @register_algorithm
+        ... @algorithm("broadcast", "fan_out")
+        ... def fan_out(rank, topology, root):
+        ...     if rank != root:
+        ...         return Schedule([[Recv(root, Span(Buffer.OUTPUT, 0))]])
+        ...     peers = [peer for peer in range(topology.size) if peer != root]
+        ...     return Schedule([[Send(peer, Span(Buffer.INPUT, 0)) for peer in peers]])
+        >>> with comm.split(0, config=ccl.Config(algorithm="fan_out")) as child:
+        ...     child.broadcast(10 + child.rank, root=1)
+        11
     """
     if not isinstance(algorithm, Algorithm):
         raise ArgumentError(

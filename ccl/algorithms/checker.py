@@ -32,12 +32,7 @@ class _Value(NamedTuple):
 
 
 def check(algorithm: Algorithm, topology: Topology, root: int = 0) -> None:
-    """Raise ArgumentError, saying what is wrong, unless the algorithm is right on this topology.
-
-    Right means: every output holds each contribution once, reduced in the same order on every
-    rank; no race, no deadlock and no chunk of the wrong length, in place too; and the algorithm's
-    claims hold.
-    """
+    """As `ccl.algorithms.check`, which says what is proved."""
     if not isinstance(algorithm, Algorithm):
         raise ArgumentError(f"check: got {algorithm!r}, expected a function under @algorithm(...)")
     topology.host_of(root)  # Refuses a root that is no rank.

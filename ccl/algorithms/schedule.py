@@ -1,9 +1,4 @@
-"""What one rank does in one collective, as data.
-
-A *chunk* is a share of a buffer; schedules count in chunks, and so fit any message size. A *round*
-is steps that proceed together, and ends when all have. Steps that use one peer in one direction go
-in listed order, and the nth chunk sent to a peer is the nth that it receives from us.
-"""
+"""What one rank does in one collective, as data. `Schedule` explains the terms."""
 
 import enum
 from collections.abc import Iterable
@@ -12,22 +7,60 @@ from typing import NamedTuple
 
 
 class Buffer(enum.IntEnum):
-    """The three buffers of a call. INPUT is never written."""
+    """The three buffers of a call, which a schedule sees as rows of chunks.
+
+    The collective decides how many chunks `INPUT` and `OUTPUT` have. `n_chunks` is the schedule's.
+
+    ================ ============================== ==============================
+    Collective       `INPUT`                        `OUTPUT`
+    ================ ============================== ==============================
+    all_reduce, scan `n_chunks`                     `n_chunks`
+    exclusive_scan   `n_chunks`                     `n_chunks`, but none on rank 0
+    reduce           `n_chunks`                     `n_chunks` on the root
+    broadcast        `n_chunks` on the root         `n_chunks` on the other ranks
+    all_gather       one                            one for each rank
+    gather           one                            one for each rank, on the root
+    reduce_scatter   one for each rank              one
+    scatter          one for each rank, on the root one
+    all_to_all       one for each rank              one for each rank
+    barrier          `n_chunks`, all empty          `n_chunks`, all empty
+    ================ ============================== ==============================
+
+    Example:
+        >>> from ccl.algorithms import Buffer, Span
+        >>> print(Span(Buffer.OUTPUT, 2))
+        output[2]
+    """
 
     INPUT = 0
+    """The rank's contribution. No step may write it."""
     OUTPUT = 1
+    """The rank's result. In a call in place, it shares its memory with `INPUT`."""
     SCRATCH = 2
+    """Temporary chunks, which `Schedule.scratch` declares and ccl allocates."""
 
 
 class Span(NamedTuple):
-    """`count` neighbouring chunks of a buffer. A step on k chunks means k steps, in order."""
+    """One or more neighbouring chunks of a buffer.
+
+    A step on spans of k chunks means k steps, in order. All spans of a step need the same count.
+
+    Example:
+        >>> from ccl.algorithms import Buffer, Span
+        >>> span = Span(Buffer.INPUT, 4, count=4)
+        >>> print(span, span.part(1, 2))
+        input[4:8] input[5:7]
+    """
 
     buffer: Buffer
+    """The buffer that has the chunks."""
     first: int
+    """The index of the first chunk."""
     count: int = 1  # type: ignore[assignment]  # Hides tuple.count, which a span has no use for.
+    """The number of chunks."""
 
     def part(self, offset: int, count: int = 1) -> "Span":
-        """`count` of these chunks, from the one at `offset`."""
+        """Take `count` of these chunks, starting `offset` chunks after the first."""
         return Span(self.buffer, self.first + offset, count)
 
     def __str__(self) -> str:
@@ -36,9 +69,18 @@ class Span(NamedTuple):
 
 
 class From(NamedTuple):
-    """An operand that is reduced straight from the link to `peer`."""
+    """An operand of a `Reduce` that arrives from another rank, which has a matching `Send`.
+
+    It is reduced straight from the link, and needs no chunk to land in.
+
+    Example:
+        >>> from ccl.algorithms import From
+        >>> print(From(3))
+        rank 3
+    """
 
     peer: int
+    """The rank that sends it."""
 
     def __str__(self) -> str:
         return f"rank {self.peer}"
@@ -46,7 +88,16 @@ class From(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Send:
-    """Send `source` to `peer`. It may not finish until the peer has consumed it."""
+    """A step that sends the span `source` to the rank `peer`.
+
+    The peer takes it with a `Recv` or a `From`, and the step may not finish until then. Chunks
+    between two ranks are matched in order: the nth that is sent is the nth that is received.
+
+    Example:
+        >>> from ccl.algorithms import Buffer, Send, Span
+        >>> print(Send(1, Span(Buffer.INPUT, 0)))
+        send input[0] to rank 1
+    """
 
     peer: int
     source: Span
@@ -57,7 +108,13 @@ class Send:
 
 @dataclass(frozen=True, slots=True)
 class Recv:
-    """Receive `target` from `peer`."""
+    """A step that receives the span `target` from the rank `peer`, which has a matching `Send`.
+
+    Example:
+        >>> from ccl.algorithms import Buffer, Recv, Span
+        >>> print(Recv(0, Span(Buffer.OUTPUT, 0)))
+        recv output[0] from rank 0
+    """
 
     peer: int
     target: Span
@@ -68,7 +125,15 @@ class Recv:
 
 @dataclass(frozen=True, slots=True)
 class Copy:
-    """Copy within this rank. A copy onto itself, as in a call in place, is free."""
+    """A step that copies the span `source` to the span `target`, within the rank.
+
+    A copy of a chunk onto itself, as in a call in place, costs nothing.
+
+    Example:
+        >>> from ccl.algorithms import Buffer, Copy, Span
+        >>> print(Copy(Span(Buffer.OUTPUT, 2), Span(Buffer.INPUT, 0)))
+        copy output[2] = input[0]
+    """
 
     target: Span
     source: Span
@@ -79,9 +144,15 @@ class Copy:
 
 @dataclass(frozen=True, slots=True)
 class Reduce:
-    """`target = ((a + b) + c) + ...` over two or more operands, of which `target` may be one.
+    """A step that computes `target = ((a + b) + c) + ...` with the call's op.
 
-    It takes at most one operand from each peer, and needs them all at once.
+    `operands` is a tuple of two or more, each a `Span` or a `From`, and `target` may be one of
+    them. The step takes at most one operand from each peer, and needs them all at once.
+
+    Example:
+        >>> from ccl.algorithms import Buffer, From, Reduce, Span
+        >>> print(Reduce(Span(Buffer.OUTPUT, 0), (Span(Buffer.INPUT, 0), From(1))))
+        reduce output[0] = input[0] + rank 1
     """
 
     target: Span
@@ -97,16 +168,39 @@ Rounds = list[list[Step]]
 
 @dataclass(frozen=True, slots=True, init=False)
 class Schedule:
-    """One rank's rounds.
+    """What one rank does in one collective: a sequence of rounds, each a sequence of steps.
 
-    An empty round does nothing. It tells the cost model that this rank waits while others work.
+    Steps work on *chunks*, which are shares of a buffer, so that one schedule fits every size of
+    message. Chunks may differ in length, and a step may join only chunks that are always equally
+    long. That is why each chunk of `scratch` is declared by naming the chunk whose length it has.
+
+    The steps of a *round* proceed together, so none may write what another reads or writes. Those
+    that use one peer in one direction go in their listed order. A rank starts its next round when
+    all have ended, whichever round its peers are in. An empty round does nothing, but tells the
+    cost model that this rank waits while others work.
+
+    For a large message, ccl repeats the rounds for one *tile* of every chunk at a time, which makes
+    a pipeline of a chain or a tree. A tile has 32 KiB to 4 MiB, depending on the links and on
+    whether ranks share cores. It shrinks so that the tiles of all of a rank's chunks come to at
+    most 24 MiB.
+
+    Example:
+        >>> from ccl.algorithms import Buffer, Recv, Schedule, Send, Span
+        >>> data = Span(Buffer.OUTPUT, 0)
+        >>> schedule = Schedule([[], [Recv(1, data)], [Send(3, data)]])
+        >>> len(schedule.rounds), len(schedule.without_idle_rounds().rounds)
+        (3, 2)
     """
 
     rounds: tuple[tuple[Step, ...], ...]
+    """The steps of each round."""
     n_chunks: int
-    """Into how many chunks INPUT and OUTPUT are cut, unless the collective has one per rank."""
+    """Into how many chunks `INPUT` and `OUTPUT` are cut. All ranks must give the same number.
+
+    It must be 1 where the collective has a chunk for each rank: see `Buffer`.
+    """
     scratch: tuple[Span, ...]
-    """For each chunk of SCRATCH, the chunk of INPUT or OUTPUT whose length it has."""
+    """For each chunk of `SCRATCH`, the chunk of `INPUT` or `OUTPUT` whose length it has."""
 
     def __init__(
         self, rounds: Iterable[Iterable[Step]], n_chunks: int = 1, scratch: Iterable[Span] = ()
@@ -116,7 +210,7 @@ class Schedule:
         object.__setattr__(self, "scratch", tuple(scratch))
 
     def without_idle_rounds(self) -> "Schedule":
-        """The same steps, as the engine wants them."""
+        """Make a schedule of the same steps that has no empty rounds."""
         return Schedule(filter(None, self.rounds), self.n_chunks, self.scratch)
 
 

@@ -15,33 +15,61 @@ LinkKind = Literal["shm", "tcp", "network"]
 
 
 class TreeNode(NamedTuple):
-    """One member's neighbours in a tree. The root has no parent."""
+    """One member's neighbours in a tree.
+
+    Example:
+        >>> from ccl.algorithms import Topology
+        >>> Topology("aaaa").trees(2)[0]
+        TreeNode(parent=0, children=(1, 3))
+    """
 
     parent: int | None
+    """The member above this one, or None at the root."""
     children: tuple[int, ...]
+    """The members below this one."""
 
 
 @dataclass(frozen=True, init=False, repr=False)
 class Topology:
-    """The placement of a communicator's ranks: the same on all of them."""
+    """Which ranks share a host, and the ring and the trees that follow from that.
+
+    `comm.topology` is a communicator's own. It is immutable, and the same on all ranks. Make one
+    yourself to check an algorithm on a cluster that you do not have.
+
+    Args:
+        host_ids: One hashable entry for each rank, equal for the ranks of one host. A string will
+            do: "aabb" is two hosts of two ranks.
+
+    Raises:
+        ArgumentError: `host_ids` is empty, or `ranks_per_core` is not above 0. The methods raise
+            it for a rank that does not exist.
+
+    Example:
+        >>> from ccl.algorithms import Topology
+        >>> topology = Topology("abab")
+        >>> topology.hosts, topology.ring
+        (((0, 2), (1, 3)), (0, 2, 1, 3))
+        >>> topology.successor(2), topology.link_kind(2, 1)
+        (1, 'network')
+    """
 
     size: int
+    """The number of ranks."""
     ranks_per_core: float
     """Above 1, ranks take turns on the cores of the most crowded machine."""
     network_only: bool
-    """Whether even the ranks of one host talk by TCP."""
+    """Whether shared memory is out of use, so that even the ranks of one host talk by TCP."""
     n_hosts: int
+    """The number of hosts."""
     _placement: bytes
     _hosts_by_rank: Sequence[int] = field(compare=False)
     _ring: Sequence[int] = field(compare=False)
     _positions: Sequence[int] = field(compare=False)
-    _host_starts: Sequence[int] = field(compare=False)
-    """Positions on the ring, and its end."""
+    _host_starts: Sequence[int] = field(compare=False)  # Positions on the ring, and its end.
 
     def __init__(
         self, host_ids: Sequence[Hashable], ranks_per_core: float = 1.0, network_only: bool = False
     ) -> None:
-        """`host_ids` has one entry per rank, equal for the ranks of one host."""
         if len(host_ids) == 0:
             raise ArgumentError("Topology: host_ids is empty, expected one entry per rank")
         if not 0 < ranks_per_core < float("inf"):
@@ -85,16 +113,16 @@ class Topology:
 
     @functools.cached_property
     def host_sizes(self) -> range:
-        """From the number of ranks on the smallest host to that on the largest."""
+        """The range from the number of ranks on the smallest host to that on the largest."""
         sizes = set(map(operator.sub, self._host_starts[1:], self._host_starts))
         return range(min(sizes), max(sizes) + 1)
 
     def ranks_of(self, host: int) -> tuple[int, ...]:
-        """`hosts[host]`, without making all of `hosts`."""
+        """The ranks of one host: `hosts[host]`, without building all of `hosts`."""
         return tuple(self._ring[self._host_starts[host] : self._host_starts[host + 1]])
 
     def rank_at(self, position: int) -> int:
-        """`ring[position]`, likewise."""
+        """The rank at one place on the ring: `ring[position]`, without building all of `ring`."""
         return self._ring[position]
 
     def host_of(self, rank: int) -> int:
@@ -118,7 +146,11 @@ class Topology:
         return self._ring[self.position(rank) - 1]
 
     def link_kind(self, rank: int, peer: int) -> LinkKind:
-        """What the cost model takes the link between two ranks to be."""
+        """What the cost model takes the link between two ranks to be.
+
+        It is "shm" or "tcp" within a host, and "network" between hosts. For the transport that is
+        really in use, ask `Communicator.transport_to`.
+        """
         if self.host_of(rank) != self.host_of(peer):
             return "network"
         return "tcp" if self.network_only else "shm"
@@ -150,7 +182,19 @@ class Topology:
 
 
 def double_binary_tree(n_members: int, member: int) -> tuple[TreeNode, TreeNode]:
-    """A member's place in NCCL's two binary trees, in which one's leaves are the other's forks."""
+    """Find a member's neighbours in each tree of NCCL's double binary tree.
+
+    The inner nodes of one tree are leaves in the other, so that each can carry half of the data.
+    Members are numbered from 0. `Topology.trees` applies this to hosts and their ranks.
+
+    Raises:
+        ArgumentError: `member` is not in `range(n_members)`.
+
+    Example:
+        >>> from ccl.algorithms import double_binary_tree
+        >>> double_binary_tree(4, 2)
+        (TreeNode(parent=0, children=(1, 3)), TreeNode(parent=1, children=()))
+    """
     if not 0 <= member < n_members:
         raise ArgumentError(f"double_binary_tree: member={member!r}, expected 0..{n_members - 1}")
     # The second tree is the first under other labels: shifted for an odd count, else mirrored.

@@ -1,4 +1,26 @@
-"""The tuning file: figures measured on one shape of cluster, and the algorithms that won there."""
+"""A tuning file holds what `ccl tune` measured on one shape of cluster. It is JSON::
+
+    {
+      "format": "ccl-tuning",
+      "version": 1,
+      "cluster": {"ranks_per_host": [2, 2, 2, 2], "network_only": false},
+      "figures": {"network": {"latency_us": 1000, "bandwidth_gb_s": 1.2}},
+      "algorithms": {
+        "all_reduce": [
+          {"max_bytes": 65536, "algorithm": "two_level_leader"},
+          {"max_bytes": null, "algorithm": "two_level"}
+        ]
+      }
+    }
+
+`algorithms` has rules for each collective, in rising order of size. The first rule whose
+`max_bytes` covers the call's whole buffer decides, and null covers any size. The cost model decides
+the other calls, with `figures` in place of its defaults. Those may be the links `shm`, `tcp` and
+`network`, and the numbers `copy_gb_s` and `switch_us`.
+
+All ranks must read the same contents, under any path. A file for another `cluster` is refused at
+init. A child communicator of another shape keeps the figures and drops the rules.
+"""
 
 import hashlib
 import itertools
