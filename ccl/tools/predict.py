@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from ccl import settings
 from ccl.algorithms import Topology, catalog
-from ccl.algorithms.collectives import collective_named
+from ccl.algorithms.collectives import COLLECTIVES, collective_named
 from ccl.algorithms.cost import Figures, LinkFigures
 from ccl.algorithms.model import Demands, Model
 from ccl.algorithms.tuning_file import read_tuning
@@ -34,6 +34,40 @@ _PRESETS = {
     "default": Figures(),
     "ascend-910b": Figures(_HCCS, _HCCS, LinkFigures(10.0, 25.0), copy_gb_s=800.0, mesh=True),
 }
+
+_DESCRIPTION = """\
+Print the cost model's time for each algorithm and size, and the algorithm that
+ccl would choose. Nothing is run or measured. Describe the cluster with --hosts,
+--ranks-per-host or both."""
+_EPILOG = """\
+examples:
+  ccl predict --hosts 1024 --ranks-per-host 8 --network-bandwidth 25
+  ccl predict all_gather --hosts 16 --ranks-per-host 8 --preset ascend-910b
+
+the model:
+  Times come from the schedules themselves. A round costs the flight of its
+  messages plus its bottleneck: the busiest sender and receiver, the cores that
+  ranks share, or a host's network port, whose bandwidth its ranks share. Where
+  data flows one way, later tiles cost only the busiest rank's work. By default
+  a local copy or reduction runs at 20 GB/s, and handing a core to another rank
+  takes 2 us.
+
+  Opening a link takes about a millisecond. So in the choice, though not in the
+  times shown, each link beyond a rank's first 16 adds 10 us. Above 256 ranks,
+  algorithms that link one rank to every other are considered only if nothing
+  else can serve. The pairwise all_to_all is the exception.
+
+its limits:
+  It knows nothing of caches, of switches, or of the root's place. Above 8 ranks
+  (64 for short schedules), up to nine sampled ranks stand for all. That is
+  close for rings and hypercubes, and can be out by a factor of two for trees
+  and chains. On many ranks, a schedule with a step or a chunk for each rank is
+  extrapolated from three small clusters of equal hosts. That underrates bruck
+  by up to half, and is only a rough guide where hosts are very unequal.
+
+  The ascend-910b preset is a full mesh of 28 GB/s links inside a server. Its
+  latencies (2 and 10 us) and its 25 GB/s network port for each device are
+  assumptions, and it has not been compared with hardware."""
 
 
 def main(argv: Sequence[str]) -> int:
@@ -73,23 +107,64 @@ def _predict(model: Model, collective: str, sizes: list[int], demands: Demands) 
 
 
 def _parser() -> Parser:
-    parser = Parser(prog="ccl predict", description="Model the time of each algorithm and size.")
-    parser.add_argument("collective", nargs="?", default="all_reduce", help="default all_reduce")
+    parser = Parser(
+        prog="ccl predict",
+        description=_DESCRIPTION,
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument(
+        "collective",
+        nargs="?",
+        default="all_reduce",
+        help=f"one of {', '.join(COLLECTIVES)} (default %(default)s)",
+    )
     add_shape_options(parser)
     parser.add_argument(
-        "--sizes", default="8,1K,32K,1M,32M,1G", help="of the whole buffer (default %(default)s)"
+        "--sizes",
+        default="8,1K,32K,1M,32M,1G",
+        metavar="SIZE[,SIZE...]",
+        help="bytes of the whole buffer, where K is 1024 (default %(default)s)",
     )
     source = parser.add_mutually_exclusive_group()
-    source.add_argument("--preset", type=str.lower, choices=_PRESETS, help="figures to start from")
-    source.add_argument("--tuning", metavar="FILE", help="start from this tuning file's figures")
-    for kind, where in _LINK_KINDS.items():
-        parser.add_argument(f"--{kind}-latency", type=_positive, metavar="US", help=where)
-        parser.add_argument(f"--{kind}-bandwidth", type=_positive, metavar="GB/S", help=where)
-    parser.add_argument(
-        "--ranks-per-core", type=_positive, default=1.0, metavar="N", help="if ranks share cores"
+    source.add_argument(
+        "--preset",
+        type=str.lower,
+        choices=_PRESETS,
+        help="start from these figures, which the flags for latency and bandwidth override",
     )
-    parser.add_argument("--network-only", action="store_true", help="use no shared memory")
-    parser.add_argument("--deterministic", action="store_true", help="reduce in rank order")
+    source.add_argument(
+        "--tuning", metavar="FILE", help="start from the figures in this file from `ccl tune`"
+    )
+    for kind, where in _LINK_KINDS.items():
+        latency_us, gb_s = getattr(Figures(), kind)
+        parser.add_argument(
+            f"--{kind}-latency",
+            type=_positive,
+            metavar="US",
+            help=f"{where}: a small message's microseconds one way (default {latency_us:g})",
+        )
+        parser.add_argument(
+            f"--{kind}-bandwidth",
+            type=_positive,
+            metavar="GB/S",
+            help=f"{where}: a long stream's 10^9 bytes a second (default {gb_s:g})",
+        )
+    parser.add_argument(
+        "--ranks-per-core",
+        type=_positive,
+        default=1.0,
+        metavar="N",
+        help="how many ranks take turns on each core (default 1)",
+    )
+    parser.add_argument(
+        "--network-only", action="store_true", help="use TCP inside a host, and no shared memory"
+    )
+    parser.add_argument(
+        "--deterministic",
+        action="store_true",
+        help="consider only the algorithms that reduce in rank order",
+    )
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     return parser
 

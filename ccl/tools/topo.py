@@ -19,6 +19,20 @@ if TYPE_CHECKING:
 _JSON_VERSION = 1
 _MAX_RANKS_SHOWN_TOGETHER = 256
 
+_DESCRIPTION = """\
+Show a communicator's hosts, its ring, its two trees and the transport of each
+of their links; or show the steps of one algorithm.
+
+With --ranks, it starts ranks here and really opens their links. With --hosts
+or --ranks-per-host, it describes such a cluster and starts nothing. With none
+of them, it joins the job of the launcher that started it, and rank 0 prints."""
+_EPILOG = """\
+examples:
+  ccl topo --ranks 4
+  ccl run -n 4 -m ccl topo
+  ccl topo --ranks-per-host 8,8,4 --format dot
+  ccl topo --hosts 4 --schedule all_reduce:tree --rank 1"""
+
 Transports = Mapping[tuple[int, int], str]
 """By pair of ranks, the lower first."""
 
@@ -55,23 +69,35 @@ def main(argv: Sequence[str]) -> int:
 def _parser() -> Parser:
     parser = Parser(
         prog="ccl topo",
-        description="Show a communicator's hosts, ring, trees and transports. With no shape and "
-        "no --ranks, it is that of the launcher that started this command.",
+        description=_DESCRIPTION,
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--ranks", "-n", type=int, help="start this many ranks here, and ask them")
+    parser.add_argument(
+        "--ranks", "-n", type=int, metavar="N", help="start this many ranks on this machine"
+    )
     add_shape_options(parser)
     parser.add_argument(
         "--format",
         type=str.lower,
         choices=["text", "json", "dot"],
         default="text",
-        help="dot is for Graphviz",
+        help="the form of the output (default text); dot is for Graphviz, and not for --schedule",
     )
     parser.add_argument(
-        "--schedule", metavar="COLLECTIVE:ALGORITHM", help="print this, such as all_reduce:ring"
+        "--schedule",
+        metavar="COLLECTIVE:ALGORITHM",
+        help="print the steps of this algorithm instead, such as all_reduce:ring; an installed "
+        "plugin's are checked first",
     )
-    parser.add_argument("--rank", type=int, help="print only this rank's schedule")
-    parser.add_argument("--root", type=int, help="the root of the schedule (default 0)")
+    parser.add_argument(
+        "--rank",
+        type=int,
+        help=f"print only this rank's schedule; needed above {_MAX_RANKS_SHOWN_TOGETHER} ranks",
+    )
+    parser.add_argument(
+        "--root", type=int, help="the root for --schedule, if it has one (default 0)"
+    )
     return parser
 
 

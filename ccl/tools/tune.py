@@ -1,5 +1,6 @@
 """`ccl tune`: time every algorithm on real ranks, and write a file for `Config(tuner=...)`."""
 
+import argparse
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -24,6 +25,23 @@ _LARGEST_BYTES = 1 << 30
 _SIZE_FACTOR = 4
 _SUSPECT_FACTOR = 2.0
 _OVERRIDES = ("algorithm", "tuner", "deterministic")  # These would restrict what is timed.
+
+_DESCRIPTION = """\
+Time the algorithms on real ranks, and write a tuning file for CCL_TUNER=FILE or
+Config(tuner=FILE). With no --ranks, it joins the job of the launcher that
+started it, and rank 0 writes the file."""
+_EPILOG = """\
+examples:
+  ccl tune --ranks 8
+  ccl run -n 8 -m ccl tune --collectives all_reduce,all_gather -o mine.json
+
+the method:
+  It times every algorithm that the automatic choice would consider, on float32
+  sums, at sizes that grow fourfold up to --max-bytes. It ignores CCL_ALGORITHM,
+  CCL_TUNER and CCL_DETERMINISTIC. The fastest algorithms become the file's
+  rules. The file's figures are those with which the cost model best explains
+  all the times, so they include ccl's own work. A figure that the run cannot
+  show, such as the network's on one host, keeps its default."""
 
 
 class _Plan(NamedTuple):
@@ -61,20 +79,37 @@ def main(argv: Sequence[str]) -> int:
 def _parser() -> Parser:
     parser = Parser(
         prog="ccl tune",
-        description="Time every algorithm, and write the winners and the links' figures to a file "
-        "for Config(tuner=FILE). With no --ranks, it measures the ranks of the launcher that "
-        "started this command, and rank 0 writes the file.",
-    )
-    parser.add_argument("--ranks", "-n", type=int, help="start this many ranks here")
-    parser.add_argument(
-        "--output", "-o", type=Path, default="ccl-tuning.json", help="default %(default)s"
+        description=_DESCRIPTION,
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument(
-        "--collectives", default=",".join(COLLECTIVES), metavar="NAME[,NAME...]", help="default all"
+        "--ranks", "-n", type=int, metavar="N", help="start this many ranks here, 2 or more"
     )
-    parser.add_argument("--max-bytes", default="16M", help="the largest buffer (default 16M)")
     parser.add_argument(
-        "--seconds", default="30", help="about how long to measure (default 30); large calls add"
+        "--output",
+        "-o",
+        type=Path,
+        default="ccl-tuning.json",
+        metavar="FILE",
+        help="the file to write or replace (default %(default)s)",
+    )
+    parser.add_argument(
+        "--collectives",
+        default=",".join(COLLECTIVES),
+        metavar="NAME[,NAME...]",
+        help=f"which to time (default all): {', '.join(COLLECTIVES)}",
+    )
+    parser.add_argument(
+        "--max-bytes",
+        default="16M",
+        metavar="SIZE",
+        help="the largest buffer, from 64 to 1G, where K is 1024 (default %(default)s)",
+    )
+    parser.add_argument(
+        "--seconds",
+        default="30",
+        help="about how long to measure in all (default %(default)s); slow calls make it longer",
     )
     return parser
 
