@@ -1,5 +1,6 @@
 """Channels really stripe, and links open only when they are used."""
 
+import signal
 import socket
 import struct
 
@@ -118,6 +119,24 @@ def test_a_sender_may_leave_once_its_stripes_are_written():
                     comm.send(values(1, N_STRIPED), 0)
                 else:
                     assert (comm.recv_array(1) == values(1, N_STRIPED)).all()
+
+    faults.run(job, 2, placement="tcp")
+
+
+def test_a_short_send_does_not_wait_for_the_channels_of_a_receive():
+    def job(me):
+        comm, x = me.join(min_channels=2, timeout=10), values(me.rank, N_STRIPED)
+        if me.rank:
+            comm.send(x, 0)
+            assert comm.recv_array(0).tolist() == [7]
+            return
+        comm.probe(1)
+        me.signal(1, signal.SIGSTOP)
+        receive = comm.recv(x, 1, async_op=True)
+        comm.send(np.array([7]), 1)
+        me.signal(1, signal.SIGCONT)
+        receive.wait()
+        assert (x == values(1, N_STRIPED)).all()
 
     faults.run(job, 2, placement="tcp")
 

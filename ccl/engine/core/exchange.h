@@ -1,5 +1,5 @@
 /* What the two protocols on a port's link for messages have in common: that of sends and receives
- * (messages.c), and that of a window (requests.c). An engine speaks only one of them. */
+ * (messages.c and stripes.c), and that of a window (requests.c). An engine speaks only one. */
 #ifndef CCL_EXCHANGE_H
 #define CCL_EXCHANGE_H
 

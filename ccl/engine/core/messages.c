@@ -346,10 +346,8 @@ static bool compose_offer(Engine *engine, Port *port, Run *run) {
 static bool compose(Engine *engine, Port *port) {
     Exchange *exchange = &port->exchange;
     Run *run;
-    if ((run = exchange->to_grant.head)) {
-        /* Our ends must be open before the sender can finish, and leave. */
-        if (is_striped(port, run) && !open_stripes(engine, port))
-            return false;
+    /* Our ends of the stripes must be open before the sender can finish, and leave. */
+    if ((run = exchange->to_grant.head) && (!is_striped(port, run) || open_stripes(engine, port))) {
         exchange->outgoing = (Message){.header = {.kind = GRANT, .word = run->ticket}};
         queue_push(is_striped(port, run) ? &exchange->striped[WANT_READ] : &exchange->granted,
                    queue_pop(&exchange->to_grant));

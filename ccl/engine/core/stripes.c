@@ -24,7 +24,8 @@ bool open_stripes(Engine *engine, Port *port) {
     return are_open;
 }
 
-/* These two make one step, and are true once the stripe is done. */
+/* These two move at most one message, and are true once the stripe is done. Each stripe has its own
+ * place in the run, and sets `done_bytes` to that for the functions of exchange.c. */
 
 static bool write_stripe(Engine *engine, Port *port, Port *stripe, Run *run) {
     Exchange *exchange = &stripe->exchange;
@@ -59,7 +60,7 @@ static bool read_stripe(Engine *engine, Port *port, Port *stripe, Run *run) {
     if (!port_did(engine, stripe, WANT_READ, read_into_target(link, run)))
         return false;
     stripe->exchange.stripe_done_bytes[WANT_READ] += run->done_bytes - rest.next_byte;
-    stripe->dirty = true; /* It may owe the peer credit. */
+    stripe->dirty = true; /* Without a flush, the peer may not notice that it has room. */
     flush_exchange(engine, stripe);
     engine->n_moves++;
     count_progress(engine, port);
@@ -86,8 +87,6 @@ static void advance_first(Engine *engine, Port *port, int direction) {
 void advance_stripes(Engine *engine, Port *port) {
     advance_first(engine, port, WANT_WRITE);
     advance_first(engine, port, WANT_READ);
-    FOR_EACH_STRIPE (stripe, port)
-        flush_exchange(engine, stripe);
     /* A peer may leave while its stripes are on their way. That must not fail the receive. */
     if (port->exchange.striped[WANT_READ].head)
         port->wants &= ~(port->broken & WANT_READ);
