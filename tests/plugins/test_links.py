@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 import ccl
+from ccl.comm.diagnosis import unfinishable
+from ccl.comm.plane.meetings import Meetings
 from ccl.engine._engine import P2P_CHANNEL
 from support import faults
 from support.faults import caught, check, socket_to
@@ -137,6 +139,38 @@ def test_a_short_send_does_not_wait_for_the_channels_of_a_receive():
         me.signal(1, signal.SIGCONT)
         receive.wait()
         assert (x == values(1, N_STRIPED)).all()
+
+    faults.run(job, 2, placement="tcp")
+
+
+def test_a_closing_rank_finishes_a_receive_whose_channels_are_slow_to_open():
+    def job(me):
+        comm, x = me.join(min_channels=2), values(me.rank, N_STRIPED)
+        comm.sendrecv_object(None, 1 - me.rank, 1 - me.rank)
+        meet, find = Meetings.meet, unfinishable.find
+
+        def meet_late(*args):
+            me.expect("judged")
+            return meet(*args)
+
+        def judge(evidence, stall, breaks):
+            report = evidence.reports.of(0, stall.since)
+            is_due = report and unfinishable._is_closing(stall, report)
+            error = find(evidence, stall, breaks)
+            if is_due:
+                me.post("judged")
+            return error
+
+        Meetings.meet = meet_late
+        me.meet()
+        if me.rank:
+            unfinishable.find = judge
+            comm.send(x, 0)
+        else:
+            comm.probe(1)
+            comm.recv(x, 1, async_op=True)
+            comm.close()
+            assert (x == values(1, N_STRIPED)).all()
 
     faults.run(job, 2, placement="tcp")
 

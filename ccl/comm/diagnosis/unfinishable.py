@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ccl.comm.control.report import Report
 from ccl.comm.diagnosis import absence, mismatch
-from ccl.comm.diagnosis.call import describe
+from ccl.comm.diagnosis.call import describe, takes
 from ccl.comm.diagnosis.evidence import Evidence
 from ccl.comm.diagnosis.stalls import Stall, queue_of
 from ccl.engine import _engine as native
@@ -86,8 +86,9 @@ def _in_collective(evidence: Evidence, stall: Stall, breaks: Breaks) -> Error | 
 def _in_message(evidence: Evidence, stall: Stall, breaks: Breaks) -> Error | None:
     rank, run = stall.waits_for[0], stall.run
     if report := evidence.reports.of(rank, stall.since):
-        # A closing rank makes no more receives, but still finishes its sends.
-        is_unwanted = run.is_send and not stall.has_begun and _is_closing(stall, report)
+        # A closing rank makes no more receives, but finishes its sends and what it has matched.
+        is_met = stall.has_begun or any(takes(tag, run.tag) for tag in report.wanted_tags or ())
+        is_unwanted = run.is_send and not is_met and _is_closing(stall, report)
         if _has_said_all(evidence, rank, breaks) if rank in evidence.peers.left else is_unwanted:
             # In MPI a short send ends by itself, as it does here on a link that was open before.
             is_lenient = run.is_send and evidence.life.follows_mpi and rank in evidence.peers.left
