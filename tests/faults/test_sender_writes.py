@@ -15,6 +15,8 @@ import pytest
 import ccl
 from ccl.comm.plane import methods
 from ccl.engine import _engine as native
+from ccl.segment import Segment
+from support import faults
 from support.cbuild import compile_and_run
 from support.processes import state, wait_until
 from support.ranks import JOB_DEADLINE_S, values
@@ -63,7 +65,7 @@ def run(function, env):
     return ccl.spawn(function, 2, env=env, timeout=JOB_DEADLINE_S)
 
 
-def cooperating(comm, kind, copy="loop"):
+def forcing(comm, kind, copy="loop"):
     make, method = KINDS[kind]
     methods.Autotuner = lambda _, *rest: native.Autotuner((method | COPIES[copy],), *rest[:2])
     return comm.split(0), make(N_ELEMS, np.float32)
@@ -90,7 +92,7 @@ def test_a_mapped_target_is_written_with_no_system_call(env, tmp_path, restartab
     def work(world):
         for kind in "shareable", "shareable, whole":
             for copy in COPIES:
-                comm, whole = cooperating(world, kind, copy)
+                comm, whole = forcing(world, kind, copy)
                 for step in range(3):
                     move_a_part(comm, whole, step)
                 whole[:] = values(comm.rank, N_ELEMS)
@@ -107,7 +109,7 @@ def test_a_mapped_target_is_written_with_no_system_call(env, tmp_path, restartab
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_element_arrives(env, tmp_path, kind, is_refused):
     def work(world):
-        comm, whole = cooperating(world, kind)
+        comm, whole = forcing(world, kind)
         if is_refused:
             forbid("process_vm_writev")
         step, has_tried = 0, False
@@ -117,6 +119,37 @@ def test_every_element_arrives(env, tmp_path, kind, is_refused):
             has_tried = comm.all_reduce((tmp_path / f"left-{1 - is_refused}").exists(), "max")
 
     run(work, env | BY_THE_KERNEL)
+
+
+@pytest.mark.parametrize("step", ["on_free", "dup"])
+def test_a_target_that_is_freed_while_it_is_shown_to_the_sender_is_not_kept(step):
+    """A reader does not wait for a sender that has yet to map its target."""
+
+    def job(me):
+        comm, segment, later = me.join(), Segment(1 << 20), Segment(1 << 20)
+        segments, owner = comm._core.parts.segments, os if step == "dup" else Segment
+        original = getattr(owner, step)
+
+        def free_afterwards(*args):
+            setattr(owner, step, original)
+            result = original(*args)
+            segment.free()
+            me.post("freed")
+            return result
+
+        if me.rank:
+            setattr(owner, step, free_afterwards)
+        freed_id, later_id = me.meet((segment.id, later.id))[1]
+        if not me.rank:
+            segments.map(1, native.P2P_CHANNEL, freed_id)
+            segments.map(1, native.P2P_CHANNEL, later_id)
+            faults.until(lambda: (1, later_id) in segments._mapped)  # Answers come in order.
+            assert (me.folder / "freed").exists()
+        me.meet()
+        return list(segments._mapped_by if me.rank else segments._mapped), later_id
+
+    (mapped, later_id), (shown, _) = faults.run(job, 2)
+    assert mapped == [(1, later_id)] and shown == [later_id]
 
 
 def fail_while_the_sender_writes(comm, x, notes, is_stopped, set_trap=lambda: None):
@@ -147,7 +180,7 @@ def fail_while_the_sender_writes(comm, x, notes, is_stopped, set_trap=lambda: No
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_kernel_writes_no_output_after_a_failure(env, tmp_path, kind, delay):
     def work(world):
-        fail_while_the_sender_writes(*cooperating(world, kind), tmp_path, "stopped" in delay)
+        fail_while_the_sender_writes(*forcing(world, kind), tmp_path, "stopped" in delay)
 
     run(work, env | BY_THE_KERNEL | {"DELAY": delay})
 
@@ -158,7 +191,7 @@ def test_a_sender_that_was_stopped_in_its_copy_writes_no_more(
     env, tmp_path, restartable, kind, copy
 ):
     def work(world):
-        comm, x = cooperating(world, kind, copy)
+        comm, x = forcing(world, kind, copy)
         page = ctypes.c_void_p(x[-5000:].ctypes.data & -mmap.PAGESIZE)
         fail_while_the_sender_writes(
             comm, x, tmp_path, True, lambda: ctypes.CDLL(None).stop_at(page)

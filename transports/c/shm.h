@@ -60,7 +60,7 @@ void close_incoming(ShmConnection *, QueueLease);
 
 Link *shm_link_new(Connection *, LinkId);
 
-/* Answer LINK_NEEDS_MAPPING, from any thread. With NULL, the peer is asked for copies instead. */
+/* Answer LINK_NEEDS_MAPPING, from any thread. With NULL, messages cross in another way. */
 void shm_provide_segment(Link *, char *start, size_t nbytes);
 
 #endif

@@ -1,7 +1,8 @@
 """Maps the segments of peers for zero-copy messages, and shows ours to them.
 
-A link asks for a segment when it first meets it. If it cannot be had, the link asks the owner for
-copies instead, so a failure here costs speed and nothing else.
+A link asks for a segment when it first meets it, as the source of a message that it reads or the
+target of one that it writes. If it cannot be had, the message crosses in another way, so a failure
+here costs speed and nothing else.
 """
 
 import contextlib
@@ -43,20 +44,26 @@ class Segments:
 
     def _on_map(self, peer: int, message: dict[str, Any], _: list[int]) -> None:
         segment_id, peers = message["segment"], self._peers
-        if segment := find_segment(segment_id):
-            if segment_id not in self._mapped_by:
-                segment.on_free(self._announce_freed)
-            self._mapped_by.setdefault(segment_id, set()).add(peer)
-            with contextlib.suppress(TransportError):
-                peers.send(
-                    peer, "segment", [segment.fd], channel=message["channel"], segment=segment_id
-                )
-                return
-        peers.send(peer, "segment", channel=message["channel"], segment=segment_id)
+        answer = {"channel": message["channel"], "segment": segment_id}
+        if not (segment := find_segment(segment_id)):
+            peers.send(peer, "segment", **answer)
+            return
+        if segment_id not in self._mapped_by:
+            segment.on_free(self._announce_freed)
+        self._mapped_by.setdefault(segment_id, set()).add(peer)
+        try:
+            peers.send(peer, "segment", [segment.fd], **answer)
+        except TransportError:
+            peers.send(peer, "segment", **answer)
+        # A reader does not wait for a sender that has yet to map its target. So the call may be
+        # over, and another thread may have freed the segment before that answer was queued.
+        if not find_segment(segment_id):
+            self._mapped_by.pop(segment_id, None)
+            peers.send(peer, "freed", segment=segment_id)
 
     def _announce_freed(self, segment_id: int) -> None:
         if self._life.pid == os.getpid():
-            for peer in self._mapped_by.pop(segment_id):
+            for peer in list(self._mapped_by.pop(segment_id, ())):
                 self._peers.send(peer, "freed", segment=segment_id)
 
     def _on_segment(self, peer: int, message: dict[str, Any], fds: list[int]) -> None:
