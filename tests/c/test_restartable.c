@@ -40,6 +40,19 @@ static void check(CopyKind kind, size_t to, size_t from, size_t nbytes, bool goe
     assert(!goes_on || !memcmp(target + to, source + from, nbytes));
 }
 
+/* With -flto the copy is inlined here, while the compiler holds a vector in a register. */
+#ifdef __x86_64__
+__attribute__((target("avx2"), flatten, noinline))
+#endif
+static void check_registers(void) {
+    static volatile double __attribute__((vector_size(32))) numbers = {1, 2, 3, 4};
+    __auto_type kept = numbers;
+    permission = 1;
+    copy_restartably(COPY_CACHED, target, source, PAGE_BYTES, &permission);
+    numbers += kept;
+    assert(numbers[3] == 8);
+}
+
 int main(void) {
     if (!can_copy_restartably())
         return puts("unavailable") < 0;
@@ -52,5 +65,6 @@ int main(void) {
             check(kind, to, to * 5, 6 * PAGE_BYTES + to * 3, true);
             check(kind, to, to * 5, 6 * PAGE_BYTES + to * 3, false);
         }
+    check_registers();
     puts("checked");
 }

@@ -78,7 +78,9 @@ bool copy_restartably(CopyKind kind, char *to, const char *from, size_t nbytes,
           [is_done] "=&r"(is_done), [sequence] "=m"(registration()->sequence)
         : [last] "r"(last), [permission] "m"(*permission), [kind] "r"(kind),
           [by_libc] "i"(COPY_BY_LIBC), [streaming] "i"(COPY_STREAMING)
-        : "memory", "cc", "xmm0", "xmm1");
+        : "memory", "cc", "xmm0", "xmm1", /* `vzeroupper` changes the others. */
+          "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8", "xmm9", "xmm10", "xmm11", "xmm12",
+          "xmm13", "xmm14", "xmm15");
     // clang-format on
     return is_done;
 }
