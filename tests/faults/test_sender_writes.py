@@ -161,6 +161,8 @@ def fail_while_the_sender_writes(comm, x, notes, is_stopped, set_trap=lambda: No
         comm.abort()
 
     if comm.rank:
+        # Unable to read its own part, the reader cannot take over that of a sender that is late.
+        comm._core.parts.segments.map = lambda *_: None
         threading.Thread(target=abort).start()
     else:
         set_trap()
@@ -191,7 +193,8 @@ def test_a_sender_that_was_stopped_in_its_copy_writes_no_more(
     env, tmp_path, restartable, kind, copy
 ):
     def work(world):
-        comm, x = forcing(world, kind, copy)
+        comm, whole = forcing(world, kind, copy)
+        x = whole[:30_000]  # One tile.
         page = ctypes.c_void_p(x[-5000:].ctypes.data & -mmap.PAGESIZE)
         fail_while_the_sender_writes(
             comm, x, tmp_path, True, lambda: ctypes.CDLL(None).stop_at(page)
