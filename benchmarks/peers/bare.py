@@ -41,9 +41,9 @@ class Loops(Ccl):
         self.loops.tune(*(positions[0] for positions in self.knobs.values()))
 
     def tune(self, time_calls):
-        """Turn one knob after another to its best position."""
+        """Turn one knob after another to its best position, twice, as they depend on each other."""
         best = {knob: positions[0] for knob, positions in self.knobs.items()}
-        for knob, positions in self.knobs.items():
+        for knob, positions in [*self.knobs.items()] * 2:
             times_s = {}
             for position in positions:
                 best[knob] = position
