@@ -90,7 +90,8 @@ def test_the_timeline_follows_the_trace_event_format(recordings, tmp_path):
     assert by_phase.keys() == {"M", "X", "s", "f"}
     names = [e["args"]["name"][:6] for e in by_phase["M"] if e["name"] == "process_name"]
     assert names == ["rank 0", "rank 1", "rank 2"]
-    for event in by_phase["X"]:
+    calls = [event for event in by_phase["X"] if event["cat"] == "ccl"]
+    for event in calls:
         assert type(event["tid"]) is int and event["ts"] >= 0 and event["dur"] >= 0
         tracks[event["pid"], event["tid"]].append((event["ts"], event["ts"] + event["dur"]))
     for track in tracks.values():  # Perfetto drops slices that cross.
@@ -100,7 +101,17 @@ def test_the_timeline_follows_the_trace_event_format(recordings, tmp_path):
         assert start["id"] == finish["id"] and start["ts"] < finish["ts"]
         for end in start, finish:
             assert any(a <= end["ts"] <= b for a, b in tracks[end["pid"], end["tid"]])
-    assert "p\x1b[2Jair" in {event["args"]["communicator"] for event in by_phase["X"]}
+    assert "p\x1b[2Jair" in {event["args"]["communicator"] for event in calls}
+
+
+def test_an_arrow_points_at_a_slice_that_began_after_its_send(recordings, tmp_path):
+    """Perfetto turns any other arrow round. Here each receive is posted long before its send."""
+    events = timeline_of(recordings / "slow", tmp_path / "timeline.json")
+    starts, finishes = ([e for e in events if e["ph"] == phase] for phase in "sf")
+    assert len(starts) == 4
+    for start, finish in zip(starts, finishes, strict=True):
+        slices = [e for e in events if e["ph"] == "X" and e["tid"] == finish["tid"]]
+        assert max(e["ts"] for e in slices if e["ts"] <= finish["ts"]) > start["ts"]
 
 
 def test_another_hosts_clock_is_aligned_despite_offset_and_drift(recordings, tmp_path):

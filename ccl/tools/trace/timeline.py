@@ -46,12 +46,24 @@ def _events(job: Job) -> Iterator[Event]:
                     places[call] = place
                     yield _slice(call) | place
     for number, (send, receive) in enumerate(match_messages(job)):
-        # An arrow's ends belong to the slices that enclose them.
-        arrow = {"name": "message", "cat": "message", "id": number}
-        arrived_ns = max(receive.began_ns, receive.ended_ns - 1)
-        if send.began_ns < arrived_ns:
-            yield arrow | places[send] | {"ph": "s", "ts": send.began_ns / 1e3}
-            yield arrow | places[receive] | {"ph": "f", "bp": "e", "ts": arrived_ns / 1e3}
+        yield from _arrow(number, send, receive, places)
+
+
+def _arrow(number: int, send: Call, receive: Call, places: dict[Call, Event]) -> Iterator[Event]:
+    """Its ends belong to the innermost slices around them.
+
+    Perfetto draws it from whichever of those began first. So a receive that was posted before its
+    send gets a slice of no length at its end, for the arrow to point at.
+    """
+    arrived_ns = max(receive.began_ns, receive.ended_ns - 1)
+    if arrived_ns <= send.began_ns:
+        return
+    arrow = {"name": "message", "cat": "message", "id": number}
+    arrival = places[receive] | {"ts": arrived_ns / 1e3}
+    if receive.began_ns <= send.began_ns:
+        yield arrival | {"ph": "X", "name": f"from {send.member.who}", "cat": "message", "dur": 0}
+    yield arrow | places[send] | {"ph": "s", "ts": send.began_ns / 1e3}
+    yield arrow | arrival | {"ph": "f", "bp": "e"}
 
 
 def _tracks(calls: list[Call]) -> Iterator[tuple[str, list[Call]]]:
