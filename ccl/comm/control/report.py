@@ -14,6 +14,10 @@ class PastCall(NamedTuple):
     method: str
     peer: int
     """For a send."""
+    agreed: str = ""
+    """The text without what may differ between ranks, if a ragged call has any such."""
+    row_shape: str = ""
+    """Of x, in a call that joins or cuts rows."""
 
 
 class Wait(NamedTuple):
