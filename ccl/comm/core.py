@@ -13,7 +13,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from ccl import exiting
 from ccl.bootstrap.control import Mailbox
@@ -37,7 +37,10 @@ from ccl.engine import _engine as native
 from ccl.errors import AbortedError, Error, UsageError, name_ranks, plain_line
 from ccl.log import logger
 from ccl.threads import POLL_INTERVAL_S, RLock
+from ccl.tracebacks import entry_point, tidy_error
 from ccl.transports.interface import Transport
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 
 _FAREWELL_S = 1.0
 _DRAIN_S = 30.0
@@ -50,6 +53,11 @@ os.register_at_fork(after_in_child=_live.clear)
 def live_cores() -> "list[Core]":
     """Those of this process that have not been freed."""
     return list(_live)
+
+
+def entry_method(method: _Method) -> _Method:
+    """`entry_point`, for a method of a communicator or a window."""
+    return entry_point(method, lambda handle: handle._core.life.rank)
 
 
 class Parts(NamedTuple):
@@ -226,7 +234,8 @@ class Core:
         self.check_caller(call)
         if self.life.is_closed:
             exiting.end_daemon_quietly()
-            raise UsageError(f"{call}: {self.life.label} is closed; make a new one")
+            who = "" if self.life.rank is None else f"rank {self.life.rank}: "
+            raise UsageError(f"{who}{call}: {self.life.label} is closed; make a new one")
         self.wait_settled()
         if not may_have_failed:
             self.life.raise_if_failed()
@@ -240,13 +249,14 @@ class Core:
             ranks, what = [parent.membership.rank], f"a child of {parent.life.label}"
         who = name_ranks(ranks) if ranks else "a rank"
         text = f"{who} aborted {what} {current_activity(self.engine, life)}"
+        reason = reason.replace(f"Error: {who}: ", "Error: ", 1)  # That rank is named already.
         reason = plain_line(reason, _MOST_REASON_CHARS) or "no reason was given"
         life.abandon(AbortedError(f"{text}: {reason}", ranks))
 
     def interrupt_call(self, error: BaseException) -> None:
         """Abort, for an exception that has cut a wait short."""
         life = self.life
-        rank = life.identity.rank if life.identity else 0
+        rank = life.rank or 0
         cause = type(error).__name__ + (f": {error}" if str(error) else "")
         text = f"rank {rank} was interrupted by {cause} {current_activity(self.engine, life)}"
         life.abandon(AbortedError(f"{text}; make a new communicator to go on", [rank]))
@@ -271,8 +281,7 @@ class Core:
             failure = life.abort.error
             self._free(remark, may_wait=True)
         if failure and not life.fate.is_known:
-            rank = life.identity.rank if life.identity else "?"
-            life.raise_if_failed(f"Rank {rank} learnt of this on closing.")
+            life.raise_if_failed("This rank learnt of it on closing.")
 
     def finish_closing(self, error: BaseException) -> None:
         """After `close` has raised. Ctrl-C ends its waits, and skips nothing else."""
@@ -286,6 +295,7 @@ class Core:
                 for child in list(self.pending_children):
                     child.interrupt_init(error)
                 self._free("", may_wait=False)
+        tidy_error(error, life.rank)
 
     def _stop_engine(self, error: Error) -> None:
         self.engine.abort()

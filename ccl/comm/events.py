@@ -11,7 +11,7 @@ from ccl.comm.calls.operations import Arguments
 from ccl.comm.calls.tensor_calls import Invocation
 from ccl.comm.core import Core
 from ccl.comm.diagnosis import mismatch
-from ccl.comm.diagnosis.call import current_activity, describe
+from ccl.comm.diagnosis.call import current_activity, describe, is_shown_in
 from ccl.engine import _engine as native
 from ccl.engine._engine import Operation, Run
 from ccl.errors import ArgumentError, MismatchError, TransportError, UsageError
@@ -72,11 +72,12 @@ class Events:
         return device.schedule(call, index)
 
     def raise_failure(self, run: Run) -> None:
-        life = self._core.life
+        life, call = self._core.life, describe(run)
         if run.state != native.RUN_CANCELLED:
-            life.raise_if_failed(f"Rank {self.rank} was in {describe(run)}.")
+            is_told = is_shown_in(str(life.abort.error), run)
+            life.raise_if_failed(None if is_told else f"This rank was in {call}.")
         exiting.end_daemon_quietly()
-        raise UsageError(f"{life.label} was closed while rank {self.rank} was in {describe(run)}")
+        raise UsageError(f"{life.label} was closed while rank {self.rank} was in {call}")
 
     def refuse_pickle(self, call: str, sender: int, error: Exception) -> None:
         objects.refuse_pickle(self.rank, call, sender, error)

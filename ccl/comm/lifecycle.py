@@ -13,6 +13,7 @@ from ccl.comm.table import Identity
 from ccl.config import Config
 from ccl.errors import Error, show, with_caveat
 from ccl.threads import Flag
+from ccl.tracebacks import name_rank
 
 _MAX_REMARK_CHARS = 200
 
@@ -61,6 +62,10 @@ class Lifecycle:
         self.is_closed = self.is_freed = False
 
     @property
+    def rank(self) -> int | None:
+        return self.identity.rank if self.identity else None
+
+    @property
     def label(self) -> str:
         if self.title:
             return self.title
@@ -83,6 +88,7 @@ class Lifecycle:
             self.fate.is_known = True
             exiting.end_daemon_quietly()
             with_caveat(error, self.caveat)
+            name_rank(error, self.rank)
             if note:
                 error.add_note(note)
             raise

@@ -15,6 +15,7 @@ from ccl.comm.calls.checks import (
     sharing_of,
 )
 from ccl.comm.calls.envelopes import Envelope, read_description, shaped
+from ccl.comm.calls.hints import explain_misplaced, explain_signature
 from ccl.comm.calls.kinds import as_kind, as_kind_of, load_torch_views
 from ccl.comm.calls.objects import (
     PicklePieces,
@@ -38,4 +39,6 @@ from ccl.config import checked_int, checked_timeout
 from ccl.dlpack import from_dlpack
 from ccl.engine.kernels import factor_bytes
 from ccl.engine.ops import PremulSum
+from ccl.errors import Error
 from ccl.npu.external import empty_on
+from ccl.tracebacks import tidy_error

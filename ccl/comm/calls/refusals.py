@@ -41,6 +41,10 @@ _TEXTS: dict[str, Callable[..., str]] = {
     "two_details": lambda: "return_src and return_envelope: pass one; an envelope has the sender",
     "out_dtype": lambda out, dtype: f"out has dtype {out.dtype}, expected {dtype} like x",
     "out_size": _out_size,
+    "share_size": lambda out, n_elems: (
+        f"out has shape {out.shape}, or {out.size} elements; expected {n_elems}, which the root "
+        "sends. Give out this rank's count of rows, each of the shape of a row of the root's x"
+    ),
     "too_few_rows": _too_few_rows,
     "no_axis": lambda: "x has no axis to cut; pass an array of one dimension or more",
     "indivisible": lambda n_rows, size, what: (
@@ -92,7 +96,7 @@ def refuse_operand(value: object, what: str, cause: Exception | None) -> NoRetur
         raise ArgumentError(
             f"{what} is a {kind}, which is more than a plain array; pass its values, as "
             f"np.array({what}), or send it whole with one of the calls that end in _object"
-        ) from cause
+        ) from None
     if isinstance(cause, BufferError | RuntimeError | ValueError):
         raise ArgumentError(
             f"{what} is a {kind} whose memory cannot be used ({cause}); copy it to a numpy array"

@@ -6,9 +6,11 @@ from collections.abc import Callable, Generator, Iterable
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar, cast
 
 from ccl.comm.calls.checks import checked_limit
+from ccl.comm.calls.hints import WorkHints
 from ccl.comm.diagnosis.call import Call, describe
 from ccl.engine import _engine as native
-from ccl.errors import ArgumentError, UsageError, WaitTimeoutError, name_ranks, show
+from ccl.errors import ArgumentError, Error, UsageError, WaitTimeoutError, name_ranks, show
+from ccl.tracebacks import tidy_error
 
 if TYPE_CHECKING:  # A bare `Work` is one of anything. Before Python 3.13 only a checker can say so.
     import typing_extensions
@@ -18,7 +20,7 @@ else:
     _Result = TypeVar("_Result", covariant=True)
 
 
-class Work(native.Work, Generic[_Result]):
+class Work(native.Work, WorkHints, Generic[_Result]):
     """A call that was made with `async_op=True` or in a group, and may not be done yet.
 
     It makes progress whether or not anybody waits, even while another thread holds the GIL. Until
@@ -68,7 +70,11 @@ class Work(native.Work, Generic[_Result]):
             >>> comm.recv(np.empty(3), ccl.ANY, async_op=True).cancel()
             True
         """
-        self._call.engine.handler.check_caller("Work.cancel")
+        try:
+            self._call.engine.handler.check_caller("Work.cancel")
+        except Error as error:
+            self._tidy(error)
+            raise
         if len(self._runs) != 1:
             return False
         (run,) = self._runs
@@ -81,7 +87,11 @@ class Work(native.Work, Generic[_Result]):
     def __await__(self) -> Generator[Any, None, _Result]:
         import asyncio
 
-        self._check_waitable("await")
+        try:
+            self._check_waitable("await")
+        except Error as error:
+            self._tidy(error)
+            raise
         if self.done():
             yield  # Other tasks get a turn all the same.
             return self._outcome()
@@ -114,6 +124,9 @@ class Work(native.Work, Generic[_Result]):
             call = Call.of(self._call)
             reason = call.remark if call.is_refused else "its group was discarded"
             self._call.engine.handler.keep_place(call.name, reason)
+
+    def _tidy(self, error: Error) -> None:
+        tidy_error(error, self._call.engine.handler.rank)
 
     def _pending_runs(self) -> list[native.Run]:
         return [run for run in self._runs if run.state == native.RUN_PENDING]
@@ -183,7 +196,11 @@ def wait_all(works: Iterable[Work[_Result]], timeout: float | None = None) -> li
     listed = list(works) if hasattr(works, "__iter__") else [works]
     if not hasattr(works, "__iter__") or not all(isinstance(work, Work) for work in listed):
         raise ArgumentError(f"wait_all: works={show(works)}, expected a list of ccl.Work")
-    return _results(cast("list[Work]", listed), checked_limit(timeout))
+    try:
+        return _results(cast("list[Work]", listed), checked_limit(timeout))
+    except Error as error:
+        tidy_error(error, cast(Work, listed[0])._call.engine.handler.rank if listed else None)
+        raise
 
 
 def _results(works: list[Work], limit_s: float) -> list[Any]:

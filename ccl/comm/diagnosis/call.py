@@ -18,10 +18,15 @@ _SYNCHRONISING = frozenset(
 _FORMS = {
     native.FORM_EXCLUSIVE: "exclusive=True",
     native.FORM_AUTO_COUNTS: "counts='auto'",
-    native.FORM_NO_RECV_COUNTS: "recv_counts=None",
     native.FORM_NO_OUT: "out=None",
     native.FORM_PARTIAL: "partial=True",
     native.FORM_SYNCHRONOUS: "synchronous=True",
+}
+# The forms in which each rank has rows, and perhaps counts, of its own: all that they agree on.
+_RAGGED_FORMS = {
+    native.FORM_AUTO_COUNTS: "counts='auto'",
+    native.FORM_BOTH_COUNTS: "send_counts, recv_counts",
+    native.FORM_NO_RECV_COUNTS: "send_counts",
 }
 
 
@@ -39,6 +44,8 @@ class Call:
     method: str
     """How the call is run, which must agree too."""
     is_refused: bool
+    agreed_remark: str | None = None
+    """For a ragged call, what is the same on all ranks."""
 
     @classmethod
     def of(cls, run: Run) -> Self:
@@ -61,15 +68,26 @@ class Call:
         if form == native.FORM_BOTH_COUNTS:
             sent, received = list(counts[: len(counts) // 2]), list(counts[len(counts) // 2 :])
             remarks.append(f"send_counts={show(sent)}, recv_counts={show(received)}")
+        elif form == native.FORM_NO_RECV_COUNTS:
+            remarks.append(f"send_counts={show(list(counts))}")
         elif counts:
             remarks.append(f"counts={show(list(counts))}")
         if form in _FORMS:
             remarks.append(_FORMS[form])
+        agreed = _RAGGED_FORMS.get(form) or (", ".join(remarks) if counts else None)
         if run.operation.intake == native.AS_BYTES:
             is_known = shape and shape[0] != native.RAGGED_AXIS and form != native.FORM_NO_OUT
             remarks[:0], dtype = [f"{shape[0]} bytes"] if is_known else [], None
         dtype = None if form == native.FORM_NO_OUT else dtype  # Only the root knows it.
-        return cls(name, dtype, shape, op, root, ", ".join(remarks), method or "", run.is_refused)
+        remark = ", ".join(remarks)
+        return cls(name, dtype, shape, op, root, remark, method or "", run.is_refused, agreed)
+
+    def agreed_part(self) -> "Call | None":
+        """A ragged call without the rows and counts that are this rank's own; else None."""
+        if self.agreed_remark is None:
+            return None
+        shape = (native.RAGGED_AXIS, *self.shape[1:])
+        return dataclasses.replace(self, shape=shape, remark=self.agreed_remark)
 
     def __str__(self) -> str:
         lengths = ["*" if length == native.RAGGED_AXIS else str(length) for length in self.shape]
@@ -102,10 +120,8 @@ def needs_confirming(engine: Engine) -> bool:
     """Whether the last collective could end here although another rank's differs."""
     for run in engine.recent_runs():
         if run.number == engine.n_collectives and not run.is_message:
-            return run.is_refused or not _SYNCHRONISING & {
-                run.operation.name,
-                run.operation.builder,
-            }
+            names = run.operation.name, run.operation.builder
+            return run.is_refused or _SYNCHRONISING.isdisjoint(names)
     return False
 
 
@@ -125,6 +141,12 @@ def describe(run: Run) -> str:
     tag = "any tag" if run.tag < 0 else f"tag {run.tag}"
     label = tag if run.is_message else f"call #{run.number}"
     return f"{Call.of(run)}, {label}, {site_of(run)}"
+
+
+def is_shown_in(text: str, run: Run) -> bool:
+    """Whether the text describes the run, or is a mismatch's report that has a line for it."""
+    is_listed = f"call #{run.number} of" in text and f"{Call.of(run)} {site_of(run)}" in text
+    return is_listed or describe(run) in text
 
 
 def current_activity(engine: Engine, life: Lifecycle) -> str:

@@ -59,11 +59,16 @@ def explain_collective(evidence: Evidence, number: int, witness: int) -> Mismatc
 def _compare(evidence: Evidence, calls: dict[int, PastCall]) -> tuple[list[str], str]:
     n_texts = len({call.text for call in calls.values()})
     n_hashes = len({call.hash for call in calls.values()})
-    differ_in_method = n_texts == 1 and n_hashes > 1
+    look_alike = len({call.agreed or call.text for call in calls.values()}) == 1
+    differ_in_method = look_alike and n_hashes > 1
     groups = collections.defaultdict(list)
     for rank, call in calls.items():
         groups[f"{call.text}{f' by {call.method}' * differ_in_method} {call.site}"].append(rank)
-    lines = [f"{name_ranks(ranks)}: {text}" for text, ranks in groups.items()]
+    listed = list(groups.items())
+    if len(listed) > _MOST_LINES:  # In a ragged call each rank has a line, so the odd go first.
+        odd = set(_odd_ranks(calls))
+        listed.sort(key=lambda group: odd.isdisjoint(group[1]))
+    lines = [f"{name_ranks(ranks)}: {text}" for text, ranks in listed]
     if len(lines) > _MOST_LINES:
         lines[_MOST_LINES:] = [f"and {len(lines) - _MOST_LINES} more"]
     if differ_in_method:
@@ -73,9 +78,26 @@ def _compare(evidence: Evidence, calls: dict[int, PastCall]) -> tuple[list[str],
             else "A plugin algorithm"
         )
         return lines, f"{chooser} must give the same answers on every rank."
+    if remedy := _explain_rows(calls):
+        return lines, remedy
     if n_texts > 1 and n_hashes == 1:
         return lines, "The rows that one rank sends another must be the rows that it expects."
     return lines, "Every rank must make the same calls in the same order, with like arguments."
+
+
+def _explain_rows(calls: dict[int, PastCall]) -> str:
+    """For ranks that are in the same kind of call, with rows of different shapes; else empty."""
+    ranks_by_shape = collections.defaultdict(list)
+    for rank, call in calls.items():
+        ranks_by_shape[call.row_shape].append(rank)
+    names = {call.text.partition("(")[0] for call in calls.values()}
+    if len(names) > 1 or len(ranks_by_shape) < 2 or "" in ranks_by_shape:
+        return ""
+    shapes = [f"{shape} on {name_ranks(ranks)}" for shape, ranks in ranks_by_shape.items()]
+    return (
+        f"The rows differ in shape: x.shape[1:] is {' and '.join(shapes[:_MOST_LINES])}. Make that "
+        "the same on every rank; counts let only axis 0 differ."
+    )
 
 
 def _odd_ranks(calls: dict[int, PastCall]) -> list[int]:
@@ -96,7 +118,7 @@ def explain_message(evidence: Evidence, run: Run, sender: int, their_hash: int) 
         (
             f"{s.text}, tag {s.number}, {s.site}"
             for s in sends
-            if s[:2] == (run.found_tag, their_hash)
+            if (s.number, s.hash) == (run.found_tag, their_hash)
         ),
         "a send of another dtype or length",
     )

@@ -86,7 +86,7 @@ def _whereabouts(evidence: Evidence, rank: int, report: Report | None) -> str:
     if report.is_waiting:
         return f"{who} is in {report.last_call}"
     if report.chain:
-        return f"{who} is held up elsewhere: {report.chain[0][1]}"
+        return f"{who} is held up elsewhere: {report.chain[0].line}"
     now = f"; it is now {report.position}" if report.position else ""
     return f"{who} is outside any call here; its last was {report.last_call or 'init'}{now}"
 

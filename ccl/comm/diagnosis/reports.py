@@ -4,7 +4,7 @@ from typing import Any
 
 from ccl.comm.control.report import PastCall, Report, Wait
 from ccl.comm.diagnosis import deadlock
-from ccl.comm.diagnosis.call import Call, describe, site_of
+from ccl.comm.diagnosis.call import Call, describe, is_raw, site_of
 from ccl.comm.diagnosis.evidence import Evidence
 from ccl.comm.diagnosis.position import position_of
 from ccl.comm.diagnosis.survey import MOST_RANKS_SURVEYED
@@ -13,13 +13,16 @@ from ccl.engine import _engine as native
 _N_REPORTED_CALLS = 8
 _N_REPORTED_MESSAGES = 64
 _MAX_TEXT_CHARS = 1000
+_BY_ROWS = ("all_gather", "gather", "reduce_scatter", "all_to_all")
 
 
 def past_call(run: native.Run, number: int) -> PastCall:
     call = Call.of(run)
-    return PastCall(
-        number, run.hash, _plain(str(call)), _plain(site_of(run)), call.method, run.peer
-    )
+    text, site = _plain(str(call)), _plain(site_of(run))
+    agreed = _plain(str(call.agreed_part() or ""))
+    has_rows = run.operation.builder in _BY_ROWS and not is_raw(run)
+    row_shape = _plain(str(call.shape[1:])) if has_rows else ""
+    return PastCall(number, run.hash, text, site, call.method, run.peer, agreed, row_shape)
 
 
 def report_on_calls(

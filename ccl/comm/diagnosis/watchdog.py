@@ -4,9 +4,9 @@ It gets a tick only while a run is slow, and a tick costs the same however many 
 stall means is judged elsewhere:
 
     unfinishable   it can never end: the ranks disagree, one has left, or a link is broken
-    deadlock    it is part of a cycle of waits
-    absence     a member has not made the communicator
-    overdue     who is late, in words
+    deadlock       it is part of a cycle of waits
+    absence        a member has not made the communicator
+    overdue        who is late, in words
 """
 
 import contextlib

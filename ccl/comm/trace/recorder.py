@@ -32,6 +32,7 @@ from ccl.engine.sites import call_site
 from ccl.npu import external
 from ccl.npu.tensors import Tensor
 from ccl.threads import start_thread
+from ccl.tracebacks import drop_library_frames, tidy_error
 
 MAKERS = ("split", "subgroup", "shrink", "grow")
 MESSAGES = (
@@ -157,9 +158,8 @@ class _Tracer:
         for operand in arguments.get("out"), arguments.get("x"):
             if isinstance(operand, Tensor):
                 record["tensor"] = operand.id, operand.name
-        rank = identity.rank if (identity := self._core.life.identity) else None
         only_receives = name in ("broadcast_object", "scatter_object") and (
-            arguments.get("root", 0) != rank
+            arguments.get("root", 0) != self._core.life.rank
         )
         return record | {"arguments": describe_arguments(arguments, not only_receives)}
 
@@ -251,7 +251,7 @@ class _Tracer:
             runs = self._core.engine.recent_runs()
             runs = [run for run in runs if not run.is_message and run.number > n_before]
             self._algorithms[key] = _method_of(sorted(runs, key=lambda run: run.number))
-        return dict(self._algorithms.get(key, {}))
+        return dict(self._algorithms.get(key, {}))  # Another thread may have cleared it.
 
     def _outcome_of_runs(self, runs: Sequence[native.Run]) -> Record:
         if any(run.state == native.RUN_CANCELLED for run in runs):
@@ -285,7 +285,8 @@ def traced(base: type[_Communicator]) -> Callable[[Core], _Communicator]:
         self._tracer = _Tracer(core, TraceFile.in_folder(settings.read("CCL_TRACE") or "."))
 
     names = [*COLLECTIVES, *MESSAGES, *MAKERS, *ENDINGS]
-    names += [name for name, method in vars(base).items() if _intake_of(method) != native.BY_INDEX]
+    members = collections.ChainMap(*(dict(vars(each)) for each in base.__mro__))
+    names += [name for name, member in members.items() if _intake_of(member) != native.BY_INDEX]
     methods = {name: _traced(getattr(base, name)) for name in names}
     return type("TracedCommunicator", (base,), methods | {"__init__": initialize})
 
@@ -317,9 +318,18 @@ def _unraw(name: str, intake: int, arguments: dict[str, Any]) -> dict[str, Any]:
     return arguments | {"partial": True} if name in ("recv", "sendrecv") else arguments
 
 
+def _suits(signature: inspect.Signature, /, *args: Any, **keywords: Any) -> bool:
+    try:
+        signature.bind(*args, **keywords)
+    except TypeError:
+        return False
+    return True
+
+
 def _traced(method: Callable[..., Any]) -> Callable[..., Any]:
     name, intake = method.__name__.removeprefix("_"), _intake_of(method)
-    parameters = list(inspect.signature(method).parameters)[1:]
+    signature = inspect.signature(method)
+    parameters = list(signature.parameters)[1:]
 
     @functools.wraps(method)
     def record(self: Any, *args: Any, **keywords: Any) -> Any:
@@ -340,6 +350,9 @@ def _traced(method: Callable[..., Any]) -> Callable[..., Any]:
         except BaseException as error:
             if not (begun or isinstance(error, Exception)):  # The peers would wait for the call.
                 (self._core.finish_closing if name == "close" else self._core.interrupt_call)(error)
+            tidy_error(error, self._core.life.rank)
+            if isinstance(error, TypeError) and not _suits(signature, self, *args, **keywords):
+                drop_library_frames(error)
             raise
 
     return record

@@ -35,6 +35,7 @@ typedef struct {
 extern _Thread_local ThreadState this_thread;
 extern unsigned fork_generation;
 extern PyObject *hooks, *any_peer, *nobody, *envelope_class, *premul_sum_class, *work_class;
+extern PyObject *error_class;
 extern PyObject *calling_threads; /* The ids of all that have made a call. */
 extern PyObject *segment_spans;   /* ccl.segment.SPANS */
 /* Errors never cite code in the first, and code in the second only if they find no other. */
@@ -69,6 +70,11 @@ static inline PyObject **slot_in(PyObject *object, PyObject *descriptor) {
 
 PyObject *take_exception(void); /* The one that is set, with its traceback. */
 void restore_exception(PyObject *);
+/* Pass the exception that is set, and then the values of a tuple, to a hook that may reword it. */
+void amend_exception(const char *hook, const char *tuple_format, ...);
+/* For an exception that is about to reach the caller: see ccl/tracebacks.py. NULL. */
+void *tidy_exception(const EngineObject *owner_or_null);
+PyObject *rank_or_none(const EngineObject *owner_or_null);
 void pause_without_gil(void); /* For a moment, in a wait for another thread of ours. */
 
 /* ---- What Python decides (decisions.c, decision_types.c) ---- */
@@ -413,7 +419,7 @@ typedef struct {
 } WorkObject;
 
 PyObject *new_work(PyObject *communicator, RunObject *);
-PyObject *outcome_of(WorkObject *, PyObject *ignored);
+PyObject *outcome_of(WorkObject *);
 PyObject *wait_any(PyObject *module, PyObject *args);
 
 /* group_type.c */

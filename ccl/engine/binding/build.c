@@ -86,7 +86,11 @@ bool provide_result(RunObject *self, Shape shape) {
                            shape.row_shape);
 }
 
-/* Keep what a report would show, and hash what ranks must agree on. With `recv_counts` the counts
+static bool has_own_counts(const RunObject *self) {
+    return self->form == FORM_BOTH_COUNTS || self->form == FORM_NO_RECV_COUNTS;
+}
+
+/* Keep what a report would show, and hash what ranks must agree on. The counts of an all_to_all
  * differ between ranks, and the headers check them. */
 bool describe(RunObject *self, Shape shape, const size_t *counts, const size_t *recv_counts) {
     size_t size = engine_of(self)->size, n_kept = min_size(size, MOST_KEPT_COUNTS);
@@ -103,7 +107,7 @@ bool describe(RunObject *self, Shape shape, const size_t *counts, const size_t *
         hash = mix(hash, self->numbers[axis] = length_at(shape, axis));
     for (size_t i = 0; i < n_counts; i++)
         self->numbers[shape.ndim + i] = i < n_kept ? counts[i] : recv_counts[i - n_kept];
-    for (size_t rank = 0; counts && !recv_counts && rank < size; rank++)
+    for (size_t rank = 0; counts && !has_own_counts(self) && rank < size; rank++)
         hash = mix(hash, counts[rank]);
     self->hash = hash;
     return true;

@@ -75,11 +75,14 @@ RunObject *prepare(EngineObject *owner, OperationObject *operation, const Argume
         self->run.kind = RUN_COLLECTIVE;
         self->run.kernel = &BYTES_KERNEL;
     }
-    if (!read_timeout(arguments->timeout, &self->timeout_s) ||
-        !(operation->takes_objects || take_operands(self, arguments)) ||
-        !operation->build(self, arguments))
-        Py_CLEAR(self);
-    return self;
+    if (read_timeout(arguments->timeout, &self->timeout_s) &&
+        (operation->takes_objects || take_operands(self, arguments)) &&
+        operation->build(self, arguments))
+        return self;
+    Py_DECREF(self);
+    if (PyErr_ExceptionMatches(error_class))
+        amend_exception("explain_misplaced", "(OOO)", operation, arguments->op, arguments->peer);
+    return NULL;
 }
 
 static PyObject *run_to_end(RunObject *self) {

@@ -37,7 +37,7 @@ static bool run_together(PyObject *works) {
     bool is_sound = runs && wait_for_runs(runs, n_runs, true, true, INFINITY) >= 0;
     PyMem_Free(runs);
     for (Py_ssize_t i = 0; is_sound && i < n_works; i++)
-        is_sound = succeeded(outcome_of(work_at(works, i), NULL));
+        is_sound = succeeded(outcome_of(work_at(works, i)));
     return is_sound;
 }
 
@@ -51,7 +51,7 @@ OFF_PATH static PyObject *end_in_python(Group *self, PyObject *cause) {
         restore_exception(error);
     }
     PyList_SetSlice(self->entries, 0, PY_SSIZE_T_MAX, NULL);
-    return result;
+    return result ? result : tidy_exception(NULL);
 }
 
 static PyObject *group_exit(Group *self, PyObject *const *args, Py_ssize_t n_args) {
@@ -62,7 +62,7 @@ static PyObject *group_exit(Group *self, PyObject *const *args, Py_ssize_t n_arg
         return end_in_python(self, args[1]);
     bool has_run = run_together(self->entries);
     PyList_SetSlice(self->entries, 0, PY_SSIZE_T_MAX, NULL);
-    return has_run ? Py_NewRef(Py_None) : NULL;
+    return has_run ? Py_NewRef(Py_None) : tidy_exception(NULL);
 }
 
 static int group_traverse(Group *self, visitproc visit, void *arg) {

@@ -116,6 +116,23 @@ static bool arrange(const Method *self, PyObject *const *given, Py_ssize_t n_giv
     return n_required >= self->n_required;
 }
 
+/* The function's own signature makes Python word the error, and a hook adds a hint. */
+RARELY static PyObject *refuse_arguments(Method *self, PyObject *engine, PyObject *const *args,
+                                         Py_ssize_t n_args, PyObject *keywords) {
+    PyObject *positional = PyTuple_New(n_args);
+    if (!positional)
+        return NULL;
+    for (Py_ssize_t i = 0; i < n_args; i++)
+        PyTuple_SET_ITEM(positional, i, Py_NewRef(args[i]));
+    PyObject *result = PyObject_Vectorcall(self->function, args, n_args, keywords);
+    EngineObject *owner = engine && Py_IS_TYPE(engine, &EngineType) ? (EngineObject *)engine : NULL;
+    if (!result && PyErr_ExceptionMatches(PyExc_TypeError))
+        amend_exception("explain_signature", "(NOO)", rank_or_none(owner), self->function,
+                        positional);
+    Py_DECREF(positional);
+    return result;
+}
+
 HOT_PATH static PyObject *method_call(Method *self, PyObject *const *args, size_t flagged_count,
                                       PyObject *keywords) {
     Py_ssize_t n_args = PyVectorcall_NARGS(flagged_count);
@@ -125,15 +142,18 @@ HOT_PATH static PyObject *method_call(Method *self, PyObject *const *args, size_
         PyObject *listed[N_ARGUMENTS];
     } arguments;
     if (!n_args || !arrange(self, args + 1, n_args - 1, keywords, arguments.listed))
-        return PyObject_Vectorcall(self->function, args, n_args, keywords); /* Python words it. */
+        return refuse_arguments(self, slot ? *slot : NULL, args, n_args, keywords);
     PyObject *engine =
         slot && *slot ? Py_NewRef(*slot) : CALL_HOOK("engine_behind", "(O)", args[0]);
     PyObject *result = NULL;
-    if (engine && Py_IS_TYPE(engine, &EngineType))
+    if (engine && Py_IS_TYPE(engine, &EngineType)) {
         result = make_call(args[0], (EngineObject *)engine, self->operation, &arguments.named);
-    else if (engine)
+        if (!result)
+            tidy_exception((EngineObject *)engine);
+    } else if (engine) {
         PyErr_Format(PyExc_TypeError, "%U() must be called on a communicator",
                      self->operation->name);
+    }
     Py_XDECREF(engine);
     return result;
 }

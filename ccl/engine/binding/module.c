@@ -7,6 +7,7 @@
 _Thread_local ThreadState this_thread;
 unsigned fork_generation;
 PyObject *hooks, *any_peer, *nobody, *envelope_class, *premul_sum_class, *work_class;
+PyObject *error_class;
 PyObject *calling_threads, *segment_spans, *library_folders, *installed_folders;
 
 PyObject *take_exception(void) {
@@ -23,6 +24,33 @@ PyObject *take_exception(void) {
 /* It takes over the reference. */
 void restore_exception(PyObject *error) {
     PyErr_Restore(Py_NewRef(Py_TYPE(error)), error, PyException_GetTraceback(error));
+}
+
+/* If the hook fails, the exception stands as it is. Only an interrupt takes its place. */
+RARELY void amend_exception(const char *hook, const char *tuple_format, ...) {
+    PyObject *error = take_exception();
+    va_list values;
+    va_start(values, tuple_format);
+    PyObject *rest = Py_VaBuildValue(tuple_format, values);
+    va_end(values);
+    PyObject *first = rest ? PyTuple_Pack(1, error) : NULL;
+    PyObject *all = first ? PySequence_Concat(first, rest) : NULL;
+    Py_XDECREF(first);
+    Py_XDECREF(rest);
+    if ((all && succeeded(CALL_HOOK(hook, "N", all))) || PyErr_ExceptionMatches(PyExc_Exception))
+        restore_exception(error);
+    else
+        Py_DECREF(error);
+}
+
+PyObject *rank_or_none(const EngineObject *owner) {
+    return owner && owner->size ? PyLong_FromLong(owner->rank) : Py_NewRef(Py_None);
+}
+
+RARELY void *tidy_exception(const EngineObject *owner) {
+    if (PyErr_ExceptionMatches(error_class))
+        amend_exception("tidy_error", "(N)", rank_or_none(owner));
+    return NULL;
 }
 
 void pause_without_gil(void) {
@@ -89,6 +117,7 @@ static PyObject *module_set_hooks(PyObject *Py_UNUSED(module), PyObject *namespa
         !(nobody = PyObject_GetAttrString(hooks, "NOBODY")) ||
         !(envelope_class = PyObject_GetAttrString(hooks, "Envelope")) ||
         !(premul_sum_class = PyObject_GetAttrString(hooks, "PremulSum")) ||
+        !(error_class = PyObject_GetAttrString(hooks, "Error")) ||
         !(work_class = PyObject_GetAttrString(hooks, "Work")))
         return NULL;
     Py_RETURN_NONE;

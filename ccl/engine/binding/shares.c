@@ -78,9 +78,18 @@ static bool cut_by(RunObject *self, Shares shares, size_t row_length, Cut *cut) 
     return true;
 }
 
-static bool describe_shares(RunObject *self, Shape shape, Shares shares, size_t even_rows) {
-    return describe(self, with_rows(shape, shares.counts ? RAGGED_AXIS : (npy_intp)even_rows),
-                    shares.counts, NULL);
+/* The rows of x are not in the hash, since ranks may differ in them, but a report shows them. */
+OFF_PATH static bool describe_ragged(RunObject *self, Shape shape, const size_t *counts,
+                                     const size_t *recv_counts) {
+    if (!describe(self, with_rows(shape, RAGGED_AXIS), counts, recv_counts))
+        return false;
+    self->numbers[0] = shape.n_rows;
+    return true;
+}
+
+static bool describe_shares(RunObject *self, Shape shape, Shares shares) {
+    return shares.counts ? describe_ragged(self, shape, shares.counts, NULL)
+                         : describe(self, shape, NULL, NULL);
 }
 
 static size_t row_bytes_of(const RunObject *self, Shape shape) {
@@ -194,7 +203,7 @@ bool allocate_late_result(RunObject *self) {
 bool refuse_late_result(RunObject *self, size_t nbytes) {
     PyArrayObject *out = self->out.array;
     if (self->run.payload->destination == INTO_WHOLE_TARGET)
-        return REFUSE("out_size", "O(n)", out, (Py_ssize_t)(nbytes / PyArray_ITEMSIZE(out)));
+        return REFUSE("share_size", "On", out, (Py_ssize_t)(nbytes / PyArray_ITEMSIZE(out)));
     return REFUSE("too_few_rows", "ONN", out, list_of_records(self->run.payload),
                   PyArray_IntTupleFromIntp(self->n_axes - 1, self->numbers + 1));
 }
@@ -216,8 +225,7 @@ OFF_PATH static bool gather_counts_first(RunObject *self, Collective collective,
         return false;
     *count_in(payload, payload->own_record) = shape.n_rows;
     self->form = FORM_AUTO_COUNTS;
-    return describe(self, with_rows(shape, RAGGED_AXIS), NULL, NULL) &&
-           exchange_records(self, ALL_GATHER);
+    return describe_ragged(self, shape, NULL, NULL) && exchange_records(self, ALL_GATHER);
 }
 
 static bool build_any_gather(RunObject *self, const Arguments *arguments, Collective collective) {
@@ -238,8 +246,7 @@ static bool build_any_gather(RunObject *self, const Arguments *arguments, Collec
     Cut cut;
     bool gets_result = collective == ALL_GATHER || is_root(self);
     if ((gets_result && !provide_result(self, with_rows(shape, shares.total))) ||
-        !keep_counts_to_return(self, shares) ||
-        !describe_shares(self, shape, shares, shares.each) ||
+        !keep_counts_to_return(self, shares) || !describe_shares(self, shape, shares) ||
         !cut_by(self, shares, row_bytes_of(self, shape), &cut))
         return false;
     size_t first_byte = cut.starts ? cut.starts[rank] : rank * cut.chunk_elems;
@@ -267,7 +274,7 @@ bool build_reduce_scatter(RunObject *self, const Arguments *arguments) {
     drop_even_counts(self, &shares);
     Shape shape = shape_of(self->x.array);
     return provide_result(self, with_rows(shape, rows_at(shares, engine_of(self)->rank))) &&
-           describe_shares(self, shape, shares, shares.total) &&
+           describe_shares(self, shape, shares) &&
            cut_by(self, shares, row_elems_of(shape), &cut) &&
            place_buffers(self, cut, even_cut(size_of(self->out.array), 1), WHOLE_OUT) >= 0 &&
            bind_program(self, REDUCE_SCATTER, 0);
@@ -346,8 +353,8 @@ static bool exchange_counts_first(RunObject *self, Shape shape, Shares sent) {
         return false;
     memcpy(count_in(payload, payload->n_records), sent.counts, payload->n_records * sizeof(size_t));
     self->form = FORM_NO_RECV_COUNTS;
-    return cut_by(self, sent, payload->row_bytes, &payload->buffers[REGION_SOURCE].cut) &&
-           describe(self, with_rows(shape, RAGGED_AXIS), NULL, NULL) &&
+    return describe_ragged(self, shape, sent.counts, NULL) &&
+           cut_by(self, sent, payload->row_bytes, &payload->buffers[REGION_SOURCE].cut) &&
            exchange_records(self, ALL_TO_ALL);
 }
 
@@ -382,8 +389,8 @@ bool build_all_to_all(RunObject *self, const Arguments *arguments) {
     Cut source, target;
     if (!provide_result(self, with_rows(shape, received.total)) ||
         !keep_counts_to_return(self, received) ||
-        !describe(self, is_ragged ? with_rows(shape, RAGGED_AXIS) : shape, sent.counts,
-                  received.counts) ||
+        !(is_ragged ? describe_ragged(self, shape, sent.counts, received.counts)
+                    : describe(self, shape, NULL, NULL)) ||
         !cut_by(self, sent, row_bytes_of(self, shape), &source) ||
         !cut_by(self, received, row_bytes_of(self, shape), &target))
         return false;

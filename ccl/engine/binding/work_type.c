@@ -102,7 +102,7 @@ static bool take_result(WorkObject *self) {
 }
 
 /* Once its runs are over. */
-PyObject *outcome_of(WorkObject *self, PyObject *Py_UNUSED(ignored)) {
+PyObject *outcome_of(WorkObject *self) {
     if (self->is_discarded && !check_waitable(self, "Work.wait"))
         return NULL;
     for (size_t i = self->n_runs; i--;) {
@@ -116,14 +116,24 @@ PyObject *outcome_of(WorkObject *self, PyObject *Py_UNUSED(ignored)) {
     return self->result || take_result(self) ? Py_NewRef(self->result) : NULL;
 }
 
-static PyObject *work_wait(WorkObject *self, PyObject *timeout) {
+static PyObject *wait_for_outcome(WorkObject *self, PyObject *timeout) {
     double limit_s;
     if (!check_waitable(self, "Work.wait") || !read_limit(timeout, &limit_s))
         return NULL;
     int status = wait_for_runs(self->runs, self->n_runs, false, true, limit_s);
     if (!status)
         return PyObject_CallMethod((PyObject *)self, "_raise_not_done", "sd", "Work.wait", limit_s);
-    return status < 0 ? NULL : outcome_of(self, NULL);
+    return status < 0 ? NULL : outcome_of(self);
+}
+
+static PyObject *work_wait(WorkObject *self, PyObject *timeout) {
+    PyObject *result = wait_for_outcome(self, timeout);
+    return result ? result : tidy_exception(engine_of(self->call));
+}
+
+static PyObject *work_outcome(WorkObject *self, PyObject *Py_UNUSED(ignored)) {
+    PyObject *result = outcome_of(self);
+    return result ? result : tidy_exception(engine_of(self->call));
 }
 
 static PyObject *work_done(WorkObject *self, PyObject *Py_UNUSED(ignored)) {
@@ -169,6 +179,7 @@ static PyObject *wait_among(PyObject *works, Run **runs, double limit_s) {
                : NULL;
 }
 
+/* There must be one work or more. */
 PyObject *wait_any(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *works, *timeout;
     double limit_s;
@@ -177,15 +188,17 @@ PyObject *wait_any(PyObject *Py_UNUSED(module), PyObject *args) {
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(works); i++) {
         if (!PyObject_TypeCheck(PyTuple_GET_ITEM(works, i), &WorkType))
             Py_RETURN_NONE;
-        if (!check_waitable((WorkObject *)PyTuple_GET_ITEM(works, i), "wait_any"))
-            return NULL;
+        WorkObject *work = (WorkObject *)PyTuple_GET_ITEM(works, i);
+        if (!check_waitable(work, "wait_any"))
+            return tidy_exception(engine_of(work->call));
     }
     Run **runs = read_limit(timeout, &limit_s)
                      ? allocate_zeros(PyTuple_GET_SIZE(works), sizeof *runs)
                      : NULL;
     PyObject *index = runs ? wait_among(works, runs, limit_s) : NULL;
     PyMem_Free(runs);
-    return index;
+    return index ? index
+                 : tidy_exception(engine_of(((WorkObject *)PyTuple_GET_ITEM(works, 0))->call));
 }
 
 static PyObject *work_get_runs(WorkObject *self, void *Py_UNUSED(closure)) {
@@ -206,7 +219,7 @@ PyTypeObject WorkType = {
     .tp_dealloc = (destructor)work_dealloc,
     .tp_methods = (PyMethodDef[]){{"_wait", AS_METHOD(work_wait), METH_O, NULL},
                                   {"_done", AS_METHOD(work_done), METH_NOARGS, NULL},
-                                  {"_outcome", AS_METHOD(outcome_of), METH_NOARGS, NULL},
+                                  {"_outcome", AS_METHOD(work_outcome), METH_NOARGS, NULL},
                                   {0}},
     .tp_members = (PyMemberDef[]){MEMBER(call, T_OBJECT, READONLY),
                                   MEMBER(result, T_OBJECT_EX, 0),
