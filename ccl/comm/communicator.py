@@ -18,8 +18,9 @@ from ccl.comm.api.objects import Objects
 from ccl.comm.calls.checks import checked_limit
 from ccl.comm.calls.envelopes import Envelope
 from ccl.comm.calls.group import check_not_awaiting_group
+from ccl.comm.calls.hints import CommunicatorHints
 from ccl.comm.calls.operations import ANY, Peer, engine_call
-from ccl.comm.core import Core
+from ccl.comm.core import Core, entry_method
 from ccl.comm.lifecycle import is_orderly
 from ccl.comm.membership import exposure, grow, shrink, split, subgroup
 from ccl.comm.membership.split import Color
@@ -30,9 +31,10 @@ from ccl.comm.window import Window
 from ccl.config import Config, checked_int
 from ccl.errors import Error, UsageError, WaitTimeoutError
 from ccl.shareable import ShapeLike
+from ccl.tracebacks import tidy_error
 
 
-class Communicator(Collectives, Messages, Objects):
+class Communicator(Collectives, Messages, Objects, CommunicatorHints):
     """One rank's handle on a group of ranks that communicate. `ccl.init` makes one.
 
     Every rank must make the same collectives in the same order. These rules hold for all calls that
@@ -120,6 +122,7 @@ class Communicator(Collectives, Messages, Objects):
         self._core.life.fate.is_known |= state is State.FAILED
         return state
 
+    @entry_method
     def wait_ready(self, timeout: float | None = None) -> None:
         """Block until an init with `blocking=False` has ended.
 
@@ -144,6 +147,7 @@ class Communicator(Collectives, Messages, Objects):
             )
         core.check_usable("wait_ready")
 
+    @entry_method
     def transport_to(self, peer: int) -> str:
         """Tell which transport reaches a rank: "shm", "tcp" or the name of a plugin.
 
@@ -216,7 +220,8 @@ class Communicator(Collectives, Messages, Objects):
         """
         try:
             return Window(exposure.expose(self._core, shape, dtype, timeout), self)
-        except Error:
+        except Error as error:
+            tidy_error(error, self._core.life.rank)
             raise
         except BaseException as error:
             self._core.interrupt_call(error)
@@ -499,6 +504,7 @@ class Communicator(Collectives, Messages, Objects):
             self._wait_for_init(what)
         return self._core.membership
 
+    @entry_method
     def _wait_for_init(self, what: str) -> None:
         check_not_awaiting_group(self._core, what)
         self._core.check_usable(what)

@@ -9,19 +9,21 @@ from numpy.typing import NDArray
 from ccl.comm import lifetime
 from ccl.comm.api.accesses import Accesses
 from ccl.comm.calls.group import refuse_in_group
+from ccl.comm.calls.hints import WindowHints
 from ccl.comm.calls.operations import engine_call, operation
 from ccl.comm.calls.work import wait_all
-from ccl.comm.core import Core
+from ccl.comm.core import Core, entry_method
 from ccl.comm.lifecycle import is_orderly
 from ccl.comm.membership.exposure import Exposure
 from ccl.config import checked_int
-from ccl.errors import UsageError
+from ccl.errors import Error, UsageError
+from ccl.tracebacks import tidy_error
 
 
 def _barrier(self: object, *, timeout: float | None = None) -> None: ...
 
 
-class Window(Accesses):
+class Window(Accesses, WindowHints):
     """An array on each rank of a communicator, which the others read and write without its help.
 
     `Communicator.window` makes one. An offset counts elements from the start of the target's array,
@@ -62,9 +64,13 @@ class Window(Accesses):
             ...     win.view(comm.rank) is win.local
             True
         """
-        if not self._arrays:
-            raise UsageError(f"{self._core.life.label} is closed; take its arrays before that")
-        return self._arrays[checked_int(rank, "view: rank", 0, len(self._arrays) - 1)]
+        try:
+            if not self._arrays:
+                raise UsageError(f"{self._core.life.label} is closed; take its arrays before that")
+            return self._arrays[checked_int(rank, "view: rank", 0, len(self._arrays) - 1)]
+        except Error as error:
+            tidy_error(error, self._core.life.rank)
+            raise
 
     _fence = engine_call(_barrier, operation("fence", "barrier"))
     _close = engine_call(_barrier, operation("Window.close", "barrier"))
@@ -82,8 +88,12 @@ class Window(Accesses):
             ...     win.local
             array([1, 2])
         """
-        self._flush_all("fence", timeout)
-        self._fence(timeout=timeout)
+        try:
+            self._flush_all("fence", timeout)
+            self._fence(timeout=timeout)
+        except Error as error:
+            tidy_error(error, self._core.life.rank)
+            raise
 
     def close(self) -> None:
         """Block until every rank has called this, and free the window.
@@ -130,6 +140,7 @@ class Window(Accesses):
         elif ranks:
             self.flush(ranks[0], timeout=timeout)
 
+    @entry_method
     def _leave(self, waits: bool) -> None:
         life = self._core.life
         if life.pid != os.getpid():
