@@ -13,6 +13,7 @@ from ccl.bootstrap.root import choose_address, random_id
 from ccl.bootstrap.tokens import read_token, root_key_for
 from ccl.bootstrap.unique_id import Fields, Hosting, UniqueId, derive_id, derive_key
 from ccl.errors import ArgumentError
+from ccl.tracebacks import entry_point
 
 SERVER_S = 5.0
 """How long a `ccl root` may take to answer."""
@@ -20,6 +21,7 @@ SERVER_S = 5.0
 _calls: defaultdict[Address, "itertools.count[int]"] = defaultdict(itertools.count)
 
 
+@entry_point
 def get_unique_id(address: str | None = None, *, server: str | None = None) -> UniqueId:
     """Make an id with which processes form a communicator without a launcher.
 

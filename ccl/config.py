@@ -10,6 +10,7 @@ from typing import Any
 from ccl import settings
 from ccl.errors import ArgumentError, plain, show
 from ccl.log import logger
+from ccl.tracebacks import entry_point
 
 MAX_CHANNELS = 16
 
@@ -64,6 +65,7 @@ class Config:
     name: str | None = None
     """A label for logs and errors."""
 
+    @entry_point
     def __post_init__(self) -> None:
         def normalise(field: str, value: object) -> None:
             object.__setattr__(self, field, value)

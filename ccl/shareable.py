@@ -22,6 +22,7 @@ from numpy.typing import DTypeLike, NDArray
 from ccl import machine
 from ccl.errors import ArgumentError, TooLargeError, show
 from ccl.segment import Segment
+from ccl.tracebacks import tidy_error
 
 ShapeLike = SupportsIndex | Sequence[SupportsIndex]
 
@@ -200,7 +201,11 @@ _pool = _Pool()
 
 
 def _allocate(shape: ShapeLike, dtype: DTypeLike, zeroed: bool) -> NDArray[Any]:
-    lengths, dtype, nbytes = checked_form(shape, dtype)
+    try:
+        lengths, dtype, nbytes = checked_form(shape, dtype)
+    except ArgumentError as error:
+        tidy_error(error)
+        raise
     if not nbytes:
         return np.empty(lengths, dtype)
     if nbytes > machine.MEMORY_BYTES:

@@ -85,8 +85,6 @@ def _parse_op(op: object) -> _ParsedOp:
         return _OPS_BY_UFUNC.get(op) or _checked_ufunc(op)
     if isinstance(op, str) and (name := op.strip().upper()) in Op.__members__:
         return Op[name]
-    if hasattr(op, "shape"):
-        raise ArgumentError("op is an array; pass the array for the result by name, as out=")
     raise ArgumentError(
         f"op={show(op)} is unknown; expected one of {', '.join(Op)}, "
         "ccl.premul_sum(factor), or a binary ufunc such as np.logaddexp"

@@ -5,6 +5,7 @@ from typing import NoReturn
 from torch.distributed import DistBackendError, DistNetworkError
 
 from ccl import errors
+from ccl.tracebacks import tidy_error
 
 
 class ArgumentError(errors.ArgumentError, RuntimeError):
@@ -43,8 +44,12 @@ _BY_BASE: dict[type, type[errors.Error]] = {
 
 def raise_for_torch(error: errors.Error) -> NoReturn:
     """Raise the error again, with its ranks, notes and traceback, as a class of this module."""
-    if not (kind := _BY_BASE.get(type(error))):
-        raise error
-    twin = kind(str(error).replace("call shrink()", "make a group of the others with new_group"))
-    vars(twin).update(vars(error))
-    raise twin.with_traceback(error.__traceback__) from error.__cause__
+    try:
+        if not (kind := _BY_BASE.get(type(error))):
+            raise error
+        text = str(error).replace("call shrink()", "make a group of the others with new_group")
+        vars(twin := kind(text)).update(vars(error))
+        raise twin.with_traceback(error.__traceback__) from error.__cause__
+    except errors.Error as raised:
+        tidy_error(raised)
+        raise

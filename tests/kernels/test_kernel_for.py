@@ -199,7 +199,7 @@ def test_a_factor_must_be_one_number(factor):
         ("float32", "mean", "op='mean' is unknown.*sum, prod, min, max, avg"),
         ("float32", ["sum"], r"op=\['sum'\] is unknown"),
         ("float32", max, "is unknown"),
-        ("float32", np.zeros(3), "op is an array.*out="),
+        ("float32", np.zeros(3), "op=array.* is unknown"),
         ("float32", None, "op=None is unknown"),
         ("float32", "xor", "'xor' is not defined for float32, which has sum.*avg, premul_sum$"),
         ("bfloat16", np.bitwise_or, "'or' is not defined for bfloat16"),

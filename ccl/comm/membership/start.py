@@ -20,6 +20,7 @@ from ccl.config import Config
 from ccl.errors import Error
 from ccl.npu import devices, external
 from ccl.settings import MAX_RANKS
+from ccl.tracebacks import tidy_error
 
 _T = TypeVar("_T")
 
@@ -113,3 +114,6 @@ class Making(functools.partial[Sequence[Core]]):
                 core.register(self.is_derived)
         for core in self._cores or ():
             lifetime.close(core)
+        parents = [each for each in self.args[:1] if isinstance(each, Core)]
+        callers = parents or self._cores or ()
+        tidy_error(error, callers[0].life.rank if len(callers) == 1 else None)
