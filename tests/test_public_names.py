@@ -19,7 +19,7 @@ MODULES = ["ccl", "ccl.algorithms", "ccl.npu", "ccl.testing", "ccl.torch", "ccl.
 HANDED_OUT = {"ccl.Communicator", "ccl.Work", "ccl.npu.ContextHolder", "ccl.npu.TilingContext"}
 HANDED_OUT |= {"ccl.transports.Meeting"}
 OPAQUE = {"ccl.npu.IpcHandle"}
-UNPROMISED_SPECIALS = {"annotate_func", "del", "init", "new", "post_init", "reduce", "repr"}
+UNPROMISED_SPECIALS = {"annotate_func", "del", "dir", "init", "new", "post_init", "reduce", "repr"}
 
 
 def signature(function):
@@ -66,7 +66,7 @@ def describe_class(path, kind):
     members = {}
     for base in reversed(bases):
         members |= dict.fromkeys([*inspect.get_annotations(base), *set_by_constructor(base)])
-        members |= vars(base)
+        members |= {name: value for name, value in vars(base).items() if name in dir(kind)}
     for name, value in members.items():
         if is_public(name, value):
             member = getattr(kind, name, None)

@@ -207,10 +207,10 @@ def test_an_object_that_cannot_be_unpickled_is_put_down_to_its_sender(comm):
         (lambda comm: comm.broadcast_object(1), "broadcast_object(root=0)"),
         (lambda comm: comm.scatter(None), "scatter(root=0, out=None)"),
         (lambda comm: comm.scan(1, exclusive=True), "scan(int64[], op=sum, exclusive=True)"),
-        (lambda comm: comm.all_gather(1, counts="auto"), "all_gather(int64[*], counts='auto')"),
+        (lambda comm: comm.all_gather(1, counts="auto"), "all_gather(int64[1], counts='auto')"),
         (
             lambda comm: comm.all_to_all(np.ones(2), send_counts=[2, 0]),
-            "all_to_all(float64[*], recv_counts=None)",
+            "all_to_all(float64[2], send_counts=[2, 0])",
         ),
     ],
 )

@@ -324,7 +324,7 @@ def test_a_dropped_communicator_logs_a_failure_that_nobody_saw():
         return until(lambda: me.warnings)
 
     (warning,) = run(job, 2)[1]
-    assert "had failed with AbortedError: rank 0 aborted" in warning
+    assert "had failed with AbortedError: rank 1: rank 0 aborted" in warning
     assert warning.endswith(r"two\nlines")
 
 
