@@ -40,14 +40,14 @@ def test_arguments_by_position_and_by_name():
 def test_a_wrong_use_is_pythons_own_error(misuse):
     with ccl.init() as comm:
         x = comm.all_reduce(values(0, 5))
-        with pytest.raises(TypeError, match=r"Communicator\.\w+\(\)"):
+        with pytest.raises(TypeError, match=r"^rank 0: \w+\(\)"):
             misuse(comm, x)
 
 
 def test_help_sees_the_method():
     with ccl.init() as comm:
         assert list(inspect.signature(comm.send).parameters)[:3] == ["x", "dst", "tag"]
-        assert comm.send.__doc__.startswith("Send x.")
+        assert comm.send.__doc__.startswith("Send an array")
 
 
 def test_another_class_may_hold_a_method():

@@ -37,7 +37,7 @@ def write_records(folder, files):
 
 
 def test_every_call_of_a_communicator_is_traced():
-    methods = {name for name, value in vars(ccl.Communicator).items() if callable(value)}
+    methods = {name for name in dir(ccl.Communicator) if callable(getattr(ccl.Communicator, name))}
     public = {name for name in methods if not name.startswith("_")}
     untraced = public - vars(recorder.traced(ccl.Communicator)).keys()
     assert untraced == {"wait_ready", "transport_to", "window"}

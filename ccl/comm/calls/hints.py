@@ -168,8 +168,8 @@ def explain_signature(
         hint = f"write {ours[0]}= in its place" if ours else ""
     elif len(args) > function.__code__.co_argcount:
         hint = _hint_at_surplus(name, parameters, args[2:])
-    if hint:
-        error.args = (f"{str(error).partition('. Did you mean')[0]}; {hint}",)
+    text = str(error).replace(function.__qualname__, name, 1)  # Users know nothing of its class.
+    error.args = (f"{text.partition('. Did you mean')[0]}; {hint}" if hint else text,)
     name_rank(error, rank)
 
 
