@@ -18,6 +18,7 @@ import pytest
 
 import ccl
 from ccl.bootstrap import checkin
+from ccl.bootstrap.control.descriptors import Descriptor
 from ccl.comm.core import live_cores
 from support.faults import caught, holdings, run, settle_at
 
@@ -31,12 +32,15 @@ def interrupted(call, point):
     entries, places = itertools.count(1), []
 
     def on_event(frame, event, _):
-        is_entry = event == "call" and frame.f_code.co_name != "<genexpr>"  # Closing one is none.
-        if is_entry and next(entries) == point:
+        # Python ignores an interrupt in a finalizer, and closing a generator is one too.
+        may_finalize = (
+            frame.f_code is Descriptor.__del__.__code__ or frame.f_code.co_name == "<genexpr>"
+        )
+        if event == "call" and not may_finalize and next(entries) == point:
             places.append(f"{frame.f_code.co_qualname} from {frame.f_back.f_code.co_qualname}")
             raise KeyboardInterrupt
 
-    gc.disable()  # Python ignores an interrupt in a finalizer.
+    gc.disable()  # It would run other finalizers.
     try:
         sys.setprofile(on_event)
         return call(), None
