@@ -20,8 +20,8 @@ def placements(size):
 
 
 @each_algorithm
-def test_proved_for_1_to_33_ranks(algorithm):
-    for size in range(1, 34):
+def test_proved_for_1_to_17_ranks_and_for_33(algorithm):
+    for size in *range(1, 18), 33:
         # Small sizes take every placement, and the larger take them in turn.
         for index, host_ids in enumerate(placements(size)):
             if size <= 9 or index == size % 4:

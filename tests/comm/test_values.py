@@ -61,9 +61,12 @@ def compare_at_every_edge(comm):
     return {comm.transport_to(peer) for peer in range(size) if peer != rank}
 
 
+QUICK = [(1, "shm"), (2, "shm"), (2, "tcp"), (3, "shm"), (3, "mixed"), (4, "tcp"), (7, "mixed")]
+SLOW = [job for job in itertools.product([2, 3, 4, 7], ranks.PLACEMENTS) if job not in QUICK]
+
+
 @pytest.mark.parametrize(
-    ("nranks", "placement"),
-    [(1, "shm"), *itertools.product([2, 3, 4, 7], ranks.PLACEMENTS)],
+    ("nranks", "placement"), [*QUICK, *(pytest.param(*job, marks=pytest.mark.slow) for job in SLOW)]
 )
 def test_every_collective_at_every_edge(nranks, placement):
     transports = set().union(*ranks.run(compare_at_every_edge, nranks, placement=placement))
@@ -79,7 +82,6 @@ def compare_long_calls(comm):
 
 
 def test_calls_of_several_network_tiles_on_several_channels():
-
     ranks.run(compare_long_calls, 2, placement="mixed", config=ccl.Config(min_channels=3))
 
 

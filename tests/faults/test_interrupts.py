@@ -174,8 +174,12 @@ def interrupt_at_line(number):
 @pytest.mark.parametrize(
     "call", ["comm_init_rank", "split", "grouped split", "subgroup", "grow", "shrink"]
 )
-@pytest.mark.parametrize("then", ["close", "shrink"])
-def test_ctrl_c_at_any_line_of_an_init_leaves_nothing_running(call, then):
+@pytest.mark.parametrize(
+    "shrinks_on", [0, pytest.param(1, marks=pytest.mark.slow)], ids=["even", "odd"]
+)
+def test_ctrl_c_at_any_line_of_an_init_leaves_nothing_running(call, shrinks_on):
+    """After every other line the parent shrinks before it closes."""
+
     def make(parent, children):
         unique_id = ccl.get_unique_id("127.0.0.1")  # Its second rank never comes.
         init = {
@@ -200,7 +204,7 @@ def test_ctrl_c_at_any_line_of_an_init_leaves_nothing_running(call, then):
                 assert not was_interrupted or child.state != "initializing"
                 child.close()
             until(lambda: all(thread.name != "ccl-init" for thread in threading.enumerate()))
-            if then == "shrink":
+            if line % 2 == shrinks_on:
                 parent.shrink().close()
             parent.close()
             lifetime._close_all(None)  # As at exit.

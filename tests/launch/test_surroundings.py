@@ -44,9 +44,12 @@ def test_blocked_signals_still_end_a_job():
     assert result.status == 128 + signal.SIGTERM
 
 
-@pytest.mark.parametrize("descriptor", [0, 1, 2])
-def test_a_closed_standard_stream(descriptor):
-    close = functools.partial(os.close, descriptor)
+@pytest.mark.parametrize(
+    ("first", "last"),
+    [(0, 1), (2, 2), *(pytest.param(n, n, marks=pytest.mark.slow) for n in (0, 1))],
+)
+def test_closed_standard_streams(first, last):
+    close = functools.partial(os.closerange, first, last + 1)
     for command, status in [
         ((*CCL_RUN, "-n", 2, *shell("echo out; echo err >&2; exit 5")), 5),
         (BENCH, 0),
@@ -57,10 +60,21 @@ def test_a_closed_standard_stream(descriptor):
         assert result.status == status and "Traceback" not in result.err, (command, result)
 
 
-@pytest.mark.parametrize("name", SYSTEM_CALLS)
-def test_a_missing_system_call(name):
+@pytest.mark.parametrize(
+    "names",
+    [
+        "memfd_create",  # Without it, some of the others would never be called.
+        " ".join(name for name in SYSTEM_CALLS if name != "memfd_create"),
+        *(pytest.param(n, marks=pytest.mark.slow) for n in SYSTEM_CALLS if n != "memfd_create"),
+    ],
+)
+def test_a_missing_system_call(names):
+    def forbid_all():
+        for name in sorted(names.split(), key="prctl".__eq__):  # Forbidding takes prctl.
+            forbid(name, errno.ENOSYS)
+
     def without(*command):
-        return run(*command, preexec_fn=functools.partial(forbid, name, errno.ENOSYS))
+        return run(*command, preexec_fn=forbid_all)
 
     job = without(*CCL_RUN, "-n", 2, "--no-python", *PYTHON, "-c", SUM)
     assert (job.status, job.lines) == (0, ["[0] 3", "[1] 3"]), job.err

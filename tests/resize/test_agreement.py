@@ -16,6 +16,10 @@ from ccl.comm.control.notes import Ending, ShrinkRequest, pack_word, unpack_word
 LIMITS = Limits(silence_s=4, patience_s=12)  # A tick is a second.
 MOST_TICKS = 90
 
+few_or_many_seeds = pytest.mark.parametrize(
+    "n_seeds", [400, pytest.param(2000, marks=pytest.mark.slow)]
+)
+
 
 class World:
     """Ranks, and an ordered wire from each to each. A wire's last word may be of a loss."""
@@ -154,22 +158,24 @@ def memberships(world):
     return found
 
 
-def test_deaths_never_fail_the_call_or_cost_a_live_rank():
+@few_or_many_seeds
+def test_deaths_never_fail_the_call_or_cost_a_live_rank(n_seeds):
     n_with_a_dead_member = 0
-    for seed in range(2000):
+    for seed in range(n_seeds):
         world = everybody_calls(seed)
         world.run(deaths(world, world.size - 1))
         survivors = set(range(world.size)) - world.killed
         ((calls, holders),) = memberships(world).items()
         assert holders == survivors, seed
         n_with_a_dead_member += any(calls.ticket_of(rank) for rank in world.killed)
-    assert 0 < n_with_a_dead_member < 1000  # Both sides of the decision were hit.
+    assert 0 < n_with_a_dead_member < n_seeds / 2  # Both sides of the decision were hit.
 
 
+@few_or_many_seeds
 @pytest.mark.parametrize("haste", [0, 0.03])
-def test_never_two_memberships_and_always_an_end(haste):
+def test_never_two_memberships_and_always_an_end(haste, n_seeds):
     endings = collections.Counter()
-    for seed in range(1000):
+    for seed in range(n_seeds):
         world = everybody_calls(seed)
         choose, ranks = world.random, list(world.ranks)
         faults = deaths(world, 2)
@@ -190,7 +196,7 @@ def test_never_two_memberships_and_always_an_end(haste):
         errors = [o.error for o in world.outcomes().values() if o and o.error]
         assert all(type(error) is ccl.RankLostError for error in errors), seed
         endings[len(found), bool(errors)] += 1
-    assert min(endings[0, True], endings[1, True], endings[1, False]) > 50
+    assert min(endings[0, True], endings[1, True], endings[1, False]) > n_seeds / 20
 
 
 def test_the_majority_of_a_partition_goes_on():

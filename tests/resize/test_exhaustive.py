@@ -179,9 +179,9 @@ def replaced(items, index, value):
 
 
 QUICK = [Case(3, 1, 1, leaves=True), Case(3, 2, 1), Case(3, 1, 0, 1), Case(3, 2, 1, exclude=0)]
-QUICK += [Case(3, 2, 2, leaves=True), Case(3, 2, 0, 2)]
+QUICK += [Case(3, 2, 2, leaves=True)]
 SLOW = [Case(3, 1, 1, 1, leaves=True), Case(4, 2, 1), Case(4, 1, 1, leaves=True)]
-SLOW += [Case(4, 2, n_partitions=1)]
+SLOW += [Case(4, 2, n_partitions=1), Case(3, 2, 0, 2)]
 
 
 @pytest.mark.timeout(900)
@@ -208,10 +208,11 @@ def test_one_membership_and_an_end_in_every_order(case):
     assert n_decided
 
 
-def test_a_suspicion_among_four_ends_every_call_at_once():
+@pytest.mark.parametrize("n_orders", [500, pytest.param(5000, marks=pytest.mark.slow)])
+def test_a_suspicion_among_four_ends_every_call_at_once(n_orders):
     """This case has too many states to visit them all, so it takes orders at random."""
     explorer, generator = Explorer(Case(4, 2, 0, 1)), random.Random(1)
-    for _ in range(2000):
+    for _ in range(n_orders):
         state = explorer.start()
         while orderly := list(explorer.moves(state)):
             faults = list(explorer.faults(state)) if generator.random() < 0.3 else []
