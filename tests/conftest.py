@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -5,6 +6,18 @@ import pytest
 
 # A shell starts background jobs with SIGINT ignored, and the ranks would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each new process would compile the package.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin, on every core.
+
+
+def pytest_collection_modifyitems(items):
+    """Torch's jobs are the longest, so they start first, and others can fill in round them."""
+    items.sort(key=lambda item: item.path.parent.name != "pytorch")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The collector need not go through pytest's objects again and again.
 
 
 @pytest.fixture(autouse=True)

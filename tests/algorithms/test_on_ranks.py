@@ -9,6 +9,7 @@ import pytest
 
 import ccl
 from ccl.algorithms.catalog import BUILT_IN
+from support.ranks import run
 
 NAMES = sorted({algorithm.name for algorithm in BUILT_IN})
 
@@ -67,7 +68,7 @@ def test_every_algorithm_gives_numpys_values(hosts, channels):
                 n_compared += sum(compare(comm, wanted, data) for data in inputs)
         return n_compared
 
-    results = ccl.spawn(job, len(hosts), env=[{"CCL_HOSTID": host} for host in hosts])
+    results = run(job, len(hosts), placement=list(hosts))
     assert results == [3 * len(BUILT_IN)] * len(hosts)
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from ccl.bootstrap import checkin
-from support.rendezvous import DEADLINE_S, wait_until
+from support.processes import DEADLINE_S, wait_until
 
 
 @pytest.fixture

@@ -10,7 +10,8 @@ from ccl.bootstrap import environment
 from ccl.bootstrap.environment import JOB_PORTS, discover, first_host
 from ccl.bootstrap.unique_id import fields_of
 from support.launching import started
-from support.rendezvous import ProcessRank, meet, wait_until
+from support.processes import wait_until
+from support.rendezvous import ProcessRank, meet
 
 TORCHRUN = "RANK=1 WORLD_SIZE=4 MASTER_ADDR=node0 MASTER_PORT=29500"
 OPEN_MPI = "OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_SIZE=4"

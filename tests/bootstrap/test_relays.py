@@ -13,7 +13,7 @@ from ccl.bootstrap import checkin, relay, server
 from ccl.bootstrap.root import Root
 from support.faults import KILLED, caught, check, die, run
 from support.ranks import values
-from support.rendezvous import ThreadRank
+from support.rendezvous import DEADLINE_S, ThreadRank
 
 N_RANKS = 7
 
@@ -39,7 +39,7 @@ def check_sum(comm):
 @pytest.mark.parametrize("hosts", [(0,), (3,), (0, 2, 5), (6, 1)], ids=str)
 def test_each_host_holds_one_copy(hosts):
     def job(me):
-        fetched = pass_the_table_on(me)
+        fetched, relay.PATIENCE_S = pass_the_table_on(me), DEADLINE_S
         with ccl.comm_init_rank(me.size, ids_from(me, hosts), me.rank) as comm:
             check_sum(comm)
             assert comm.topology.hosts == ((0, 1), (2, 3), (4, 5), (6,))

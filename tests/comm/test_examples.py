@@ -1,3 +1,5 @@
+import contextlib
+import io
 import re
 import runpy
 import subprocess
@@ -77,6 +79,10 @@ def test_the_examples_run_as_scripts(name, last_line):
 
 
 @pytest.mark.parametrize("placement", ranks.PLACEMENTS)
-def test_no_worker_reads_torn_weights(placement, capfd):
-    ranks.run(lambda comm: example("publish_weights")["main"](comm), 3, placement=placement)
-    assert capfd.readouterr().out.count("50 versions, and none was torn") == 2
+def test_no_worker_reads_torn_weights(placement):
+    def job(comm):
+        with contextlib.redirect_stdout(io.StringIO()) as out:
+            example("publish_weights")["main"](comm)
+        return "50 versions, and none was torn" in out.getvalue()
+
+    assert ranks.run(job, 3, placement=placement) == [False, True, True]

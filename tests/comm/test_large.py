@@ -46,7 +46,7 @@ def move_and_reduce(comm):
 
 @pytest.mark.parametrize("placement", ["shm", "tcp"])
 def test_more_than_2_to_the_31_elements(placement):
-    ranks.run(move_and_reduce, 2, placement=placement, timeout=800)
+    ranks.run(move_and_reduce, 2, placement=placement, deadline_s=800)
 
 
 def peak_bytes():
@@ -67,6 +67,6 @@ def extra_memory(comm, step):
 @pytest.mark.parametrize("placement", ["shm", "mixed"])
 @pytest.mark.parametrize("step", [1, 2])
 def test_a_gibibyte_all_reduce_needs_little_extra_memory(step, placement):
-    extra_bytes = max(ranks.run(extra_memory, 3, step, placement=placement, timeout=800))
+    extra_bytes = max(ranks.run(extra_memory, 3, step, placement=placement, deadline_s=800))
     print(f"{extra_bytes / MIB:.1f} MiB")
     assert extra_bytes < 64 * MIB

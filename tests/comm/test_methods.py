@@ -3,11 +3,10 @@
 import numpy as np
 import pytest
 
-import ccl
 from ccl import npu
 from ccl.comm.plane import methods
 from ccl.engine._engine import Autotuner
-from support.ranks import values
+from support.ranks import run, values
 
 MOST_METHODS = 5
 
@@ -40,4 +39,4 @@ def test_every_method_gives_the_same(kind, nranks, n_elems):
             assert np.array_equal(np.from_dlpack(comm.all_reduce(x)), sum(expected))
             comm.close()
 
-    ccl.spawn(job, nranks)
+    run(job, nranks)

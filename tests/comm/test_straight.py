@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import ccl
+from support import faults
 from support.ranks import PLACEMENTS, run, values
 
 N_CALLS = 12
@@ -39,15 +40,20 @@ def test_it_gives_numpys_values_wherever_it_has_to_stop(nranks, placement):
 
 @pytest.mark.parametrize("placement", ["shm", "tcp"])
 def test_it_takes_nothing_from_a_peer_in_another_repeated_call(placement):
-    def job(comm):
+    def job(me):
+        comm = me.join()
         floats, integers = values(comm.rank, 4), values(comm.rank, 4, np.int32)
         for x in [floats, integers] * 2:
             comm.all_reduce(x.copy())
         x = (floats, integers)[comm.rank].copy()
-        time.sleep(0.05 * comm.rank)  # So that rank 1 finds the other's message waiting.
+        me.meet()
+        if comm.rank == 0:
+            faults.once_stalled(comm, lambda: me.post("sent"))
+        else:
+            me.expect("sent")  # So that it finds the other's message waiting.
         with pytest.raises(ccl.MismatchError):
             comm.all_reduce(x)
         np.testing.assert_array_equal(x, (floats, integers)[comm.rank])
         comm.abort()
 
-    run(job, 2, placement=placement)
+    faults.run(job, 2, placement=placement)

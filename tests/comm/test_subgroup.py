@@ -6,7 +6,17 @@ import pytest
 import ccl
 from ccl.comm.plane import planner
 from support import ranks
-from support.faults import KILLED, caught, check, die, run, until
+from support.faults import (
+    KILLED,
+    WatchdogClock,
+    caught,
+    check,
+    die,
+    find_deadlocks_soon,
+    once_stalled,
+    run,
+    until,
+)
 from support.oracle import refused
 from support.ranks import PLACEMENTS, values
 from support.threads import as_ranks
@@ -106,6 +116,7 @@ def test_another_order_or_config_is_a_mismatch(placement, odd):
 def test_different_sets_show_as_a_deadlock():
     def job(me):
         comm = me.join()
+        find_deadlocks_soon()
         child = comm.subgroup([0, 1] if me.rank == 0 else [0, 1, 2])
         if me.rank == 0:
             once_warned = lambda: until(lambda: me.warnings) and (child.abort(), comm.abort())  # noqa: E731
@@ -146,8 +157,16 @@ def test_the_timeout_limits_the_first_wait_for_a_member_and_no_other(call):
 
 def test_a_slow_wait_says_that_a_member_has_not_come():
     def job(me):
-        comm = me.join()
-        error = caught(comm.subgroup([1, 0]).barrier, timeout=1) if me.rank == 0 else None
+        comm, clock, error = me.join(), WatchdogClock(), None
+
+        def time_out_once_it_has_answered():
+            clock.advance(0.21)  # It asks after 0.2 s.
+            until(lambda: getattr(comm._core.parts.monitor.evidence.reports.of(1), "position", ""))
+            clock.advance(0.1, unless=lambda: child.error)
+
+        if me.rank == 0:
+            once_stalled(child := comm.subgroup([1, 0]), time_out_once_it_has_answered)
+            error = caught(child.barrier, timeout=0.25)
         me.meet()
         return error
 

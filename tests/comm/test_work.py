@@ -1,8 +1,8 @@
 """Asynchronous calls, and threads."""
 
 import asyncio
+import functools
 import gc
-import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,7 +13,7 @@ import ccl
 from support import oracle, ranks
 from support.oracle import assert_same, expected, refused
 from support.processes import wait_until
-from support.threads import as_ranks, config, each
+from support.threads import as_ranks, config, each, once_inside
 
 
 @pytest.fixture
@@ -95,7 +95,7 @@ def test_wait_any_gives_the_index_of_one_that_is_done(pair):
     outs = np.zeros((3, 1))
     works = [pair[n % 2].recv(outs[n], 1 - n % 2, tag=n, async_op=True) for n in range(3)]
     for n in 2, 1, 0:
-        threading.Timer(0.01, pair[1 - n % 2].send, [n + 1.0, n % 2], {"tag": n}).start()
+        once_inside(ccl.wait_any, functools.partial(pair[1 - n % 2].send, n + 1.0, n % 2, tag=n))
         assert ccl.wait_any(iter(works)) == n
         assert (works.pop().wait(), outs[n]) == (1 - n % 2, n + 1)
     for bad in [], [1], None, pair[0].send(None, ccl.NOBODY, async_op=True):
@@ -104,7 +104,6 @@ def test_wait_any_gives_the_index_of_one_that_is_done(pair):
 
 def test_awaiting_blocks_no_other_task(pair):
     async def rank(comm):
-        await asyncio.sleep(0.01 * comm.rank)
         return [await comm.all_reduce(step + comm.rank, async_op=True) for step in range(20)]
 
     async def main():
@@ -172,6 +171,6 @@ def test_an_await_that_is_given_up_holds_on_to_nothing(pair):
         return weakref.ref(asyncio.get_running_loop())
 
     loop = asyncio.run(give_up())
-    wait_until(lambda: gc.collect() is not None and loop() is None, 10)
+    wait_until(lambda: gc.collect() is not None and loop() is None)
     pair[1].send(np.ones(1), 0)
     assert work.wait() == 1

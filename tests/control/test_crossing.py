@@ -10,7 +10,8 @@ from ccl.bootstrap.control.connection import Parcel
 from ccl.bootstrap.control.contact import socket_name
 from ccl.bootstrap.control.endpoint import Endpoint
 from ccl.bootstrap.control.frames import Kind, Letter
-from support.control import SECRET, wait_until
+from support.control import SECRET
+from support.processes import wait_until
 
 
 class Side:

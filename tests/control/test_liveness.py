@@ -4,7 +4,8 @@ import time
 
 import pytest
 
-from support.control import greet, start_all, wait_until
+from support.control import greet, start_all
+from support.processes import wait_until
 
 QUICK_SILENCE = "from ccl.bootstrap.control import sockets; sockets.SILENCE_LIMIT_S = 1"
 # The child lives until the test hangs up. It must not read, or it would take the parent's orders.
@@ -83,7 +84,7 @@ def test_a_watcher_that_is_still_connecting_gets_the_farewell(local, remote):
     there.run(
         "import threading; held = threading.Event()\n"
         "me.box.call_later(0, lambda: (held.set(), os.read(0, 1), me.close())); held.wait()\n"
-        "pickle.dump((None, None), sys.stdout.buffer); sys.stdout.flush(); time.sleep(60)"
+        "pickle.dump((None, None), sys.stdout.buffer); sys.stdout.flush(); signal.pause()"
     )
     here.watch(1)
     wait_until(lambda: _unix_table().count(there.contact.process_id.hex()) == 2)

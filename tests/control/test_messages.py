@@ -9,7 +9,8 @@ import pytest
 
 from ccl.bootstrap.control import MAX_MESSAGE_BYTES, Contact, Mailbox, holding, peer
 from ccl.errors import ArgumentError, TransportError, UsageError
-from support.control import SECRET, count_descriptors, greet, start_all, wait_until
+from support.control import SECRET, count_descriptors, greet, start_all
+from support.processes import wait_until
 
 
 def test_messages_of_all_sizes_cross_in_order(pair):

@@ -10,7 +10,8 @@ from ccl.bootstrap.control.frames import Kind, Letter
 from ccl.bootstrap.control.handshake import CallerHandshake, Purpose, call
 from ccl.bootstrap.control.sockets import advance
 from ccl.errors import TransportError
-from support.control import count_descriptors, greet, start_all, wait_until
+from support.control import count_descriptors, greet, start_all
+from support.processes import wait_until
 
 USE_UP_DESCRIPTORS = """
 import contextlib, resource
@@ -20,7 +21,10 @@ with contextlib.suppress(OSError):
     while True: hoard.append(os.dup(0))
 """
 FREE_DESCRIPTORS = "[os.close(fd) for fd in hoard]"
-CPU_WHILE_ASLEEP = "t = time.process_time(); time.sleep(0.3); result = time.process_time() - t"
+CPU_WHILE_ASLEEP = """
+import time
+t = time.process_time(); time.sleep(0.3); result = time.process_time() - t
+"""
 
 
 def connect(contact, is_local):
@@ -147,12 +151,15 @@ result.append(count_descriptors())
 def test_an_idle_endpoint_never_wakes(local, remote):
     here, there = start_all(local(0), remote(1))
     greet(here, 0, there, 1)
-    tid = there.run("result = me.box._loop.thread.native_id; time.sleep(0.05)")
+    tid = there.run("result = me.box._loop.thread.native_id")
     status = Path(f"/proc/{there.pid}/task/{tid}/status")
-    wait_until(lambda: "sleeping" in status.read_text())
-    switches = status.read_text().partition("voluntary_ctxt_switches")[2]
-    assert there.run(CPU_WHILE_ASLEEP) < 0.1
-    assert status.read_text().partition("voluntary_ctxt_switches")[2] == switches
+
+    def sleeps_through_a_pause():  # The first may still see the end of the greeting.
+        before = status.read_text().partition("voluntary_ctxt_switches")[2]
+        assert there.run(CPU_WHILE_ASLEEP) < 0.1
+        return status.read_text().partition("voluntary_ctxt_switches")[2] == before
+
+    wait_until(sleeps_through_a_pause)
 
 
 def test_a_forked_child_drops_everything_and_can_start_afresh(local, remote):

@@ -12,7 +12,7 @@ N_ELEMS = 1 << 21  # Too many to be sent before the receive is made.
 
 def test_a_receive_whose_send_is_queued_is_finished():
     def job(me):
-        comm, inbox = me.join(timeout=20), np.zeros(N_ELEMS, np.float32)
+        comm, inbox = me.join(), np.zeros(N_ELEMS, np.float32)
         comm.recv(inbox, 0, async_op=True)
         comm.send(values(0, N_ELEMS), 0, async_op=True)
         comm.close()

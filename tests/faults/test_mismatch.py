@@ -7,7 +7,7 @@ import pytest
 
 import ccl
 from support.every_call import COLLECTIVES, share_of
-from support.faults import caught, check, run, until
+from support.faults import await_every_answer, caught, check, run, until
 from support.ranks import PLACEMENTS
 
 pytestmark = pytest.mark.parametrize("placement", PLACEMENTS)
@@ -105,6 +105,7 @@ def test_no_rank_takes_anothers_data(placement):
 def test_the_odd_rank_is_blamed_and_an_idle_one_learns_on_closing(placement):
     def job(me):
         comm = me.join()
+        await_every_answer()
         if me.rank == 4:
             me.expect("failed")
             comm._core.life.abort.wait(60)

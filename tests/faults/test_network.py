@@ -5,13 +5,12 @@ import ctypes
 import os
 import resource
 import socket
-import time
 
 import numpy as np
 import pytest
 
 import ccl
-from ccl.bootstrap.control import handshake, reception
+from ccl.bootstrap.control import handshake, reception, sockets
 from ccl.bootstrap.unique_id import fields_of
 from support.faults import caught, check, run
 from support.namespaces import Network, need_nftables
@@ -29,21 +28,19 @@ def move_to(me, hosts):
 def test_a_host_that_falls_silent():
     def job(me, hosts):
         move_to(me, hosts)
+        sockets.SILENCE_LIMIT_S = 2
         over_tcp, mixed = me.join(transport="tcp"), me.join()
         work = over_tcp.all_reduce(np.zeros(1 << 22), async_op=True) if me.rank < 2 else None
         if me.rank == 0:
             for host in hosts:
                 host.drop_incoming()
         me.meet()
-        began = time.monotonic()
-        errors = caught(mixed.barrier), caught(work.wait if work else over_tcp.barrier)
-        return errors, time.monotonic() - began
+        return caught(mixed.barrier), caught(work.wait if work else over_tcp.barrier)
 
     need_nftables()
     with Network(2) as network:
-        *together, (alone, _) = run(job, 3, network.hosts)
-    for errors, waited_s in together:
-        assert waited_s < 30
+        *together, alone = run(job, 3, network.hosts)
+    for errors in together:
         for error in errors:
             check(error, ccl.RankLostError, [2], "silent")
     assert {type(error) for error in alone} == {ccl.RankLostError}

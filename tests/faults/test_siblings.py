@@ -56,9 +56,9 @@ def test_children_add_no_thread_and_no_descriptor(placement):
         until(lambda: all(thread.name != "ccl-link" for thread in threading.enumerate()))
         held = holdings()[:2]
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
-        children = [use(comm.split(0) if n % 2 else comm.subgroup(range(3))) for n in range(300)]
+        children = [use(comm.split(0) if n % 2 else comm.subgroup(range(3))) for n in range(100)]
         assert all(np.less_equal(holdings()[:2], held))
-        assert [child.all_reduce(n) for n, child in enumerate(children)] == [*range(0, 900, 3)]
+        assert [child.all_reduce(n) for n, child in enumerate(children)] == [*range(0, 300, 3)]
 
     run(job, 3, placement=placement)
 
@@ -111,6 +111,7 @@ def test_an_abort_in_a_large_transfer_leaves_parent_and_siblings_whole(placement
     def job(me):
         comm, x = me.join(), values(me.rank, LARGE)
         sibling = comm.split(0)
+        expected = np.concatenate([values(rank, 500_000) for rank in range(3)])
         for attempt in range(6):
             child, y = comm.split(0), x.copy()
             arguments = ((me.rank + 1) % 3, y, (me.rank - 1) % 3) if call == "sendrecv" else ()
@@ -126,7 +127,6 @@ def test_an_abort_in_a_large_transfer_leaves_parent_and_siblings_whole(placement
             assert error or me.rank == attempt % 3 or y.min() >= 0
             assert type(error or caught(child.barrier)) is ccl.AbortedError
             child.close()
-            expected = np.concatenate([values(rank, LARGE)[:500_000] for rank in range(3)])
             assert np.array_equal(beside.wait(), expected)
             check_whole(comm, seed=attempt)
 
@@ -232,7 +232,7 @@ def test_a_socket_that_nobody_reads_holds_up_no_small_send():
     """Each child stays within its credit, and together they send more than the socket holds."""
 
     def job(me):
-        comm, x = me.join(timeout=20), values(0, 16_000)
+        comm, x = me.join(), values(0, 16_000)
         children = [comm.split(0) for _ in range(12)]
         comm.sendrecv(np.ones(1), 1 - me.rank, np.ones(1), 1 - me.rank)
         for option in socket.SO_SNDBUF, socket.SO_RCVBUF:

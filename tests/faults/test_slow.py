@@ -5,25 +5,28 @@ import math
 import signal
 import sys
 import threading
-import time
 
 import numpy as np
 import pytest
 
 import ccl
-from ccl.comm.diagnosis import overdue, watchdog
+from ccl.comm.diagnosis import watchdog
 from ccl.comm.diagnosis.position import position_of
 from ccl.comm.plane import methods
 from ccl.engine import _engine as native
-from support.faults import DEADLINE_S, caught, check, once_stalled, run, until
+from support.faults import (
+    WatchdogClock,
+    await_every_answer,
+    caught,
+    check,
+    find_deadlocks_soon,
+    once_stalled,
+    run,
+    until,
+)
 from support.ranks import PLACEMENTS, values
 
 everywhere = pytest.mark.parametrize("placement", PLACEMENTS)
-
-
-def await_every_answer():
-    """Where no rank is stopped: one that is short of CPU is not to be reported as silent."""
-    overdue._SURVEY_S = DEADLINE_S
 
 
 @everywhere
@@ -37,7 +40,7 @@ def test_a_rank_that_is_stopped_or_busy_for_a_while(placement):
         me.meet()
         if me.rank == 0:
             me.signal(1, signal.SIGSTOP)
-            once_stalled(comm, lambda: (time.sleep(0.4), me.signal(1, signal.SIGCONT)))
+            once_stalled(comm, lambda: me.signal(1, signal.SIGCONT), 2 * watchdog._ASK_AFTER_S)
         assert np.array_equal(comm.all_reduce(x), expected)
         if me.rank == 2:
             ctypes.PyDLL(None).usleep(400_000)  # Holds the GIL, so no question is answered.
@@ -140,32 +143,40 @@ def test_a_receive_with_the_wrong_tag_is_shown_the_send():
 
 def test_time_spent_suspended_does_not_count_towards_the_timeout():
     def job(me):
-        comm = me.join(timeout=3)
+        comm, clock = me.join(), WatchdogClock()
+        watchdog._LONGEST_GAP_S = 0.001
         if me.rank == 0:
-            once_stalled(comm, lambda: me.post("waiting"))
-            return comm.barrier()
-        me.expect("waiting")
-        me.signal(0, signal.SIGSTOP)
-        time.sleep(3)
-        me.signal(0, signal.SIGCONT)
-        time.sleep(0.2)
-        return comm.barrier()
+            once_stalled(comm, lambda: (clock.advance(100, lambda: comm.error), me.post("resumed")))
+        else:
+            me.expect("resumed")
+        comm.barrier(timeout=None if me.rank else 0.01)
+        return me.warnings
 
-    run(job, 2)
+    assert run(job, 2) == [[], []]
 
 
 def test_a_warning_comes_halfway_to_a_short_timeout():
     def job(me):
-        comm = me.join(timeout=3)
+        comm, clock, n_warnings = me.join(), WatchdogClock(), []
         await_every_answer()
         if me.rank:
             return until(lambda: comm.error)
-        return caught(comm.barrier), me.warnings
 
-    error, (warning,) = run(job, 2)[0]
+        def let_time_pass():
+            for _ in range(5):
+                clock.advance(0.021, unless=lambda: comm.error)
+                n_warnings.append(len(me.warnings))
+
+        thread = once_stalled(comm, let_time_pass)
+        error = caught(comm.barrier, timeout=0.1)
+        thread.join()
+        return error, me.warnings, n_warnings
+
+    error, (warning,), n_warnings = run(job, 2)[0]
     check(error, ccl.WaitTimeoutError, [1])
+    assert n_warnings == [0, 0, 1, 1, 1]
     assert "for rank 1 in barrier(), call #1" in warning
-    assert "gives up after 3 s" in warning
+    assert "gives up after 0.1 s" in warning
 
 
 def test_a_warning_ends_nothing_and_an_infinite_timeout_has_none():
@@ -190,6 +201,7 @@ def test_a_cycle_across_two_communicators(placement):
     def job(me):
         first, second = me.join(name="first", timeout=60), me.join(name="second", timeout=60)
         await_every_answer()
+        find_deadlocks_soon()
         if me.rank == 1:
             return caught(second.all_reduce, np.zeros(3)), me.warnings
         once_stalled(first, lambda: until(lambda: me.warnings) and me.post(f"warned-{me.rank}"))
@@ -220,6 +232,7 @@ def test_cycles_of_sends_and_with_oneself():
     def job(me):
         comm, own = me.join(), me.join()
         await_every_answer()
+        find_deadlocks_soon()
         if me.rank == 3:
             return caught(own.recv, np.zeros(1), 3, timeout=0.2)
         once_stalled(comm, lambda: until(lambda: me.warnings) and me.post(f"warned-{me.rank}"))

@@ -7,6 +7,7 @@ import pytest
 
 from support.launching import (
     CCL_RUN,
+    ccl_run_after,
     finish,
     run,
     run_together,
@@ -121,8 +122,14 @@ def test_the_end_of_a_launcher_ends_the_other(node, victim, number):
 
 
 def test_survivors_keep_going_without_a_node(node, tmp_path):
-    job = "--keep-going", *shell("[ $RANK = 1 ] && kill -9 $PPID; sleep 1; echo finished")
-    first, _ = run_together((*node(0), *job), (*node(1), *job))
+    job = shell("""
+        [ $RANK = 1 ] && echo $PPID > pid && kill -9 $PPID
+        until [ -s pid ] && ! grep -qs '^State:.[^Z]' /proc/$(cat pid)/status; do sleep 0.01; done
+        sleep 0.7; echo finished  # Later than a launcher would allow that did not keep going.
+    """)
+    first, _ = run_together(
+        *((*node(rank), "--keep-going", *job) for rank in range(2)), cwd=tmp_path
+    )
     assert (first.status, first.out) == (1, "[0] finished\n")
 
 
@@ -146,8 +153,13 @@ def test_a_node_rank_given_twice_ends_all(node):
 
 
 def test_the_master_soon_gives_up_on_a_node_with_another_token(node):
-    with started(*node(0), *shell("echo ran"), env={"CCL_TOKEN": "ours"}) as master:
-        run(*node(1), *shell("echo ran"), env={"CCL_TOKEN": "theirs"})
+    hasty = ccl_run_after("import ccl.launch.rendezvous as r; r._AFTER_WRONG_TOKEN_S = 0.1")
+    with (
+        started(
+            *hasty, *node(0)[len(CCL_RUN) :], *shell("echo ran"), env={"CCL_TOKEN": "ours"}
+        ) as master,
+        started(*node(1), *shell("echo ran"), env={"CCL_TOKEN": "theirs"}),
+    ):
         result = finish(master)
     assert (result.status, result.out) == (1, "")
     assert "the same CCL_TOKEN" in result.err.splitlines()[-1]

@@ -95,9 +95,13 @@ def test_the_status_is_that_of_the_cause(end, status, words):
     assert result.err.endswith("then ranks 0, 1: stopped by the launcher\n")
 
 
-def test_the_monitor_interval_lets_the_others_finish():
-    job = shell("[ $RANK = 1 ] && exit 3; sleep 1.5; echo saved")
-    result = run(*CCL_RUN, "-n", 2, "--monitor-interval", 60, *job)
+def test_the_monitor_interval_lets_the_others_finish(tmp_path):
+    job = shell("""
+        [ $RANK = 1 ] && echo $$ > pid && exit 3
+        until [ -s pid ] && [ ! -e /proc/$(cat pid) ]; do sleep 0.01; done
+        sleep 0.7; echo saved  # Later than the default interval would allow.
+    """)
+    result = run(*CCL_RUN, "-n", 2, "--monitor-interval", 60, *job, cwd=tmp_path)
     assert (result.status, result.out) == (3, "[0] saved\n")
 
 

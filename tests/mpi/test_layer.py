@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import ccl
-from support.faults import until
+from support.faults import find_deadlocks_soon, until
 from support.ranks import PLACEMENTS, run, values
 
 
@@ -227,7 +227,7 @@ def both_send_much(MPI, comm):
 )
 def test_a_deadlock_fails_with_no_timeout(program):
     line = f"test_layer.py:{program.__code__.co_firstlineno + 1}"
-    for _, text in run(failure_of, 2, program):
+    for _, text in run(lambda comm: find_deadlocks_soon() or failure_of(comm, program), 2):
         assert "This is a deadlock." in text and line in text
 
 

@@ -97,7 +97,10 @@ def test_the_job_ends_with_no_help_from_its_launcher(tmp_path, ending):
     text = f"""
         import signal, threading
         from mpi4py import MPI
+        import ccl.MPI.ending
+        ccl.MPI.ending._GRACE_S = 0.2
         comm = MPI.COMM_WORLD
+        comm.Barrier()
         threading.Thread(target=signal.pause).start()
         {ending} if comm.rank else signal.pause()
     """

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from support.faults import until
+from support.faults import find_deadlocks_soon, until
 from support.ranks import PLACEMENTS, run, values
 
 
@@ -103,6 +103,7 @@ def test_a_deadlock_on_a_lock_is_reported():
     def job(_):
         from ccl import MPI
 
+        find_deadlocks_soon()
         win = MPI.Win.Allocate(8, comm=MPI.COMM_WORLD)
         with pytest.raises(MPI.Exception) as caught:
             win.Lock(0)

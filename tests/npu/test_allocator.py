@@ -21,8 +21,9 @@ from hypothesis.stateful import (
 
 import ccl
 from ccl import npu
-from ccl.npu import capacity
+from ccl.npu import allocator, capacity, queues
 from ccl.npu.runtime import runtime
+from support.threads import once_inside
 
 MIB = 1 << 20
 
@@ -158,7 +159,7 @@ def test_out_of_memory_comes_after_emptying_the_cache(monkeypatch):
 def test_a_full_device_waits_for_recorded_blocks(monkeypatch, hold):
     monkeypatch.setenv("CCL_NPU_MEMORY", "64M")
     stream = npu.Stream()
-    threading.Timer(0.1, hold(stream)).start()
+    once_inside(queues.wait, hold(stream))
     take(40 * MIB).record_stream(stream)
     take(40 * MIB)
     assert stream.query()

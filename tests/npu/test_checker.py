@@ -1,12 +1,12 @@
 import re
 import sys
-import time
 from unittest import mock
 
 import pytest
 
 from ccl import npu
 from ccl.npu import external, queues
+from support.processes import wait_until
 
 pytestmark = pytest.mark.usefixtures("checked")
 
@@ -53,11 +53,6 @@ def test_the_default_stream_and_the_host_count_too(side):
         u.numpy()
 
 
-def poll(stream):
-    while not stream.query():
-        time.sleep(0.001)
-
-
 @pytest.mark.parametrize(
     "order",
     [
@@ -70,7 +65,7 @@ def poll(stream):
         lambda first, second: first.synchronize(),
         lambda first, second: first.record_event().synchronize(),
         lambda first, second: npu.synchronize(),
-        lambda first, second: poll(first),
+        lambda first, second: wait_until(first.query),
     ],
 )
 def test_every_way_of_ordering_is_accepted(order):

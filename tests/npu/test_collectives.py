@@ -1,5 +1,6 @@
 import contextlib
 import gc
+import os
 import threading
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 import ccl
 from ccl import npu
 from support.processes import wait_until
+from support.ranks import run
 
 
 def values(rank, n=1000):
@@ -21,11 +23,12 @@ def total(comm, n=1000):
 
 def run_cases(*cases, env=None):
     def run_all(comm):
+        os.environ.update(env or {})  # The runtime reads them when it starts.
         gc.disable()  # Memory must come back without the cycle collector's help.
         for case in cases:
             case(comm)
 
-    ccl.spawn(run_all, 2, env=env, timeout=60)
+    run(run_all, 2)
 
 
 def results_are_tensors_on_the_ranks_device(comm):

@@ -10,6 +10,7 @@ import pytest
 import ccl
 from ccl import npu
 from ccl.npu import external, queues
+from support.threads import once_inside
 
 
 def fail(error):
@@ -29,7 +30,7 @@ def test_streams_run_apart_from_the_caller_and_each_other(hold):
     with npu.stream(other):
         assert (npu.ones(1) * 4).item() == 4
     assert (stalled.query(), other.query()) == (False, True)
-    threading.Timer(0.02, release).start()
+    once_inside(queues.wait, release)
     assert np.from_dlpack(late).tolist() == [1, 2, 3]
 
 
@@ -62,7 +63,7 @@ def test_a_wait_covers_earlier_work_only_and_does_not_block(hold, waiter):
     consumer.wait_event(event)
     assert not event.query()
     assert not consumer.query()
-    threading.Timer(0.02, release).start()
+    once_inside(queues.wait, release)
     consumer.launch_host_func(lambda: order.append("consumed"))
     consumer.synchronize()
     assert order == ["produced", "consumed"]

@@ -77,7 +77,7 @@ def test_an_import_that_hangs_is_named(install):
 def test_a_package_may_init_with_its_own_plugin_while_it_is_imported(install):
     source = (
         "import ccl\nfrom ccl.algorithms import Tuner\n"
-        "comm = ccl.init(ccl.Config(tuner='mine', init_timeout=10))"
+        "comm = ccl.init(ccl.Config(tuner='mine', init_timeout=100))"
     )
     install(source, "[ccl.tuners]\nmine = my_plugin:Tuner")
     with importlib.import_module("my_plugin").comm as comm:

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 JOB = """
-import json, multiprocessing, os, sys
+import gc, json, multiprocessing, os, sys
 import numpy as np
 import ccl, ccl.comm.create
 
@@ -26,6 +26,7 @@ def run_rank(task):
         return is_right, os.getpid(), len(comm._core.links.open)
 
 
+gc.freeze()  # Or each rank's first collection would copy every page.
 with multiprocessing.get_context("fork").Pool(SIZE) as pool:
     unique_id = ccl.get_unique_id()
     print(json.dumps(pool.map(run_rank, [(unique_id, rank) for rank in range(SIZE)], 1)))

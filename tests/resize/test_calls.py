@@ -2,14 +2,14 @@
 
 import dataclasses
 import math
-import time
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import ccl
-from support.processes import wait_until
+from support.processes import DEADLINE_S, wait_until
 from support.ranks import values
 from support.threads import as_ranks, config, each, on_threads
 
@@ -69,14 +69,18 @@ def test_a_rank_that_closed_is_left_out(comm):
         assert (child.config.name, child.transport_to(1 - child.rank)) == ("rest", "tcp")
 
 
-@as_ranks(3)
-def test_calls_that_do_not_block_outlive_their_parent(comm):
-    time.sleep(0.1 * comm.rank)
-    children = [comm.shrink(config=config(blocking=False)) for _ in range(2)]
-    comm.close()
-    for child in children:
-        with child:
-            assert check(child) == [0, 1, 2]
+def test_calls_that_do_not_block_outlive_their_parent():
+    def work(comm):
+        assert comm.rank == 0 or has_called[comm.rank - 1].wait(DEADLINE_S)
+        children = [comm.shrink(config=config(blocking=False)) for _ in range(2)]
+        has_called[comm.rank].set()
+        comm.close()
+        for child in children:
+            with child:
+                assert check(child) == [0, 1, 2]
+
+    has_called = [threading.Event() for _ in range(3)]
+    on_threads(work, 3)
 
 
 def test_one_thread_shrinks_and_grows_in_groups():
@@ -192,7 +196,8 @@ def test_the_parent_survives_every_failed_grow(pool):
     fail(ccl.ArgumentError, "rank 1: grow: a unique id has", 3, None, "abc")
     fail(ccl.MismatchError, "different ids", 3, new_id(), new_id())
     fail(ccl.MismatchError, "world size", [3, 4], new_id(), None)
-    fail(ccl.WaitTimeoutError, "2 of 3 did not check in", 3, new_id(), None, init_timeout=1)
+    late = "2 of 3 did not check in|to call grow"  # The latter if a member is that slow itself.
+    fail(ccl.WaitTimeoutError, late, 3, new_id(), None, init_timeout=0.5)
     for rank, fields, text in [(1, {}, "claim to be rank 1"), (2, {"transport": "tcp"}, "tcp")]:
         newcomer = pool.submit(join, 3, unique_id := new_id(), rank, **fields)
         fail(ccl.MismatchError, text, 3, unique_id, None)
@@ -223,20 +228,21 @@ def test_a_grow_fails_on_all_members_if_one_misses_the_table(monkeypatch):
     each(ccl.Communicator.close, comms)
 
 
-def test_shrink_and_grow_take_a_timeout():
-    def work(comm):
+def test_shrink_and_grow_take_a_timeout(monkeypatch):
+    unique_id, patient = ccl.get_unique_id(), config(init_timeout=math.inf)
+    with ccl.init(patient) as comm:
         with pytest.raises(ccl.ArgumentError, match="shrink: timeout=0"):
             comm.shrink(timeout=0)
         with pytest.raises(ccl.ArgumentError, match="grow: timeout=0"):
-            comm.grow(3, unique_id, timeout=0)
-        with pytest.raises(ccl.WaitTimeoutError, match="2 of 3 did not check in"):
-            comm.grow(3, unique_id, timeout=3)
+            comm.grow(2, unique_id, timeout=0)
+        with pytest.raises(ccl.WaitTimeoutError, match="1 of 2 did not check in"):
+            comm.grow(2, unique_id, timeout=0.2)
         check(comm)
 
-    comms, unique_id = ccl.comm_init_all(2, config(init_timeout=math.inf)), ccl.get_unique_id()
-    each(work, comms)
-    with pytest.raises(ccl.WaitTimeoutError, match="waited 2 s for rank 1"):
-        comms[0].shrink([], timeout=2)
+    comms = ccl.comm_init_all(2, patient)
+    monkeypatch.setattr("ccl.comm.membership.shrink.SILENCE_S", (0.5, 10))
+    with pytest.raises(ccl.WaitTimeoutError, match="waited 1 s for rank 1"):
+        comms[0].shrink([], timeout=1)
     each(ccl.Communicator.close, comms)
 
 

@@ -5,23 +5,20 @@ import os
 import re
 import signal
 import sys
-import time
+import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import ccl
-from support import launching
+from support import faults, launching
+from support.faults import KILLED, die
 from support.namespaces import Network
 from support.processes import state, wait_until
 from support.ranks import run, values
 
 PROJECT = Path(__file__).parents[2]
-
-
-def die():
-    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def check(comm):
@@ -44,8 +41,8 @@ def lose(comm, victims):
 
 
 def survivors(function, nranks, **options):
-    results = run(function, nranks, return_exceptions=True, **options)
-    return {rank: each for rank, each in enumerate(results) if "SIGKILL" not in str(each)}
+    results = run(function, nranks, **options)
+    return {rank: each for rank, each in enumerate(results) if each != KILLED}
 
 
 @pytest.mark.parametrize("placement", ["shm", "tcp"])
@@ -90,10 +87,16 @@ def test_deaths_at_each_stage_of_a_shrink():
 
 
 def test_a_busy_rank_is_awaited_and_a_stopped_one_is_left_out():
-    def work(comm):
+    def work(me):
         from ccl.comm.membership import shrink
 
-        shrink.SILENCE_S = (2.0, 2.0)
+        def tell_once_a_silent_rank_would_be_out():
+            attempt = wait_until(lambda: agreement.attempt)
+            wait_until(lambda: attempt.clock_s > 1.25 * attempt.limits.silence_s or attempt.outcome)
+            me.post("awaited")
+
+        comm, shrink.SILENCE_S = me.join(), (2.0, 2.0)
+        agreement = comm._core.parts.survivors._agreement
         pids = comm.all_gather(os.getpid())
         if comm.rank == 0:
             os.kill(os.getpid(), signal.SIGSTOP)
@@ -105,7 +108,9 @@ def test_a_busy_rank_is_awaited_and_a_stopped_one_is_left_out():
             return caught.value.ranks
         wait_until(lambda: state(pids[0]) == "T")
         if comm.rank == 1:
-            time.sleep(3)
+            me.expect("awaited")
+        else:
+            threading.Thread(target=tell_once_a_silent_rank_would_be_out).start()
         with comm.shrink() as child:
             comm.close()
             child.barrier()
@@ -114,7 +119,7 @@ def test_a_busy_rank_is_awaited_and_a_stopped_one_is_left_out():
             wait_until(lambda: state(pids[0]) == "Z")
             return check(child)
 
-    assert run(work, 3) == [(0,), [1, 2], [1, 2]]
+    assert faults.run(work, 3) == [(0,), [1, 2], [1, 2]]
 
 
 def test_a_grow_blames_only_the_stopped_rank_though_all_talk_through_it():

@@ -7,7 +7,6 @@ import queue
 import signal
 import subprocess
 import sys
-import time
 
 from ccl.abort import AbortFlag
 from ccl.bootstrap.control import Mailbox
@@ -148,13 +147,6 @@ def greet(sender, sender_rank, receiver, receiver_rank):
     """Returns once the two are connected, and the receiver has heard from the sender."""
     sender.send(receiver_rank, {"hello": 1})
     assert receiver.next() == ("message", sender_rank, {"hello": 1}, [])
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + DEADLINE_S
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.002)
 
 
 def count_descriptors(pid="self"):

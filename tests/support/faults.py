@@ -1,86 +1,28 @@
-"""Ranks with no launcher: real processes that nobody watches, forked from a warm server.
+"""Jobs whose ranks make their own communicators, and ways to make those fail and to see how."""
 
-They talk outside ccl through a folder, which works on when ranks are killed or stopped.
-"""
-
-import logging
-import multiprocessing
+import contextlib
 import os
-import pickle
 import signal
-import sys
-import tempfile
 import threading
 import time
-import traceback
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 import ccl
-from ccl.launch import shipping
-from support.processes import state
-from support.ranks import placement_env
-
-DEADLINE_S = 90
-KILLED = "killed"
-"""The outcome of a rank that SIGKILL ended."""
-
-_server = multiprocessing.get_context("forkserver")
-_server.set_forkserver_preload(["pytest", "numpy.random", "ccl.comm.create", "ccl.launch.shipping"])
+from ccl.comm.diagnosis import watchdog
+from ccl.comm.diagnosis.survey import Surveyor
+from support.forked import KILLED as KILLED
+from support.forked import run_forked
+from support.processes import DEADLINE_S
+from support.processes import wait_until as until
+from support.ranks import JOB_DEADLINE_S, placement_env
 
 
-def until(condition):
-    deadline = time.monotonic() + DEADLINE_S
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.003)
-    return value
-
-
-class Rank:
-    """A process's place in the job."""
-
-    def __init__(self, rank, size, folder):
-        self.rank, self.size, self.folder = rank, size, folder
-        self.address = None  # Where rank 0's root listens.
-        self.warnings = []
-        self._n_rounds = 0
-
-    def post(self, name, value=None):
-        draft = self.folder / f"draft-{self.rank}-{threading.get_ident()}"
-        draft.write_bytes(pickle.dumps(value))
-        draft.rename(self.folder / name)
-
-    def expect(self, name):
-        until((self.folder / name).exists)
-        return pickle.loads((self.folder / name).read_bytes())
-
-    def meet(self, value=None):
-        """Every rank's value, once all have come."""
-        self._n_rounds += 1
-        self.post(f"round-{self._n_rounds}-{self.rank}", value)
-        return [self.expect(f"round-{self._n_rounds}-{rank}") for rank in range(self.size)]
-
-    def new_id(self):
-        return self.meet(ccl.get_unique_id(self.address) if self.rank == 0 else None)[0]
-
-    def join(self, **config):
-        """A new communicator, once it is ready on every rank."""
-        comm = ccl.comm_init_rank(self.size, self.new_id(), self.rank, ccl.Config(**config))
-        self.meet()
-        return comm
-
-    def signal(self, rank, number):
-        pid = self.expect(f"pid-{rank}")
-        os.kill(pid, number)
-        if number == signal.SIGSTOP:
-            until(lambda: state(pid) == "T")
-
-    def outlive(self, rank):
-        pid = self.expect(f"pid-{rank}")
-        until(lambda: state(pid) == "Z")
+def run(function, size, *args, placement="shm", deadline_s=JOB_DEADLINE_S):
+    """The results of `function(Rank, *args)` in `size` processes that have no launcher."""
+    environments = [os.environ | env for env in placement_env(placement, size)]
+    return run_forked(function, args, environments, deadline_s)
 
 
 def die():
@@ -96,16 +38,55 @@ def caught(call, *args, **options):
     return None
 
 
-def once_stalled(comm, action):
-    """Act from another thread, when this rank has been waiting for a while."""
+def once_stalled(comm, action, for_s=0):
+    """Act from another thread, when this rank has waited for a while, and at least `for_s`."""
+
+    def has_stalled():
+        stalls = comm._core.parts.monitor.stalls
+        return stalls.live() and (stalls.longest_s() or 0) >= for_s
 
     def watch():
-        until(lambda: comm._core.parts.monitor.stalls.live() or comm._core.life.abort.error)
+        until(lambda: has_stalled() or comm._core.life.abort.error)
         action()
 
     thread = threading.Thread(target=watch, daemon=True)
     thread.start()
     return thread
+
+
+def await_every_answer():
+    """Where no rank is stopped: one that is short of CPU is not to be reported as silent."""
+    survey = Surveyor.survey
+
+    def survey_patiently(self, suspects, number, timeout_s, everybody=True):
+        return survey(self, suspects, number, DEADLINE_S, everybody)
+
+    Surveyor.survey = survey_patiently
+
+
+def find_deadlocks_soon():
+    watchdog._ASK_AFTER_S, watchdog._CYCLE_AFTER_S = 0.05, 0.4
+
+
+class WatchdogClock:
+    """Takes the place of the clock by which this process's waits time out, and stands still.
+
+    The engine lets no call time out before it is really that old, so timeouts should be tiny.
+    """
+
+    def __init__(self, set_attribute=setattr):
+        self._now, self._n_readings = time.monotonic() // 1, 0
+        set_attribute(watchdog, "time", self)
+
+    def monotonic(self):
+        self._n_readings += 1
+        return self._now
+
+    def advance(self, seconds, unless=bool):
+        """Return once a whole tick has seen the new time, or `unless()`. A rank must wait."""
+        self._now += seconds
+        enough = self._n_readings + 2
+        until(lambda: self._n_readings >= enough or unless())
 
 
 def holdings():
@@ -117,9 +98,8 @@ def holdings():
 
 def settle_at(expected):
     """A thread is listed, and the root keeps a connection, for a moment after the end."""
-    deadline = time.monotonic() + 20
-    while any(np.greater(holdings(), expected)) and time.monotonic() < deadline:
-        time.sleep(0.01)
+    with contextlib.suppress(AssertionError):  # The one below says more.
+        until(lambda: not any(np.greater(holdings(), expected)))
     assert not any(np.greater(holdings(), expected)), f"{holdings()}, after {expected}"
 
 
@@ -135,61 +115,3 @@ def check(error, kind, ranks=None, *fragments):
     assert ranks is None or list(error.ranks) == ranks
     for fragment in fragments:
         assert fragment in str(error)
-
-
-def run(function, size, *args, placement="shm", deadline_s=DEADLINE_S):
-    """The results of `function(Rank, *args)` in `size` processes. An exception fails the test."""
-    call, shipped = shipping.pack_call((function, args))
-    with tempfile.TemporaryDirectory(prefix="ccl-test-") as name:
-        folder = Path(name)
-        processes = [
-            _server.Process(target=_main, args=(Rank(rank, size, folder), os.environ | env, call))
-            for rank, env in enumerate(placement_env(placement, size))
-        ]
-        try:
-            for process in processes:
-                process.start()
-            _wait_for(processes, folder, time.monotonic() + deadline_s)
-        finally:
-            for process in processes:
-                if process.is_alive():
-                    process.kill()
-                    process.join()
-        return [_outcome(folder / f"result-{r}", p, shipped) for r, p in enumerate(processes)]
-
-
-def _wait_for(processes, folder, deadline):
-    while True:
-        alive = [rank for rank, process in enumerate(processes) if process.is_alive()]
-        if failure := next(folder.glob("failure-*"), None):
-            pytest.fail(f"{failure.name}: {pickle.loads(failure.read_bytes())}", pytrace=False)
-        if not alive:
-            return
-        assert time.monotonic() < deadline, f"ranks {alive} hang"
-        time.sleep(0.01)
-
-
-def _outcome(path, process, shipped):
-    if process.exitcode == -signal.SIGKILL:
-        return KILLED
-    assert process.exitcode == 0
-    return shipping.unpack_reply(path.read_bytes(), shipped)
-
-
-def _main(me, environment, call):
-    os.environ.clear()
-    os.environ.update(environment)
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    handler = logging.Handler(logging.WARNING)
-    handler.emit = lambda record: me.warnings.append(handler.format(record))
-    logging.getLogger("ccl").addHandler(handler)
-    me.post(f"pid-{me.rank}", os.getpid())
-    shipped = []
-    try:
-        function, args = shipping.unpack_call(call, shipped)
-        reply = shipping.pack_reply(function(me, *args), shipped)
-        assert not [text for text in me.warnings if "Traceback" in text], me.warnings
-        (me.folder / f"result-{me.rank}").write_bytes(reply)
-    except BaseException:
-        me.post(f"failure-{me.rank}", traceback.format_exc())
-        sys.exit(1)

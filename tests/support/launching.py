@@ -9,6 +9,9 @@ import sys
 import textwrap
 from typing import NamedTuple
 
+from ccl.bootstrap.root import Root
+from ccl.launch.variables import NodePlacement, rank_environments, reserve_port
+
 CCL_RUN = (sys.executable, "-P", "-m", "ccl", "run")
 
 _port_holders = contextlib.ExitStack()
@@ -59,6 +62,22 @@ def run_together(*commands, **options):
 
 def run(*command, **options):
     return run_together(command, **options)[0]
+
+
+def ccl_run_after(statements):
+    """In place of `CCL_RUN`, a launcher that first runs these, say to shorten a period."""
+    program = f"import runpy; {statements}; runpy.run_module('ccl', run_name='__main__')"
+    return sys.executable, "-P", "-c", program, "run"
+
+
+@contextlib.contextmanager
+def launchers_environments(nranks):
+    """What `ccl run` would give each rank. The root that they name is in this process."""
+    with Root() as root, reserve_port() as holder:
+        port = holder.getsockname()[1]
+        yield rank_environments(
+            NodePlacement(job_id=root.new_id(), size=nranks, local_size=nranks, master_port=port)
+        )
 
 
 def shell(text):

@@ -3,6 +3,7 @@
 import functools
 
 import numpy as np
+import pytest
 
 import ccl
 
@@ -99,8 +100,6 @@ def check(comm, name, inputs, op="sum", root=0, lay=np.array, lay_out=None, read
 
 def refused(pattern, call, *args, **options):
     """The call must raise an ArgumentError whose message has this pattern."""
-    import pytest  # Not at the top, where every spawned rank would pay for it.
-
     with pytest.raises(ccl.ArgumentError, match=pattern):
         call(*args, **options)
 

@@ -1,7 +1,10 @@
-"""Looking at processes from outside."""
+"""Looking at processes from outside, and waiting for what they do."""
 
 import time
 from pathlib import Path
+
+DEADLINE_S = 60
+"""For any one event. Only a test that fails waits so long."""
 
 
 def state(pid):
@@ -16,9 +19,10 @@ def alive(pids):
     return [pid for pid in pids if state(pid) != "Z"]
 
 
-def wait_until(condition, timeout_s=30):
-    deadline = time.monotonic() + timeout_s
+def wait_until(condition):
+    """The first true value that it gives."""
+    deadline = time.monotonic() + DEADLINE_S
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.01)
+        time.sleep(0.003)
     return value

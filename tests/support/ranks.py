@@ -3,22 +3,36 @@
 import numpy as np
 
 import ccl
+from support.forked import run_forked
+from support.launching import launchers_environments
 
 PLACEMENTS = ["shm", "tcp", "mixed"]
 JOB_DEADLINE_S = 100
 
 
 def placement_env(placement, nranks):
-    """Each rank's variables. 'mixed' fakes two hosts whose ranks are not in rank order."""
+    """Each rank's variables. 'mixed' fakes two hosts whose ranks are not in rank order.
+
+    A list in place of a name gives each rank's host.
+    """
+    if isinstance(placement, list):
+        return [{"CCL_HOSTID": host} for host in placement]
     if placement == "mixed":
         return [{"CCL_HOSTID": "b" if rank % 3 == 1 else "a"} for rank in range(nranks)]
     return [{"CCL_TRANSPORT": "tcp"} if placement == "tcp" else {} for _ in range(nranks)]
 
 
-def run(function, nranks, *args, placement="shm", **options):
-    """`ccl.spawn` under a deadline."""
-    options.setdefault("timeout", JOB_DEADLINE_S)
-    return ccl.spawn(function, nranks, *args, env=placement_env(placement, nranks), **options)
+def run(function, nranks, *args, placement="shm", config=None, deadline_s=JOB_DEADLINE_S):
+    """The results of `function(comm, *args)`, like `ccl.spawn` but with the imports made."""
+
+    def run_rank(_):
+        with ccl.init(config) as comm:
+            return function(comm, *args)
+
+    with launchers_environments(nranks) as environments:
+        for environment, env in zip(environments, placement_env(placement, nranks), strict=True):
+            environment |= env
+        return run_forked(run_rank, (), environments, deadline_s)
 
 
 def values(rank, shape, dtype=np.float32, seed=0):

@@ -7,7 +7,6 @@ import os
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import Future
 
 from ccl.abort import AbortFlag
@@ -55,13 +54,6 @@ def meet(uid, nranks):
     assert all(table == first for table in others)
     assert [entry["rank"] for entry in first] == list(range(nranks))
     return first
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + DEADLINE_S
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 class ProcessRank(subprocess.Popen):

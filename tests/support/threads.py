@@ -1,9 +1,12 @@
 """Ranks as threads of the test's own process, for where processes would add nothing."""
 
+import sys
 import threading
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import ccl
+from support.processes import wait_until
 
 CALL_DEADLINE_S = 60
 
@@ -51,3 +54,14 @@ def as_ranks(*sizes, **fields):
         return test
 
     return decorate
+
+
+def once_inside(function, action):
+    """Act from another thread, as soon as this one is inside that function, where it will block."""
+    caller = threading.get_ident()
+
+    def is_inside():
+        frames = traceback.walk_stack(sys._current_frames()[caller])
+        return any(frame.f_code is function.__code__ for frame, _ in frames)
+
+    threading.Thread(target=lambda: (wait_until(is_inside), action()), daemon=True).start()

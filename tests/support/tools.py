@@ -3,9 +3,11 @@
 import contextlib
 import io
 import json
+from pathlib import Path
 
 from ccl.tools.main import main
 from support.launching import Result
+from support.processes import wait_until
 
 
 def command(*arguments):
@@ -27,6 +29,12 @@ def read_records(folder):
     """Each process's records, ordered by its rank in its first communicator."""
     files = [list(map(json.loads, path.read_text().splitlines())) for path in folder.iterdir()]
     return sorted(files, key=lambda records: next(r["rank"] for r in records if "rank" in r))
+
+
+def wait_for_calls(folder, name, count):
+    """Until the processes that are writing this trace have begun so many calls of that name."""
+    paths = Path(folder).iterdir
+    wait_until(lambda: sum(path.read_text().count(f'"{name}"') for path in paths()) >= count)
 
 
 def calls_in(records):

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import ccl
+from support.tools import wait_for_calls
 
 
 def every_kind_of_call(comm):
@@ -60,8 +61,9 @@ def every_kind_of_call(comm):
 def with_rank_2_slow(comm):
     """Rank 0 waits only for rank 1, which is late only because it waits for rank 2."""
     x = np.zeros(4)
-    for _ in range(2):
+    for step in range(2):
         if comm.rank == 2:
+            wait_for_calls(os.environ["CCL_TRACE"], "recv", 2 * (step + 1))
             time.sleep(0.6)
         else:
             comm.recv(x, comm.rank + 1)

@@ -5,6 +5,7 @@ import threading
 import numpy as np
 
 import ccl
+from support import ranks
 from support.tools import calls_in, command, read_records, refusal
 
 
@@ -78,11 +79,13 @@ def test_what_cannot_be_replayed_is_refused_before_anything_starts(recordings, t
     assert "no record of rank" in refusal("replay", tmp_path)
 
 
-def test_a_partial_receive_is_replayed_as_one(tmp_path):
+def test_a_partial_receive_is_replayed_as_one(tmp_path, monkeypatch):
     def job(comm):
         return comm.recv(np.zeros(9), 0, partial=True) if comm.rank else comm.send(np.ones(4), 1)
 
-    ccl.spawn(job, 2, env={"CCL_TRACE": tmp_path}, timeout=100)
+    monkeypatch.setenv("CCL_TRACE", str(tmp_path))
+    ranks.run(job, 2)
+    monkeypatch.delenv("CCL_TRACE")
     result = command("replay", tmp_path)
     assert (result.status, result.err) == (0, ""), result.out
 
@@ -96,7 +99,8 @@ def test_subgroups_and_named_colors_are_replayed(tmp_path, monkeypatch):
             with child:
                 child.all_reduce(np.ones(3))
 
-    ccl.spawn(job, 3, env=[{"CCL_TRACE": str(tmp_path / "before")}] * 3, timeout=60)
+    monkeypatch.setenv("CCL_TRACE", str(tmp_path / "before"))
+    ranks.run(job, 3)
     monkeypatch.setenv("CCL_TRACE", str(tmp_path / "after"))
     result = command("replay", tmp_path / "before")
     assert (result.status, result.err) == (0, ""), result.out

@@ -4,12 +4,11 @@ import re
 import signal
 import subprocess
 import sys
-import time
-from pathlib import Path
 
 import pytest
 
 from support import launching
+from support.processes import state, wait_until
 from support.tools import command, refusal
 
 STUCK_JOB = """
@@ -39,12 +38,13 @@ def launcher(tmp_path_factory):
 
 def shared_communicators(pid, *flags):
     """By size, once the waits are long enough to count as stuck."""
-    while True:
+
+    def look():
         status = json.loads(command("status", "--pid", pid, "--json", *flags).out)
         by_size = {each["size"]: each for each in status["communicators"]}
-        if all(by_size.get(size, {}).get("odd_ranks") for size in (2, 3)):
-            return by_size
-        time.sleep(0.1)
+        return all(by_size.get(size, {}).get("odd_ranks") for size in (2, 3)) and by_size
+
+    return wait_until(look)
 
 
 def test_the_rank_that_is_outside_a_call_is_named(launcher):
@@ -68,8 +68,7 @@ def test_a_stopped_rank_is_named_by_its_peers(launcher):
     pid = shared_communicators(launcher.pid, "--timeout", 30)[3]["ranks"][2]["pid"]
     os.kill(pid, signal.SIGSTOP)
     try:
-        while "State:\tT" not in Path(f"/proc/{pid}/status").read_text():
-            time.sleep(0.01)
+        wait_until(lambda: state(pid) == "T")
         world = shared_communicators(launcher.pid, "--timeout", 1)[3]
     finally:
         os.kill(pid, signal.SIGCONT)

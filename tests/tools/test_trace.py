@@ -5,7 +5,6 @@ import os
 import shutil
 import signal
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +13,8 @@ import pytest
 import ccl
 from ccl.comm.trace import recorder
 from support import launching
-from support.tools import calls_in, command, read_records, refusal
+from support.processes import wait_until
+from support.tools import calls_in, command, read_records, refusal, wait_for_calls
 
 
 def summary_of(folder, *flags):
@@ -144,9 +144,7 @@ def test_a_rank_killed_inside_a_call_has_left_its_record(tmp_path):
     def job(comm):
         pid = comm.broadcast(os.getpid(), root=1)
         if comm.rank == 0:
-            (victims_file,) = tmp_path.glob(f"*-{pid}-????.ccl.jsonl")
-            while '"recv"' not in victims_file.read_text():
-                time.sleep(0.01)
+            wait_for_calls(tmp_path, "recv", 1)
             os.kill(pid, signal.SIGKILL)
         comm.recv(np.zeros(3), 1 - comm.rank)
 
@@ -160,10 +158,11 @@ def test_a_rank_killed_inside_a_call_has_left_its_record(tmp_path):
 def test_the_rank_that_never_came_to_a_collective_is_blamed(tmp_path):
     def job(comm):
         comm.barrier()
-        while comm.rank == 1 and not comm.error:
-            time.sleep(0.01)
-        if comm.rank != 1:
-            comm.all_reduce(np.zeros(3), timeout=1)
+        if comm.rank == 1:
+            return wait_until(lambda: comm.error)
+        if comm.rank == 0:
+            wait_for_calls(tmp_path, "all_reduce", 1)
+        return comm.all_reduce(np.zeros(3), timeout=None if comm.rank else 1)
 
     ccl.spawn(job, 3, env={"CCL_TRACE": tmp_path}, return_exceptions=True, timeout=100)
     summary = summary_of(tmp_path)

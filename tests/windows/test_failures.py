@@ -3,13 +3,26 @@
 import contextlib
 import os
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import ccl
 from ccl.comm.membership import exposure
-from support.faults import KILLED, caught, check, die, holdings, once_stalled, run, settle_at, until
+from support.faults import (
+    KILLED,
+    await_every_answer,
+    caught,
+    check,
+    die,
+    find_deadlocks_soon,
+    holdings,
+    once_stalled,
+    run,
+    settle_at,
+    until,
+)
 from support.ranks import PLACEMENTS
 
 everywhere = pytest.mark.parametrize("placement", PLACEMENTS)
@@ -23,6 +36,7 @@ def test_a_kill_ends_the_wait_and_leaves_nothing(placement, wait):
         me.join().close()
         before, comm = holdings(), me.join()
         win = comm.window(1 << 20, float)
+        assert "/dev/shm" not in Path("/proc/self/maps").read_text()  # A name would be left.
         if me.rank == 1:
             me.expect("waits")
             die()
@@ -36,9 +50,8 @@ def test_a_kill_ends_the_wait_and_leaves_nothing(placement, wait):
         settle_at(before)
         return error
 
-    names = set(os.listdir("/dev/shm"))
     first, victim, last = run(job, 3, placement=placement)
-    assert victim == KILLED and set(os.listdir("/dev/shm")) <= names
+    assert victim == KILLED
     for error in first, last:
         check(error, ccl.RankLostError, [1], "was lost")
 
@@ -53,7 +66,7 @@ def test_a_stopped_target_is_named(access):
         me.signal(1, signal.SIGSTOP)
         win.signal(1)
         operands = {"flush": (), "fetch_add": (1,)}.get(access, (np.zeros(1 << 23, np.int64),))
-        error = caught(getattr(win, access), *operands, 1, timeout=0.5)
+        error = caught(getattr(win, access), *operands, 1, timeout=0.1)
         me.signal(1, signal.SIGCONT)
         me.post("done")
         return error
@@ -90,7 +103,8 @@ def test_a_signal_that_never_comes(placement):
             me.post("signalled")
             return me.expect("done")
         me.expect("signalled")
-        error = caught(win.wait_signal, 1, 2, timeout=1)
+        await_every_answer()
+        error = caught(win.wait_signal, 1, 2, timeout=0.5)
         me.post("done")
         return error
 
@@ -104,6 +118,7 @@ def test_a_deadlock_through_a_window_is_shown(placement):
     def job(me):
         comm = me.join()
         win = comm.window(1, int)
+        find_deadlocks_soon()
         win.signal(1 - me.rank)
         win.wait_signal(1 - me.rank)
         if me.rank == 0:
