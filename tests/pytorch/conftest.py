@@ -1,11 +1,18 @@
-"""Importing torch takes seconds, so the cases are in the scripts of jobs/, many to a job."""
+"""Importing torch takes seconds, so the cases are in the scripts of jobs/, many to a job.
+
+Where the way in which a script starts is beside the point, its ranks are forked by jobs/server.py.
+"""
 
 import importlib.util
+import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
-from support.launching import finish, started
+from support.launching import Result, finish, launchers_environments, started
 
 JOBS = Path(__file__).parent / "jobs"
 
@@ -19,15 +26,45 @@ def needs_torch(monkeypatch, clean_environment, pytestconfig):
     monkeypatch.setenv("CCL_CACHE_DIR", str(pytestconfig.rootpath / ".pytest_cache" / "ccl"))
 
 
-@pytest.fixture
-def run_job(tmp_path):
-    """Runs a script of jobs/ under a launcher, and checks that each of its cases passed."""
+@pytest.fixture(scope="session")
+def server():
+    options = {"stdin": subprocess.PIPE, "stderr": None, "env": {"OMP_NUM_THREADS": "1"}}
+    with started(sys.executable, "-u", JOBS / "server.py", **options) as process:
+        yield process
 
-    def run(name, *launcher):
+
+@pytest.fixture
+def run_script(server, tmp_path):
+    """Runs a script as `ccl run -n nranks` would, but for the labels. By default it runs alone."""
+
+    def run(*argv, nranks=None, cwd=tmp_path, env=None):
+        outputs = tmp_path / "stdout", tmp_path / "stderr"
+        for path in outputs:
+            path.write_text("")
+        with launchers_environments(nranks or 1) as launched:
+            added = {"TMPDIR": tmp_path} | (env or {})
+            job = {"argv": [*map(str, argv)], "folder": cwd, "outputs": outputs}
+            job["environments"] = [each | added for each in (launched if nranks else [os.environ])]
+            print(json.dumps(job, default=str), file=server.stdin, flush=True)
+            status = int(server.stdout.readline())
+        return Result(status, *(path.read_text() for path in outputs))
+
+    return run
+
+
+@pytest.fixture
+def run_job(request, tmp_path):
+    """Runs a script of jobs/, under the launcher if there is one, and checks that it passed."""
+
+    def run(name, *launcher, nranks=None):
         script = JOBS / f"{name}.py"
-        with started(*launcher, script, cwd=tmp_path, env={"TMPDIR": str(tmp_path)}) as process:
-            result = finish(process, 280)
-        assert result.status == 0, result.out + result.err
+        if launcher:
+            with started(*launcher, script, cwd=tmp_path, env={"TMPDIR": str(tmp_path)}) as process:
+                result = finish(process, 280)
+        else:
+            result = request.getfixturevalue("run_script")(script, nranks=nranks)
+        print(result.out)
+        assert result.status == 0, result.err
         assert f"all {script.read_text().count('@case')} cases passed" in result.out
 
     return run

@@ -5,13 +5,14 @@ from pathlib import Path
 
 import pytest
 
-from support.launching import CCL_RUN, finish, run, started
+from support.launching import CCL_RUN, finish, started
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
-def test_ddp_training_learns():
-    result = run(*CCL_RUN, "-n", 2, EXAMPLES / "train_ddp.py")
+@pytest.mark.timeout(400)
+def test_ddp_training_learns(run_script):
+    result = run_script(EXAMPLES / "train_ddp.py", nranks=2)
     assert result.status == 0, result.err
     accuracies = [float(text) for text in re.findall(r"accuracy ([\d.]+)%", result.out)]
     assert accuracies[0] < 90 < accuracies[-1]

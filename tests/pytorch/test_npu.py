@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import ccl
+from ccl import replacements
 from ccl.torch_extension import Extension
 from support.launching import CCL_RUN, finish, run, run_together, started, write_script
 
@@ -39,15 +40,16 @@ def checked(monkeypatch):
 
 
 def test_the_device(run_job):
-    run_job("npu_device", sys.executable)
+    run_job("npu_device")
 
 
 def test_the_checker(run_job, checked):
-    run_job("npu_checker", sys.executable)
+    run_job("npu_checker")
 
 
-def test_distributed_training_gives_no_false_report(run_job, checked):
-    run_job("npu_distributed", *CCL_RUN, "-n", 2, "--replace", "torch_npu")
+def test_distributed_training_gives_no_false_report(run_job, checked, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", *replacements.search_path({"torch_npu"}), prepend=os.pathsep)
+    run_job("npu_distributed", nranks=2)
 
 
 @pytest.mark.slow
@@ -58,10 +60,9 @@ def test_distributed_training_without_the_checker(run_job):
 @pytest.mark.parametrize(
     ("step", "n_samples"), [(5, 3), pytest.param(1, 20, marks=pytest.mark.slow)]
 )
-def test_operators_have_the_cpus_bits(step, n_samples):
+def test_operators_have_the_cpus_bits(step, n_samples, run_script):
     pytest.importorskip("expecttest")
-    with started(*PYTHON, HERE / "jobs/npu_operators.py", step, n_samples) as process:
-        result = finish(process, 380)
+    result = run_script(HERE / "jobs/npu_operators.py", step, n_samples)
     assert result.status == 0, result.out + result.err
     assert int(re.findall(r"(\d+) of \d+ entries are equal", result.out)[0]) > 650 / step
 
@@ -127,9 +128,9 @@ def test_the_examples_in_the_docstrings():
     assert run(*PYTHON, "-c", DOCSTRINGS) == (0, "", "")
 
 
-def test_the_example_of_a_stream_bug(checked):
-    example = (*PYTHON, EXAMPLES / "catch_stream_bug.py")
-    wrong, mended = run_together(example, (*example, "--mended"))
+def test_the_example_of_a_stream_bug(checked, run_script):
+    example = EXAMPLES / "catch_stream_bug.py"
+    wrong, mended = run_script(example), run_script(example, "--mended")
     assert wrong.status == 1 and re.search("RaceError.*record_stream", wrong.err), wrong.err
     assert mended.status == 0 and "final loss 0.000" in mended.out, mended
 
@@ -161,15 +162,15 @@ def test_only_a_program_that_asks_gets_the_device(tmp_path):
     assert plain.out == "False\n" and "npu:0" in variable.out and "npu:0" in launched.out
 
 
-def test_it_is_refused_when_it_cannot_work(tmp_path):
+def test_it_is_refused_when_it_cannot_work(tmp_path, run_script):
     write_script(tmp_path, "", "torch_npu.py")
     before = {
         "torch.ones(1, requires_grad=True).backward()": "too late",
         "torch.utils.rename_privateuse1_backend('tpu')": "accelerator is 'tpu' already",
         "import torch_npu": "real torch_npu is in use",
     }
-    commands = [(sys.executable, "-c", f"import torch; {line}; {USE}") for line in before]
-    for result, words in zip(run_together(*commands, cwd=tmp_path), before.values(), strict=True):
+    for line, words in before.items():
+        result = run_script(write_script(tmp_path, f"import torch; {line}; {USE}"))
         assert result.status == 1 and re.search(f"UsageError: .*{words}", result.err), result.err
 
 
@@ -220,13 +221,16 @@ def test_a_failed_build_says_why_and_leaves_nothing(compiler, monkeypatch, tmp_p
         Extension().build()
 
 
-def test_a_built_device_needs_no_compiler_and_a_damaged_one_is_named(built, compiler, monkeypatch):
+def test_a_built_device_needs_no_compiler_and_a_damaged_one_is_named(
+    built, compiler, monkeypatch, run_script, tmp_path
+):
+    script = write_script(tmp_path, USE)
     monkeypatch.setenv("CXX", "absent++")
     (path := Extension().path).parent.mkdir()
     path.write_text("")
-    assert f"delete {path}" in run(*PYTHON, "-c", USE).err
+    assert f"delete {path}" in run_script(script).err
     shutil.copy(built, path)
-    assert run(*PYTHON, "-c", USE) == (0, "2.0\n", "")
+    assert run_script(script) == (0, "2.0\n", "")
 
 
 def test_the_cache_knows_the_release_and_the_source(monkeypatch, tmp_path):

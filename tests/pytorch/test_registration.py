@@ -1,6 +1,8 @@
 import sys
 import textwrap
 
+import pytest
+
 from support.launching import run, write_script
 
 WORKS = """
@@ -39,7 +41,8 @@ def test_a_program_may_have_a_module_of_our_name(tmp_path):
     assert f"{tmp_path}/ccl.py hides the ccl package" in result.err
 
 
-def test_an_old_torch_is_refused_and_a_new_one_tried():
+@pytest.mark.timeout(400)
+def test_an_old_torch_is_refused_and_a_new_one_tried(run_script, tmp_path):
     script = """
         import importlib, pytest, torch, torch.distributed as dist
         from ccl.torch import releases
@@ -50,7 +53,8 @@ def test_an_old_torch_is_refused_and_a_new_one_tried():
         for torch.__version__ in "2.8.0a0+git1", "2.100.0", "3.0.0":
             importlib.reload(releases).check_release()
     """
-    python(script)
+    result = run_script(write_script(tmp_path, script))
+    assert result.status == 0, result.err
 
 
 def test_our_import_may_come_first():

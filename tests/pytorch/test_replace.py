@@ -30,6 +30,20 @@ def test_groups_in_gloos_place(run_job):
     run_job("in_gloos_place", *CCL_RUN, "-n", 2, "--replace", " Gloo, ")
 
 
+def test_the_variable_is_enough_with_no_launcher():
+    program = """if True:
+        import torch.distributed as dist
+        dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
+        import ccl.torch
+        print(ccl.torch.communicator().size)
+    """
+    env = {"CCL_REPLACE": "gloo", "CCL_DEBUG": "INFO"}
+    result = run(sys.executable, "-P", "-c", program, env=env)
+    assert result.out == "1\n", result
+    assert result.err.count("uses ccl in place of gloo") == 1
+
+
+@pytest.mark.slow
 def test_the_variable_is_enough_for_torchs_test_harness(tmp_path):
     script = """
         import torch, torch.distributed as dist, unittest
@@ -76,20 +90,23 @@ def test_an_unknown_name_in_the_variable_is_an_error():
         pytest.param("deepspeed", "deepspeed", marks=pytest.mark.slow),
     ],
 )
-def test_frameworks_give_gloos_results(tmp_path, packages, program):
-    def results(replaced):
-        (folder := tmp_path / f"replacing-{replaced}").mkdir()
-        command = *CCL_RUN, "-n", 2, f"--replace={replaced}", JOBS / "frameworks.py"
-        with started(*command, program, cwd=folder, env={"CCL_TRACE": "trace"}) as job:
-            result = finish(job, 280)
+def test_frameworks_give_gloos_results(tmp_path, run_script, packages, program):
+    def replacing_gloo(*script, nranks, **options):
+        with started(*CCL_RUN, "-n", nranks, "--replace=gloo", *script, **options) as job:
+            return finish(job, 280)
+
+    def results(name, launch):
+        (folder := tmp_path / name).mkdir()
+        script = JOBS / "frameworks.py", program
+        result = launch(*script, nranks=2, cwd=folder, env={"CCL_TRACE": "trace"})
         assert result.status == 0, result.out + result.err
         return [json.loads(path.read_text()) for path in sorted(folder.glob("results*.json"))]
 
     needs(*packages.split())
-    gloos, ours = results(""), results("gloo")
+    gloos, ours = results("gloos", run_script), results("ours", replacing_gloo)
     assert len(ours) == 2 and ours == gloos  # A sum of two has only one order.
-    assert not (tmp_path / "replacing-" / "trace").exists()
-    for names in carried(tmp_path / "replacing-gloo" / "trace"):
+    assert not (tmp_path / "gloos" / "trace").exists()
+    for names in carried(tmp_path / "ours" / "trace"):
         assert sum(name not in ("barrier", "init", "close") for name in names) >= 3
 
 

@@ -1,6 +1,8 @@
-"""CCL_TRACE under the backend."""
+"""CCL_TRACE under the backend, in a job of torchrun's."""
 
-from support.launching import CCL_RUN, run, write_script
+import sys
+
+from support.launching import run, unused_port, write_script
 from support.tools import calls_in, command, read_records
 
 JOB = """\
@@ -14,7 +16,9 @@ dist.destroy_process_group()
 
 def test_a_trace_has_the_programs_lines_and_can_be_replayed(tmp_path):
     script, folder = write_script(tmp_path, JOB), tmp_path / "trace"
-    result = run(*CCL_RUN, "-n", 2, script, env={"CCL_TRACE": str(folder)})
+    torchrun = sys.executable, "-P", "-m", "torch.distributed.run", "--nproc-per-node=2"
+    master = "--master-addr=127.0.0.1", f"--master-port={unused_port()}"
+    result = run(*torchrun, *master, script, env={"CCL_TRACE": str(folder)})
     assert result.status == 0, result.err
     for records in read_records(folder):
         sites = {call["name"]: call["site"] for call in calls_in(records)}

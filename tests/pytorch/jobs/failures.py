@@ -16,7 +16,6 @@ from datetime import timedelta
 
 import pytest
 import torch
-import torch._dynamo  # Else DDP imports it in every rank.
 import torch.distributed as dist
 from harness import batch, case, network, run_cases, same, values, world_on_hosts
 from torch.nn.parallel import DistributedDataParallel
