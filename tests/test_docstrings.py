@@ -14,7 +14,6 @@ import pytest
 
 import ccl
 from ccl import npu
-from support.ranks import run
 
 MODULES = ["ccl", "ccl.algorithms", "ccl.npu", "ccl.testing", "ccl.torch", "ccl.transports"]
 FLAGS = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
@@ -76,4 +75,5 @@ def run_examples(comm, module_name):
 
 
 def test_the_examples_run(module_name):
-    assert not (report := "".join(run(run_examples, 2, module_name))), report
+    reports = ccl.spawn(run_examples, 2, module_name, timeout=100)
+    assert not (report := "".join(reports)), report
