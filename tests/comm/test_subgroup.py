@@ -15,9 +15,9 @@ from support.faults import (
     find_deadlocks_soon,
     once_stalled,
     run,
-    until,
 )
 from support.oracle import refused
+from support.processes import wait_until
 from support.ranks import PLACEMENTS, values
 from support.threads import as_ranks
 
@@ -119,7 +119,7 @@ def test_different_sets_show_as_a_deadlock():
         find_deadlocks_soon()
         child = comm.subgroup([0, 1] if me.rank == 0 else [0, 1, 2])
         if me.rank == 0:
-            once_warned = lambda: until(lambda: me.warnings) and (child.abort(), comm.abort())  # noqa: E731
+            once_warned = lambda: wait_until(lambda: me.warnings) and (child.abort(), comm.abort())  # noqa: E731
             threading.Thread(target=once_warned, daemon=True).start()
         caught(child.barrier)
         return me.warnings
@@ -147,7 +147,7 @@ def test_the_timeout_limits_the_first_wait_for_a_member_and_no_other(call):
             child.barrier()
             if me.rank == 0:
                 work = child.barrier(async_op=True)
-                until(lambda: (child._core.parts.monitor.stalls.longest_s() or 0) > 0.3)
+                wait_until(lambda: (child._core.parts.monitor.stalls.longest_s() or 0) > 0.3)
             comm.sendrecv(np.ones(1), 2 - me.rank, np.ones(1), 2 - me.rank)
             work.wait() if me.rank == 0 else child.barrier()
         return error
@@ -161,7 +161,9 @@ def test_a_slow_wait_says_that_a_member_has_not_come():
 
         def time_out_once_it_has_answered():
             clock.advance(0.21)  # It asks after 0.2 s.
-            until(lambda: getattr(comm._core.parts.monitor.evidence.reports.of(1), "position", ""))
+            wait_until(
+                lambda: getattr(comm._core.parts.monitor.evidence.reports.of(1), "position", "")
+            )
             clock.advance(0.1, unless=lambda: child.error)
 
         if me.rank == 0:

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import ccl
-from support.faults import caught, check, once_stalled, run, until
+from support.faults import caught, check, once_stalled, run
+from support.processes import wait_until
 from support.ranks import values
 
 N_ELEMS = 1 << 21  # Too many to be sent before the receive is made.
@@ -27,12 +28,14 @@ def test_a_receive_that_is_about_to_be_cancelled_fails_nobody():
         if me.rank == 0:
             work = comm.recv(np.zeros(1), 1, async_op=True)
             comm.send(values(0, N_ELEMS), 2, async_op=True)
-            once_stalled(comm, lambda: until(lambda: comm.state == "closed") and me.post("closing"))
+            once_stalled(
+                comm, lambda: wait_until(lambda: comm.state == "closed") and me.post("closing")
+            )
             comm.close()
             return work.wait()
         me.expect("closing")
         if me.rank == 2:  # It keeps rank 0 in `close` until that has heard of rank 1's leaving.
-            until(lambda: 1 in comm._core.parts.peers.left)
+            wait_until(lambda: 1 in comm._core.parts.peers.left)
             comm._core.life.abort.wait(0.3)
             comm.recv(np.zeros(N_ELEMS, np.float32), 0)
         return comm.close()

@@ -20,7 +20,8 @@ from ccl.comm import communicator, create, lifetime
 from ccl.comm.core import live_cores
 from ccl.comm.membership import grow, init_job, shrink, split, start, subgroup
 from support.every_call import COLLECTIVES, MESSAGES, share_of, then_barrier
-from support.faults import caught, check, once_stalled, run, until
+from support.faults import caught, check, once_stalled, run
+from support.processes import wait_until
 from support.ranks import PLACEMENTS, values
 
 everywhere = pytest.mark.parametrize("placement", PLACEMENTS)
@@ -88,10 +89,10 @@ def test_a_close_that_waits_for_queued_work_can_be_ended(placement, way):
     def job(me):
         comm = me.join()
         if me.rank:
-            return until(lambda: comm.error)
+            return wait_until(lambda: comm.error)
         comm.barrier(async_op=True)
         end = press_ctrl_c if way == "ctrl-c" else comm.abort
-        once_stalled(comm, lambda: until(lambda: comm.state == "closed") and end())
+        once_stalled(comm, lambda: wait_until(lambda: comm.state == "closed") and end())
         return caught(comm.close), comm._core in live_cores()
 
     (error, is_live), theirs = run(job, 2, placement=placement)
@@ -110,7 +111,7 @@ def test_closing_does_not_wait_for_a_stopped_rank(placement):
             return me.expect("closed")
         me.signal(1, signal.SIGSTOP)
         comm.all_reduce(np.zeros(1 << 22), async_op=True)
-        until(comm._core.parts.monitor.stalls.live)
+        wait_until(comm._core.parts.monitor.stalls.live)
         comm.abort()
         comm.close()
         me.signal(1, signal.SIGCONT)
@@ -203,7 +204,7 @@ def test_ctrl_c_at_any_line_of_an_init_leaves_nothing_running(call, shrinks_on):
             for child in children:
                 assert not was_interrupted or child.state != "initializing"
                 child.close()
-            until(lambda: all(thread.name != "ccl-init" for thread in threading.enumerate()))
+            wait_until(lambda: all(thread.name != "ccl-init" for thread in threading.enumerate()))
             if line % 2 == shrinks_on:
                 parent.shrink().close()
             parent.close()
@@ -234,7 +235,7 @@ def test_an_abort_that_crosses_the_table():
         def abort_after_check_in(connection, kind, *fields):
             send(connection, kind, *fields)
             if kind == checkin.Kind.CHECK_IN:
-                until(lambda: comms)[0].abort("too late")
+                wait_until(lambda: comms)[0].abort("too late")
 
         checkin.Connection.send, checkin._GOODBYE_S = abort_after_check_in, 30
         comms.append(ccl.comm_init_rank(2, unique_id, 1, ccl.Config(blocking=False)))
@@ -311,7 +312,7 @@ def test_a_split_that_is_dropped_or_closed_inside_its_group():
             kept = comm.split(0)
             check(caught(kept.close), ccl.UsageError, [], "when the group ends")
         assert kept.all_reduce(1) == 2
-        until(lambda: "ccl-close" not in [thread.name for thread in threading.enumerate()])
+        wait_until(lambda: "ccl-close" not in [thread.name for thread in threading.enumerate()])
         return len(live_cores()), me.meet()
 
     assert [n_live for n_live, _ in run(job, 2)] == [2, 2]
@@ -323,9 +324,9 @@ def test_a_dropped_communicator_logs_a_failure_that_nobody_saw():
         if me.rank == 0:
             return comm.abort("two\nlines")
         core = comm._core
-        until(lambda: core.life.abort.error)
+        wait_until(lambda: core.life.abort.error)
         del comm
-        return until(lambda: me.warnings)
+        return wait_until(lambda: me.warnings)
 
     (warning,) = run(job, 2)[1]
     assert "had failed with AbortedError: rank 1: rank 0 aborted" in warning

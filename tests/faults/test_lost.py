@@ -18,8 +18,8 @@ from ccl.comm.diagnosis import unfinishable
 from ccl.comm.membership import init_job
 from ccl.engine._engine import P2P_CHANNEL
 from support.every_call import COLLECTIVES, MESSAGES, share_of, then_barrier
-from support.faults import KILLED, caught, check, die, once_stalled, run, socket_to, until
-from support.processes import state
+from support.faults import KILLED, caught, check, die, once_stalled, run, socket_to
+from support.processes import state, wait_until
 from support.ranks import PLACEMENTS, values
 
 everywhere = pytest.mark.parametrize("placement", PLACEMENTS)
@@ -40,7 +40,7 @@ def test_killed_while_idle(placement, victim):
         me.meet()
         if me.rank == victim:
             die()
-        until(lambda: comm.state == "failed")  # With no call at all.
+        wait_until(lambda: comm.state == "failed")  # With no call at all.
         return caught(comm.barrier)
 
     check_survivors(run(job, 4, placement=placement), victim, "was lost", "shrink()")
@@ -78,7 +78,7 @@ def test_a_kill_ends_every_kind_of_wait(placement):
             die()
         with ThreadPoolExecutor(len(calls)) as pool:
             errors = pool.map(caught, [then_barrier] * len(calls), calls.values(), comms)
-            until(lambda: all(comm._core.parts.monitor.stalls.live() for comm in comms))
+            wait_until(lambda: all(comm._core.parts.monitor.stalls.live() for comm in comms))
             me.post(f"waiting-{me.rank}")
             return list(errors)
 
@@ -146,7 +146,7 @@ def test_killed_with_a_forked_child_alive(placement, forked_by):
             child = me.expect("child")
             assert state(child) != "Z"
             me.post("over")
-            until(lambda: state(child) == "Z")
+            wait_until(lambda: state(child) == "Z")
         return error
 
     check_survivors(run(job, 3, placement=placement), 1)
@@ -169,14 +169,14 @@ def test_a_stranger_that_left_in_good_order_is_missed_only_when_needed():
             assert 7 not in comm._core.parts.peers.watched
             me.outlive(7)
             work = comm.recv(x := np.zeros(1), ccl.ANY, async_op=True)
-            until(lambda: 7 in comm._core.parts.peers.left or comm.error)
+            wait_until(lambda: 7 in comm._core.parts.peers.left or comm.error)
             me.post("noticed")
             assert (work.wait(), x[0]) == (1, 1)
             return caught(comm.recv, x, 7)
         if me.rank == 1:
             me.expect("noticed")
             comm.send(np.ones(1), 0)
-        return None if me.rank == 7 else until(lambda: comm.error)
+        return None if me.rank == 7 else wait_until(lambda: comm.error)
 
     outcomes = run(job, 14)
     assert outcomes.pop(7) is None
@@ -216,7 +216,7 @@ def test_leaving_after_the_last_call_fails_nobody(placement, closes):
             comm.send(values(0, 100), 1)
             return comm.close() if closes else None
         me.outlive(0)
-        until(lambda: 0 in comm._core.parts.peers.left or comm.error)
+        wait_until(lambda: 0 in comm._core.parts.peers.left or comm.error)
         x = np.zeros(100, "f4")
         if me.rank == 1:
             comm.recv(x, 0)
@@ -300,7 +300,7 @@ def test_a_slow_reader_gets_all_that_a_departed_rank_wrote_over_tcp():
             me.post("closing")
             return comm.close()
         me.expect("closing")
-        until(lambda: 0 in comm._core.parts.peers.left)
+        wait_until(lambda: 0 in comm._core.parts.peers.left)
         time.sleep(0.2)
         comm.send(np.zeros(1), 0)  # Bytes for a closed socket would reset the connection.
         for number in range(n_messages):
@@ -317,7 +317,7 @@ def test_a_data_link_that_is_cut_while_both_ranks_live():
         if me.rank == 0:
             once_stalled(comm, lambda: socket_to(comm, 1, 0).shutdown(socket.SHUT_RDWR))
             return caught(comm.barrier)
-        return until(lambda: comm.error)
+        return wait_until(lambda: comm.error)
 
     for error in run(job, 2, placement="tcp"):
         check(error, ccl.TransportError, [1], "link to rank 1", "broke in barrier()")

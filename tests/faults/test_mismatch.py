@@ -7,7 +7,8 @@ import pytest
 
 import ccl
 from support.every_call import COLLECTIVES, share_of
-from support.faults import await_every_answer, caught, check, run, until
+from support.faults import await_every_answer, caught, check, run
+from support.processes import wait_until
 from support.ranks import PLACEMENTS
 
 pytestmark = pytest.mark.parametrize("placement", PLACEMENTS)
@@ -173,8 +174,8 @@ def test_a_sender_that_has_closed_is_still_quoted(placement):
             comm.send(ones(4), 2)  # Alike but for its receiver, and later.
             return comm.close()
         if me.rank == 2:
-            return until(lambda: comm.error)
-        until(lambda: 0 in comm._core.parts.peers.left)
+            return wait_until(lambda: comm.error)
+        wait_until(lambda: 0 in comm._core.parts.peers.left)
         return caught(comm.recv, np.zeros(4), 0)
 
     error = run(job, 3, placement=placement)[1]
@@ -187,7 +188,7 @@ def test_an_object_and_an_array_do_not_meet(placement, sends_object):
         comm = me.join()
         if me.rank == 0:
             caught(comm.send_object if sends_object else comm.send, ones(4), 1)
-            return until(lambda: comm.error)
+            return wait_until(lambda: comm.error)
         return caught(comm.recv, ones(4), 0) if sends_object else caught(comm.recv_object, 0)
 
     for error in run(job, 2, placement=placement):

@@ -13,7 +13,8 @@ import ccl
 from ccl.comm.plane import methods
 from ccl.engine import _engine as native
 from ccl.segment import Segment
-from support.faults import caught, check, run, until
+from support.faults import caught, check, run
+from support.processes import wait_until
 from support.ranks import PLACEMENTS, values
 from support.seccomp import forbid
 
@@ -162,7 +163,7 @@ def test_a_zero_copy_message_that_was_taken_back_is_never_a_result(memory):
         if me.rank == 0:
             me.expect("deaf")
             work = comm.broadcast(x[:N_IN_ONE_TILE], async_op=True)
-            until(comm._core.parts.monitor.stalls.live)
+            wait_until(comm._core.parts.monitor.stalls.live)
             comm.abort()
             caught(work.wait)
             x[:] = -1
@@ -172,7 +173,7 @@ def test_a_zero_copy_message_that_was_taken_back_is_never_a_result(memory):
         comm._core.mailbox.call_later(0, lambda: (me.post("deaf"), hearing.wait()))
         me.expect("reused")
         work = comm.broadcast(x[:N_IN_ONE_TILE], async_op=True)
-        until(lambda: comm._core.parts.monitor.stalls.live() or work.done())
+        wait_until(lambda: comm._core.parts.monitor.stalls.live() or work.done())
         hearing.set()
         error = caught(work.wait)
         me.post("over")

@@ -15,19 +15,9 @@ import pytest
 import ccl
 from ccl.bootstrap.unique_id import derive_id
 from ccl.settings import MAX_RANKS
-from support.faults import (
-    DEADLINE_S,
-    KILLED,
-    caught,
-    check,
-    die,
-    holdings,
-    once_stalled,
-    run,
-    settle_at,
-    until,
-)
-from support.ranks import PLACEMENTS
+from support.faults import KILLED, caught, check, die, holdings, once_stalled, run, settle_at
+from support.processes import wait_until
+from support.ranks import JOB_DEADLINE_S, PLACEMENTS
 
 everywhere = pytest.mark.parametrize("placement", PLACEMENTS)
 
@@ -66,7 +56,7 @@ def test_cycles_give_everything_back(placement, n_cycles):
         settle_at(before)
         return me.warnings
 
-    assert run(job, 2, placement=placement, deadline_s=DEADLINE_S + n_cycles) == [[], []]
+    assert run(job, 2, placement=placement, deadline_s=JOB_DEADLINE_S + n_cycles) == [[], []]
 
 
 @pytest.mark.parametrize("placement", ["shm", pytest.param("tcp", marks=pytest.mark.slow)])
@@ -151,7 +141,7 @@ def test_limits_are_refused_at_once():
         me.meet()  # Or the abort might find rank 1 still in the barrier.
         if me.rank == 0:  # A reason of any length and encoding still reaches the others.
             comm.abort("\udcff" + "é" * (2 << 20))
-        return until(lambda: comm.error).ranks
+        return wait_until(lambda: comm.error).ranks
 
     assert run(job, 2) == [(0,), (0,)]
 

@@ -15,7 +15,8 @@ import pytest
 import ccl
 from ccl.comm.diagnosis import unfinishable
 from ccl.engine._engine import P2P_CHANNEL
-from support.faults import KILLED, caught, check, die, holdings, run, socket_to, until
+from support.faults import KILLED, caught, check, die, holdings, run, socket_to
+from support.processes import wait_until
 from support.ranks import PLACEMENTS, values
 
 everywhere = pytest.mark.parametrize("placement", PLACEMENTS)
@@ -53,7 +54,7 @@ def test_children_add_no_thread_and_no_descriptor(placement):
 
     def job(me):
         comm = use(me.join())
-        until(lambda: all(thread.name != "ccl-link" for thread in threading.enumerate()))
+        wait_until(lambda: all(thread.name != "ccl-link" for thread in threading.enumerate()))
         held = holdings()[:2]
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
         children = [use(comm.split(0) if n % 2 else comm.subgroup(range(3))) for n in range(100)]
@@ -83,7 +84,7 @@ def test_children_that_are_closed_leave_nothing(placement):
         held = holdings()
         assert cycle(1000) == 1
         assert all(np.less_equal(holdings()[:2], held[:2]))
-        until(lambda: shared_bytes() < 200 << 10)
+        wait_until(lambda: shared_bytes() < 200 << 10)
         me.meet()
 
     run(job, 2, placement=placement)
@@ -99,7 +100,7 @@ def test_what_was_sent_to_a_closed_child_is_freed():
                 child.abort()
             comm.barrier()
             caught(child.close)
-        until(lambda: comm.subgroup([me.rank]).close() or shared_bytes() < 400 << 10)
+        wait_until(lambda: comm.subgroup([me.rank]).close() or shared_bytes() < 400 << 10)
         me.meet()
 
     run(job, 2)
@@ -179,7 +180,7 @@ def test_a_death_fails_the_children_that_had_that_rank_and_no_other(placement):
         me.meet()
         if me.rank == 2:
             die()
-        check(until(lambda: second.error), ccl.RankLostError, [1])
+        check(wait_until(lambda: second.error), ccl.RankLostError, [1])
         return check_whole(first), me.post(f"done-{me.rank}"), me.expect(f"done-{1 - me.rank}")
 
     assert run(job, 3, placement=placement)[2] == KILLED
@@ -263,7 +264,7 @@ def test_what_a_closed_child_sent_outlives_the_failure_of_its_parent():
             for _ in range(7):
                 child.send(x, 1)
             return child.close(), comm.abort(), comm.close()
-        until(lambda: 0 in comm._core.parts.peers.left)
+        wait_until(lambda: 0 in comm._core.parts.peers.left)
         time.sleep(0.2)  # For a sender that would not wait to be gone.
         child.send(np.ones(1), 0)  # Bytes for a closed socket would reset the connection.
         for _ in range(7):

@@ -22,8 +22,8 @@ from support.faults import (
     find_deadlocks_soon,
     once_stalled,
     run,
-    until,
 )
+from support.processes import wait_until
 from support.ranks import PLACEMENTS, values
 
 everywhere = pytest.mark.parametrize("placement", PLACEMENTS)
@@ -61,7 +61,7 @@ def test_past_the_timeout_the_late_rank_is_named_with_its_last_call(placement, l
         comm.all_reduce(np.zeros(7))
         me.meet()
         if me.rank == 2:
-            until(lambda: comm.error)  # Else it might finish on what the others had sent.
+            wait_until(lambda: comm.error)  # Else it might finish on what the others had sent.
             return caught(comm.barrier)
         if late == "stopped":
             me.signal(2, signal.SIGSTOP)
@@ -91,7 +91,7 @@ def test_a_root_whose_multicast_buffer_is_full_does_not_blame_the_rank_that_keep
         comm.barrier()
         if me.rank == 0:  # Rank 3 is stuck too, until it has a header from rank 2.
             waits_for = comm._core.parts.monitor.stalls.waits_for
-            once_stalled(comm, lambda: (until(lambda: waits_for() == [2, 3]), me.post("seen")))
+            once_stalled(comm, lambda: (wait_until(lambda: waits_for() == [2, 3]), me.post("seen")))
         if me.rank == 2:
             me.expect("seen")
         assert np.array_equal(comm.broadcast(values(me.rank, n_elems)), values(0, n_elems))
@@ -111,7 +111,7 @@ def test_a_busy_rank_says_which_line_it_is_on():
             return error
 
         def watch(thread):
-            until(lambda: position_of(thread).startswith("in wait()"))
+            wait_until(lambda: position_of(thread).startswith("in wait()"))
             me.post("asleep")
             me.expect("failed")
             woken.set()
@@ -130,7 +130,7 @@ def test_a_receive_with_the_wrong_tag_is_shown_the_send():
             comm.send(np.zeros(2), 1, tag=4)
             comm.send(np.zeros(3), 1, tag=5)
             me.meet()
-            return until(lambda: comm.error)
+            return wait_until(lambda: comm.error)
         await_every_answer()
         comm.recv(np.zeros(2), 0, tag=4)
         me.meet()
@@ -160,7 +160,7 @@ def test_a_warning_comes_halfway_to_a_short_timeout():
         comm, clock, n_warnings = me.join(), WatchdogClock(), []
         await_every_answer()
         if me.rank:
-            return until(lambda: comm.error)
+            return wait_until(lambda: comm.error)
 
         def let_time_pass():
             for _ in range(5):
@@ -188,7 +188,7 @@ def test_a_warning_ends_nothing_and_an_infinite_timeout_has_none():
             me.expect("warned")
             return patient.barrier(), comm.barrier()
         works = [patient.barrier(async_op=True), comm.barrier(async_op=True)]
-        until(lambda: me.warnings)
+        wait_until(lambda: me.warnings)
         me.post("warned")
         return [work.wait() for work in works], me.warnings
 
@@ -204,7 +204,9 @@ def test_a_cycle_across_two_communicators(placement):
         find_deadlocks_soon()
         if me.rank == 1:
             return caught(second.all_reduce, np.zeros(3)), me.warnings
-        once_stalled(first, lambda: until(lambda: me.warnings) and me.post(f"warned-{me.rank}"))
+        once_stalled(
+            first, lambda: wait_until(lambda: me.warnings) and me.post(f"warned-{me.rank}")
+        )
         if me.rank == 0:
             return caught(first.barrier), me.warnings
         # A receive that is held up by the cycle, and times out once all have warned of it.
@@ -235,7 +237,7 @@ def test_cycles_of_sends_and_with_oneself():
         find_deadlocks_soon()
         if me.rank == 3:
             return caught(own.recv, np.zeros(1), 3, timeout=0.2)
-        once_stalled(comm, lambda: until(lambda: me.warnings) and me.post(f"warned-{me.rank}"))
+        once_stalled(comm, lambda: wait_until(lambda: me.warnings) and me.post(f"warned-{me.rank}"))
         if me.rank == 0:
             once_stalled(comm, lambda: ([me.expect(f"warned-{r}") for r in range(3)], comm.abort()))
         caught(comm.send, np.zeros(1 << 17), (me.rank + 1) % 3)

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import ccl
-from support.faults import find_deadlocks_soon, until
+from support.faults import find_deadlocks_soon
+from support.processes import wait_until
 from support.ranks import PLACEMENTS, run, values
 
 
@@ -274,7 +275,7 @@ def test_a_short_send_may_outlast_its_receiver(placement):
         comm.Barrier()
         if comm.rank:
             return MPI.Finalize()
-        until(lambda: comm._calls._core.parts.peers.left)
+        wait_until(lambda: comm._calls._core.parts.peers.left)
         comm.send("stop", 1)
         return comm.Send(np.zeros(1 << 20), 1)
 
@@ -288,7 +289,7 @@ def test_requests_keep_what_they_were_given():
         picks = MPI.FLOAT.Create_indexed([1, 2], [0, 3]).Commit()
         comm.Irecv([out[0], 1, picks], peer).Free()
         comm.Send(x[:3], peer)
-        until(lambda: np.array_equal(out[0, [0, 3, 4]], values(peer, 6)[:3]))
+        wait_until(lambda: np.array_equal(out[0, [0, 3, 4]], values(peer, 6)[:3]))
         spec, requests = [None, 1, picks], []
         for spec[0] in out[1], out[2]:
             requests += [comm.Recv_init(spec, peer), comm.Send_init(x[:3], peer)]

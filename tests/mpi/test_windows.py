@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from support.faults import find_deadlocks_soon, until
+from support.faults import find_deadlocks_soon
+from support.processes import wait_until
 from support.ranks import PLACEMENTS, run, values
 
 
@@ -129,7 +130,7 @@ def test_threads_wait_for_locks_of_one_holder():
             with ThreadPoolExecutor(2) as pool:
                 for target in 0, 1:
                     pool.submit(lambda target=target: (win.Lock(target), comm.send(target, 0)))
-                    until(win._state.locks.table._core.parts.monitor.stalls.live)
+                    wait_until(win._state.locks.table._core.parts.monitor.stalls.live)
                 comm.send([1, 0], 0)
         win.Free()
 

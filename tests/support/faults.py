@@ -14,8 +14,7 @@ from ccl.comm.diagnosis import watchdog
 from ccl.comm.diagnosis.survey import Surveyor
 from support.forked import KILLED as KILLED
 from support.forked import run_forked
-from support.processes import DEADLINE_S
-from support.processes import wait_until as until
+from support.processes import DEADLINE_S, wait_until
 from support.ranks import JOB_DEADLINE_S, placement_env
 
 
@@ -46,7 +45,7 @@ def once_stalled(comm, action, for_s=0):
         return stalls.live() and (stalls.longest_s() or 0) >= for_s
 
     def watch():
-        until(lambda: has_stalled() or comm._core.life.abort.error)
+        wait_until(lambda: has_stalled() or comm._core.life.abort.error)
         action()
 
     thread = threading.Thread(target=watch, daemon=True)
@@ -86,7 +85,7 @@ class WatchdogClock:
         """Return once a whole tick has seen the new time, or `unless()`. A rank must wait."""
         self._now += seconds
         enough = self._n_readings + 2
-        until(lambda: self._n_readings >= enough or unless())
+        wait_until(lambda: self._n_readings >= enough or unless())
 
 
 def holdings():
@@ -99,7 +98,7 @@ def holdings():
 def settle_at(expected):
     """A thread is listed, and the root keeps a connection, for a moment after the end."""
     with contextlib.suppress(AssertionError):  # The one below says more.
-        until(lambda: not any(np.greater(holdings(), expected)))
+        wait_until(lambda: not any(np.greater(holdings(), expected)))
     assert not any(np.greater(holdings(), expected)), f"{holdings()}, after {expected}"
 
 

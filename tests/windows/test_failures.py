@@ -21,8 +21,8 @@ from support.faults import (
     once_stalled,
     run,
     settle_at,
-    until,
 )
+from support.processes import wait_until
 from support.ranks import PLACEMENTS
 
 everywhere = pytest.mark.parametrize("placement", PLACEMENTS)
@@ -122,7 +122,7 @@ def test_a_deadlock_through_a_window_is_shown(placement):
         win.signal(1 - me.rank)
         win.wait_signal(1 - me.rank)
         if me.rank == 0:
-            once_stalled(win, lambda: (until(lambda: me.warnings), comm.abort()))
+            once_stalled(win, lambda: (wait_until(lambda: me.warnings), comm.abort()))
         caught(comm.barrier if me.rank else lambda: win.wait_signal(1))
         return me.warnings
 
@@ -154,7 +154,7 @@ def test_close_raises_a_failure_once():
         me.meet()
         if me.rank == 1:
             comm.abort("enough")
-        until(lambda: comm._core.life.abort.error)
+        wait_until(lambda: comm._core.life.abort.error)
         return [type(caught(each.close)) for each in (win, win, comm)]
 
     none = type(None)
@@ -183,7 +183,7 @@ def test_the_target_checks_every_request(access):
         if me.rank == 0:
             operand, offset = (1, 2) if access == "fetch_add" else (np.ones(2, np.int64), 1)
             caught(getattr(win, access), operand, 1, offset)
-        error = until(lambda: comm.error)
+        error = wait_until(lambda: comm.error)
         assert not np.frombuffer(win.local.base, np.uint8)[128:].any()  # Past the counters.
         return error
 
@@ -198,7 +198,7 @@ def test_polling_a_rank_that_has_left_ends(placement):
         with contextlib.suppress(KeyError), comm.window(1, int) as win:
             if me.rank == 1:
                 raise KeyError("no such key")
-            return caught(until, lambda: win.fetch_add(0, 1))
+            return caught(wait_until, lambda: win.fetch_add(0, 1))
         return me.outlive(0)
 
     error, _ = run(job, 2, placement=placement)
