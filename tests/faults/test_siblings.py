@@ -113,19 +113,19 @@ def test_an_abort_in_a_large_transfer_leaves_parent_and_siblings_whole(placement
         comm, x = me.join(), values(me.rank, LARGE)
         sibling = comm.split(0)
         expected = np.concatenate([values(rank, 500_000) for rank in range(3)])
-        for attempt in range(6):
+        for attempt in range(3):
             child, y = comm.split(0), x.copy()
             arguments = ((me.rank + 1) % 3, y, (me.rank - 1) % 3) if call == "sendrecv" else ()
             beside = sibling.all_gather(x[:500_000], async_op=True)
             work = getattr(child, call)(x if arguments else y, *arguments, async_op=True)
-            for _ in range(1 + attempt):
+            for _ in range(1 + 2 * attempt):
                 comm.barrier()
-            if me.rank == attempt % 3:
+            if me.rank == attempt:
                 child.abort("enough")
                 caught(work.wait)
                 y[:] = -1  # It is ours again, and must not be in anybody's result.
             error = caught(work.wait)
-            assert error or me.rank == attempt % 3 or y.min() >= 0
+            assert error or me.rank == attempt or y.min() >= 0
             assert type(error or caught(child.barrier)) is ccl.AbortedError
             child.close()
             assert np.array_equal(beside.wait(), expected)

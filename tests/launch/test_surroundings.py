@@ -60,27 +60,29 @@ def test_closed_standard_streams(first, last):
         assert result.status == status and "Traceback" not in result.err, (command, result)
 
 
-@pytest.mark.parametrize(
-    "names",
-    [
-        "memfd_create",  # Without it, some of the others would never be called.
-        " ".join(name for name in SYSTEM_CALLS if name != "memfd_create"),
-        *(pytest.param(n, marks=pytest.mark.slow) for n in SYSTEM_CALLS if n != "memfd_create"),
-    ],
-)
-def test_a_missing_system_call(names):
+def without(names, *command):
     def forbid_all():
-        for name in sorted(names.split(), key="prctl".__eq__):  # Forbidding takes prctl.
+        for name in sorted(names, key="prctl".__eq__):  # Forbidding takes prctl.
             forbid(name, errno.ENOSYS)
 
-    def without(*command):
-        return run(*command, preexec_fn=forbid_all)
+    return run(*command, preexec_fn=forbid_all)
 
-    job = without(*CCL_RUN, "-n", 2, "--no-python", *PYTHON, "-c", SUM)
+
+# Without memfd_create some of the others would never be called, so it is missing by itself.
+OTHER_CALLS = [name for name in SYSTEM_CALLS if name != "memfd_create"]
+EACH_ALONE = [pytest.param([name], marks=pytest.mark.slow) for name in OTHER_CALLS]
+
+
+@pytest.mark.parametrize("names", [["memfd_create"], OTHER_CALLS, *EACH_ALONE], ids=" ".join)
+def test_missing_system_calls(names):
+    job = without(names, *CCL_RUN, "-n", 2, "--no-python", *PYTHON, "-c", SUM)
     assert (job.status, job.lines) == (0, ["[0] 3", "[1] 3"]), job.err
-    assert without(*CCL_RUN, *shell("exit 7")).status == 7
-    assert without(*PYTHON, "-c", SPAWN).out == "[3, 3]\n"
-    assert (bench := without(*BENCH)).status == 0, bench.err
-    doctor = without(*CCL, "doctor")
+    assert without(names, *CCL_RUN, *shell("exit 7")).status == 7
+    assert (bench := without(names, *BENCH)).status == 0, bench.err  # It uses `ccl.spawn`.
+
+
+@pytest.mark.parametrize("names", [["memfd_create"], *EACH_ALONE], ids=" ".join)
+def test_the_doctor_with_a_missing_system_call(names):
+    doctor = without(names, *CCL, "doctor")
     assert doctor.status == 0 or "Allow memfd_create" in doctor.out, doctor
     assert "Traceback" not in doctor.err

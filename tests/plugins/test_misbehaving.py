@@ -10,6 +10,7 @@ import pytest
 
 import ccl
 from ccl.algorithms import Tuner, algorithm, register_algorithm, register_tuner
+from ccl.comm.diagnosis import unfinishable
 from ccl.transports import register_transport
 from ccl.transports.tcp import TcpTransport
 from ccl.transports.zeromq import ZmqLink, ZmqTransport
@@ -101,6 +102,7 @@ def test_a_link_that_loses_bytes(monkeypatch):
 
 
 def test_a_link_that_raises(monkeypatch):
+    monkeypatch.setattr(unfinishable, "_BROKEN_GRACE_S", 0.2)
     monkeypatch.setattr(ZmqLink, "read_into", lambda self, buffer: 1 / 0)
     assert_named(failures(transport="zmq"), ccl.TransportError, "'zmq'", "ZeroDivisionError")
 

@@ -37,13 +37,13 @@ def server():
 def run_script(server, tmp_path):
     """Runs a script as `ccl run -n nranks` would, but for the labels. By default it runs alone."""
 
-    def run(*argv, nranks=None, cwd=tmp_path, env=None):
+    def run(*argv, nranks=None, env=None):
         outputs = tmp_path / "stdout", tmp_path / "stderr"
         for path in outputs:
             path.write_text("")
         with launchers_environments(nranks or 1) as launched:
             added = {"TMPDIR": tmp_path} | (env or {})
-            job = {"argv": [*map(str, argv)], "folder": cwd, "outputs": outputs}
+            job = {"argv": [*map(str, argv)], "folder": tmp_path, "outputs": outputs}
             job["environments"] = [each | added for each in (launched if nranks else [os.environ])]
             print(json.dumps(job, default=str), file=server.stdin, flush=True)
             status = int(server.stdout.readline())

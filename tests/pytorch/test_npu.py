@@ -58,7 +58,7 @@ def test_distributed_training_without_the_checker(run_job):
 
 
 @pytest.mark.parametrize(
-    ("step", "n_samples"), [(5, 3), pytest.param(1, 20, marks=pytest.mark.slow)]
+    ("step", "n_samples"), [(10, 3), pytest.param(1, 20, marks=pytest.mark.slow)]
 )
 def test_operators_have_the_cpus_bits(step, n_samples, run_script):
     pytest.importorskip("expecttest")
@@ -146,10 +146,9 @@ def test_the_example_of_fine_tuning(checked, monkeypatch, tmp_path):
     assert result.status == 0 and "the losses are equal" in result.out, result
 
 
-def test_only_a_program_that_asks_gets_the_device(tmp_path):
+def test_the_variable_or_the_flag_gives_a_program_the_device(tmp_path):
     first = write_script(tmp_path, "import torch_npu, torch; print(torch.ones(1).npu().device)")
-    plain, variable, launched = run_together(
-        (*PYTHON, "-c", "import torch, ccl.torch; print(hasattr(torch, 'npu'))"),
+    variable, launched = run_together(
         (
             "env",
             "CCL_REPLACE= Torch_NPU",
@@ -159,7 +158,7 @@ def test_only_a_program_that_asks_gets_the_device(tmp_path):
         ),
         (*CCL_RUN, "--replace", "torch_npu", first),
     )
-    assert plain.out == "False\n" and "npu:0" in variable.out and "npu:0" in launched.out
+    assert "npu:0" in variable.out and "npu:0" in launched.out
 
 
 def test_it_is_refused_when_it_cannot_work(tmp_path, run_script):

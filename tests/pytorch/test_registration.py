@@ -57,8 +57,8 @@ def test_an_old_torch_is_refused_and_a_new_one_tried(run_script, tmp_path):
     assert result.status == 0, result.err
 
 
-def test_our_import_may_come_first():
-    python("import ccl.torch\n", WORKS)
+def test_our_import_may_come_first_and_adds_no_device():
+    python("import ccl.torch\n", WORKS, "assert not hasattr(torch, 'npu')")
 
 
 def test_without_autoload_and_beside_trouble():

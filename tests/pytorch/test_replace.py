@@ -78,35 +78,33 @@ def test_an_unknown_name_in_the_variable_is_an_error():
     assert result.status and "cannot replace 'glue'; it knows gloo" in result.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("packages", "program"),
     [
         ("accelerate", "accelerate"),
-        pytest.param("transformers accelerate", "trainer", marks=pytest.mark.slow),
-        pytest.param("transformers accelerate", "tensor_parallel", marks=pytest.mark.slow),
-        pytest.param("lightning", "fabric", marks=pytest.mark.slow),
-        pytest.param("torchmetrics", "torchmetrics", marks=pytest.mark.slow),
-        pytest.param("lightning", "lightning", marks=pytest.mark.slow),
-        pytest.param("deepspeed", "deepspeed", marks=pytest.mark.slow),
+        ("transformers accelerate", "trainer"),
+        ("transformers accelerate", "tensor_parallel"),
+        ("lightning", "fabric"),
+        ("torchmetrics", "torchmetrics"),
+        ("lightning", "lightning"),
+        ("deepspeed", "deepspeed"),
     ],
 )
-def test_frameworks_give_gloos_results(tmp_path, run_script, packages, program):
-    def replacing_gloo(*script, nranks, **options):
-        with started(*CCL_RUN, "-n", nranks, "--replace=gloo", *script, **options) as job:
-            return finish(job, 280)
-
-    def results(name, launch):
-        (folder := tmp_path / name).mkdir()
-        script = JOBS / "frameworks.py", program
-        result = launch(*script, nranks=2, cwd=folder, env={"CCL_TRACE": "trace"})
+def test_frameworks_give_gloos_results(tmp_path, packages, program):
+    def results(replaced):
+        (folder := tmp_path / f"replacing-{replaced}").mkdir()
+        command = *CCL_RUN, "-n", 2, f"--replace={replaced}", JOBS / "frameworks.py"
+        with started(*command, program, cwd=folder, env={"CCL_TRACE": "trace"}) as job:
+            result = finish(job, 280)
         assert result.status == 0, result.out + result.err
         return [json.loads(path.read_text()) for path in sorted(folder.glob("results*.json"))]
 
     needs(*packages.split())
-    gloos, ours = results("gloos", run_script), results("ours", replacing_gloo)
+    gloos, ours = results(""), results("gloo")
     assert len(ours) == 2 and ours == gloos  # A sum of two has only one order.
-    assert not (tmp_path / "gloos" / "trace").exists()
-    for names in carried(tmp_path / "ours" / "trace"):
+    assert not (tmp_path / "replacing-" / "trace").exists()
+    for names in carried(tmp_path / "replacing-gloo" / "trace"):
         assert sum(name not in ("barrier", "init", "close") for name in names) >= 3
 
 

@@ -1,8 +1,8 @@
 """CCL_TRACE under the backend, in a job of torchrun's."""
 
-import sys
+import pytest
 
-from support.launching import run, unused_port, write_script
+from support.launching import unused_port, write_script
 from support.tools import calls_in, command, read_records
 
 JOB = """\
@@ -14,11 +14,14 @@ dist.destroy_process_group()
 """
 
 
-def test_a_trace_has_the_programs_lines_and_can_be_replayed(tmp_path):
+@pytest.mark.timeout(400)
+def test_a_trace_has_the_programs_lines_and_can_be_replayed(tmp_path, run_script):
     script, folder = write_script(tmp_path, JOB), tmp_path / "trace"
-    torchrun = sys.executable, "-P", "-m", "torch.distributed.run", "--nproc-per-node=2"
+    torchrun = write_script(tmp_path, "from torch.distributed.run import main; main()", "start.py")
     master = "--master-addr=127.0.0.1", f"--master-port={unused_port()}"
-    result = run(*torchrun, *master, script, env={"CCL_TRACE": str(folder)})
+    result = run_script(
+        torchrun, "--nproc-per-node=2", *master, script, env={"CCL_TRACE": str(folder)}
+    )
     assert result.status == 0, result.err
     for records in read_records(folder):
         sites = {call["name"]: call["site"] for call in calls_in(records)}
