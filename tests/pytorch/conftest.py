@@ -17,10 +17,14 @@ from support.launching import Result, finish, launchers_environments, started
 JOBS = Path(__file__).parent / "jobs"
 
 
-@pytest.fixture(autouse=True)
-def needs_torch(monkeypatch, clean_environment, pytestconfig):
+@pytest.fixture(autouse=True, scope="session")
+def needs_torch():
     if not importlib.util.find_spec("torch"):
         pytest.skip('needs PyTorch: pip install ".[torch]"')
+
+
+@pytest.fixture(autouse=True)
+def torch_environment(monkeypatch, clean_environment, pytestconfig):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setenv("CCL_CACHE_DIR", str(pytestconfig.rootpath / ".pytest_cache" / "ccl"))
@@ -28,7 +32,9 @@ def needs_torch(monkeypatch, clean_environment, pytestconfig):
 
 @pytest.fixture(scope="session")
 def server():
-    options = {"stdin": subprocess.PIPE, "stderr": None, "env": {"OMP_NUM_THREADS": "1"}}
+    """It starts before any test has changed the environment."""
+    env = {"OMP_NUM_THREADS": "1", "CCL_REPLACE": ""}
+    options = {"stdin": subprocess.PIPE, "stderr": None, "env": env}
     with started(sys.executable, "-u", JOBS / "server.py", **options) as process:
         yield process
 
@@ -53,7 +59,7 @@ def run_script(server, tmp_path):
 
 
 @pytest.fixture
-def run_job(request, tmp_path):
+def run_job(run_script, tmp_path):
     """Runs a script of jobs/, under the launcher if there is one, and checks that it passed."""
 
     def run(name, *launcher, nranks=None):
@@ -62,7 +68,7 @@ def run_job(request, tmp_path):
             with started(*launcher, script, cwd=tmp_path, env={"TMPDIR": str(tmp_path)}) as process:
                 result = finish(process, 280)
         else:
-            result = request.getfixturevalue("run_script")(script, nranks=nranks)
+            result = run_script(script, nranks=nranks)
         print(result.out)
         assert result.status == 0, result.err
         assert f"all {script.read_text().count('@case')} cases passed" in result.out

@@ -24,7 +24,7 @@ USE = "import torch, ccl.torch.npu; print(torch.ones(2, device='npu').sum().item
 
 
 @pytest.fixture(autouse=True)
-def built(needs_torch):
+def built(torch_environment):
     try:
         extension = Extension()
         extension.check_can_build()
