@@ -21,7 +21,7 @@ from hypothesis.stateful import (
 
 import ccl
 from ccl import npu
-from ccl.npu import allocator, capacity, queues
+from ccl.npu import capacity, queues
 from ccl.npu.runtime import runtime
 from support.threads import once_inside
 
