@@ -32,9 +32,9 @@ class BuildOrExplain(build_ext):
 def extension(name: str, *patterns: str) -> Extension:
     return Extension(
         name,
-        sorted(source for pattern in patterns for source in glob(pattern)),
-        depends=sorted(glob("transports/c/*.h") + glob("ccl/**/*.h", recursive=True)),
-        include_dirs=["transports/c", "ccl/engine/kernels_c"],
+        sorted(source for pattern in patterns for source in glob(f"src/ccl/{pattern}")),
+        depends=sorted(glob("src/ccl/**/*.h", recursive=True)),
+        include_dirs=["src/ccl/transports/c", "src/ccl/engine/kernels_c"],
         define_macros=[("_GNU_SOURCE", "1")],
         extra_compile_args=[
             *("-std=c11", "-O3", "-fvisibility=hidden", "-flto", "-fno-plt"),
@@ -47,13 +47,13 @@ def extension(name: str, *patterns: str) -> Extension:
 
 
 EXTENSIONS = [
-    extension("ccl._os", "ccl/_os.c"),
+    extension("ccl._os", "_os.c"),
     extension("ccl.transports._links", "transports/c/*.c"),
-    extension("ccl.engine._kernels", "ccl/engine/kernels_c/*.c"),
+    extension("ccl.engine._kernels", "engine/kernels_c/*.c"),
     extension(
         "ccl.engine._engine",
-        "ccl/engine/core/*.c",
-        "ccl/engine/binding/*.c",
+        "engine/core/*.c",
+        "engine/binding/*.c",
         "transports/c/index.c",
     ),
 ]

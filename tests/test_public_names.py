@@ -100,15 +100,14 @@ def test_names_and_signatures(module_name):
 
 
 def test_no_module_with_public_names_is_left_out():
-    project = Path(__file__).parents[1]
+    source = Path(__file__).parents[1] / "src"
     found = {
-        ".".join(path.relative_to(project).with_suffix("").parts).removesuffix(".__init__")
-        for folder in ("ccl", "bootstrap", "launch", "transports")
-        for path in (project / folder).rglob("*.py")
+        ".".join(path.relative_to(source).with_suffix("").parts).removesuffix(".__init__")
+        for path in source.rglob("*.py")
         if re.search(r"^__all__\b", path.read_text(), re.M)
     }
     found.remove("ccl.torch.npu")  # Its import changes torch, so jobs/npu_device.py has its names.
-    assert {name if name.startswith("ccl") else f"ccl.{name}" for name in found} == set(MODULES)
+    assert found == set(MODULES)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,11 @@ ARRAY_BYTES = 2 << 30
 
 
 def compile_loops(name):
-    includes = sysconfig.get_path("include"), np.get_include(), HERE.parent.parent / "transports/c"
+    includes = (
+        sysconfig.get_path("include"),
+        np.get_include(),
+        HERE.parent.parent / "src/ccl/transports/c",
+    )
     with tempfile.TemporaryDirectory() as folder:
         flags = ["-O3", "-march=native", "-shared", "-fPIC", *(f"-I{path}" for path in includes)]
         subprocess.run(["cc", *flags, HERE / f"{name}.c", "-o", f"{folder}/_{name}.so"], check=True)

@@ -3,7 +3,7 @@
  * The arguments are the option, and phases: a number of tiles, and then what a tile takes with each
  * of four methods. Every other call is ten times as slow, as a root's may be, and has a short last
  * tile. */
-#include "../../ccl/engine/core/autotuner.h"
+#include "../../src/ccl/engine/core/autotuner.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,6 +1,6 @@
 /* Interrupts a restartable copy at a page of its source, and there lets it go on or calls it off.
  */
-#include "../../transports/c/restartable.h"
+#include "../../src/ccl/transports/c/restartable.h"
 
 #include <assert.h>
 #include <signal.h>

@@ -2,7 +2,7 @@
 
 from support.cbuild import compile_and_run
 
-SOURCES = ["tests/c/test_autotuner.c", "ccl/engine/core/autotuner.c"]
+SOURCES = ["tests/c/test_autotuner.c", "src/ccl/engine/core/autotuner.c"]
 
 
 def methods_used(phases, folder, option=0):

@@ -54,7 +54,7 @@ def env(preload, tmp_path):
 
 @pytest.fixture(scope="module")
 def restartable(tmp_path_factory):
-    sources = ["tests/c/test_restartable.c", "transports/c/restartable.c"]
+    sources = ["tests/c/test_restartable.c", "src/ccl/transports/c/restartable.c"]
     printed = compile_and_run(sources, tmp_path_factory.mktemp("restartable"), flags=["-flto"])
     if printed == "unavailable\n":
         pytest.skip("needs x86-64 with AVX2, and glibc 2.35")

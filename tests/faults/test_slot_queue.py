@@ -5,8 +5,12 @@ import pytest
 from support.cbuild import compile_and_run
 
 PARTS = "link", "writer", "reader", "invitation", "connection"
-SOURCES = ["tests/c/test_shm_queue.c", "transports/c/index.c", "transports/c/restartable.c"]
-SOURCES += [f"transports/c/shm_{part}.c" for part in PARTS]
+SOURCES = [
+    "tests/c/test_shm_queue.c",
+    "src/ccl/transports/c/index.c",
+    "src/ccl/transports/c/restartable.c",
+]
+SOURCES += [f"src/ccl/transports/c/shm_{part}.c" for part in PARTS]
 # GCC warns that ThreadSanitizer ignores fences. Ours order wake-ups and revocations, never data.
 THREAD_SANITIZER = ["-O1", "-g", "-fsanitize=thread", "-Wno-tsan"]
 

@@ -15,8 +15,8 @@ BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 UFUNCS = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}
 C_SOURCES = [
     "tests/c/test_narrow.c",
-    "ccl/engine/kernels_c/narrow_portable.c",
-    "ccl/engine/kernels_c/narrow_avx2.c",
+    "src/ccl/engine/kernels_c/narrow_portable.c",
+    "src/ccl/engine/kernels_c/narrow_avx2.c",
 ]
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

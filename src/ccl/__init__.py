@@ -93,20 +93,9 @@ _NAMES_BY_MODULE = {
 _MODULE_BY_NAME = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
 
 
-def _check_built() -> None:
-    try:
-        importlib.import_module("ccl._os")
-    except ModuleNotFoundError:
-        raise ImportError(
-            f"{__path__[0]} is a source tree that has not been built. Run `pip install -e .` in "
-            "its parent folder, or start Python in another folder to use an installed ccl."
-        ) from None
-
-
 def _resolve(name: str) -> object:
     if name not in _MODULE_BY_NAME and name not in _SUBPACKAGES:
         raise AttributeError(f"module 'ccl' has no attribute {name!r}")
-    _check_built()
     module = importlib.import_module(f"ccl.{_MODULE_BY_NAME.get(name, name)}")
     value = globals()[name] = module if name in _SUBPACKAGES else getattr(module, name)
     return value
