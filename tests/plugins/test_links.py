@@ -188,6 +188,16 @@ def test_a_broken_channel_fails_both_ends_of_a_send():
     faults.run(job, 2, placement="tcp")
 
 
+def test_a_failed_communicator_opens_no_link():
+    def job(comm):
+        comm.barrier()
+        comm.abort()
+        comm._core.links.request(comm.rank, P2P_CHANNEL)
+        assert (comm.rank, P2P_CHANNEL) not in comm._core.links.open
+
+    on_threads(job, 1)
+
+
 def test_links_open_only_when_used():
     def job(comm):
         rank, seen = comm.rank, []

@@ -180,7 +180,8 @@ class Links:
 
     def _open(self, key: Key) -> None:
         with self._lock:
-            if key in self.open or self._is_closed:
+            # A failed one needs none, and after an interrupt may not even have its own settings.
+            if key in self.open or self._is_closed or self._life.abort.error:
                 return
             try:
                 if key[0] == self._rank:
