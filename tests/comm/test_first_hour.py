@@ -16,7 +16,6 @@ import pytest
 import ccl
 from ccl.comm.calls import hints, hooks
 from support import faults, launching
-from support.ranks import run
 from support.threads import on_threads
 
 x, out = np.ones(4), np.zeros(4)
@@ -193,7 +192,7 @@ def test_what_the_launchers_print(tmp_path):
     printed = launching.run(*launching.CCL_RUN, "-n", 1, script).err
     assert set(re.findall(r'File "(.*)", line', printed)) == {str(script)}
     assert "ArgumentError: rank 0: barrier: timeout=-1" in printed
-    error = raised(lambda: run(lambda comm: comm.send(np.ones(1), 7), 1))
+    error = raised(lambda: ccl.spawn(lambda comm: comm.send(np.ones(1), 7), 1, timeout=100))
     assert re.findall(r'File "(.*)", line', str(error.__cause__)) == [__file__]
 
 

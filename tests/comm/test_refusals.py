@@ -110,7 +110,7 @@ def test_ranks_may_refuse_one_call_for_different_reasons(comm):
 def test_a_rank_that_alone_skips_a_call_meets_a_mismatch_and_no_data(name):
     def skip(comm):
         call, x = getattr(comm, name), np.full(3, comm.rank + 1)
-        with pytest.raises(ccl.MismatchError, match=r"(?s)refused.*test_refusals\.py"):
+        with pytest.raises(ccl.MismatchError, match=r"(?s)rank 1: \w+\(refused.* at .*oracle\.py"):
             if comm.rank == 1:
                 refused("timeout", call, x, timeout=-1)
             call(x)

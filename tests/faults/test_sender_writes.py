@@ -143,7 +143,7 @@ def test_a_target_that_is_freed_while_it_is_shown_to_the_sender_is_not_kept(step
         if not me.rank:
             segments.map(1, native.P2P_CHANNEL, freed_id)
             segments.map(1, native.P2P_CHANNEL, later_id)
-            faults.until(lambda: (1, later_id) in segments._mapped)  # Answers come in order.
+            faults.wait_until(lambda: (1, later_id) in segments._mapped)  # Answers come in order.
             assert (me.folder / "freed").exists()
         me.meet()
         return list(segments._mapped_by if me.rank else segments._mapped), later_id

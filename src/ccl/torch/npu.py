@@ -21,7 +21,7 @@ backward pass cannot run one.
 Of the 702 entries in torch 2.13's OpInfo database, 689 always have the CPU's bits, in outputs,
 gradients, and the in-place and `out=` forms. Three need sparse tensors, eight are for GPUs alone,
 and two use a LAPACK routine whose bits vary from run to run on the CPU too.
-`tests/pytorch/jobs/npu_operators.py` lists them. CI runs a fifth of the database, and
+`tests/pytorch/jobs/npu_operators.py` lists them. CI runs a tenth of the database, and
 `pytest -m slow` runs all of it.
 
 - A seed gives the CPU's draws. Initialising a model on the CPU draws from the CPU's generator, so
