@@ -10,6 +10,7 @@ import dataclasses
 import re
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -32,8 +33,11 @@ def blocks():
 
 @pytest.mark.parametrize(("nranks", "code"), list(blocks()))
 def test_a_marked_block_runs(nranks, code, tmp_path):
+    if "import torch" in code and not find_spec("torch"):
+        pytest.skip("needs torch")
     (tmp_path / "block.py").write_text(code)
     launcher = ["-P", "-m", "ccl", "run", "-n", nranks] if nranks else []
+    launcher += ["--replace", "mpi4py"] * ("from mpi4py" in code)
     subprocess.run([sys.executable, *launcher, "block.py"], cwd=tmp_path, check=True)
 
 

@@ -50,7 +50,9 @@ def is_public(name, value):
 
 def set_by_constructor(kind):
     constructor = vars(kind).get("__init__")
-    steps = dis.get_instructions(constructor) if inspect.isfunction(constructor) else ()
+    steps = (
+        dis.get_instructions(inspect.unwrap(constructor)) if inspect.isfunction(constructor) else ()
+    )
     return [
         step.argval
         for before, step in itertools.pairwise(steps)

@@ -91,11 +91,24 @@ _NAMES_BY_MODULE = {
     "shareable": ["empty", "zeros"],
 }
 _MODULE_BY_NAME = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
+_HINTS = {
+    "import that submodule first": "MPI testing torch",
+    "write comm = ccl.init()": "COMM_WORLD init_process_group",
+    "write ccl.ANY": "ANY_SOURCE ANY_TAG",
+    "write ccl.NOBODY": "PROC_NULL",
+    'name the op in a string, as in op="sum"': "ReduceOp SUM PROD MIN MAX",
+    "write comm = ccl.init(), and then comm.rank or comm.size": "get_rank get_world_size",
+    "it is a method of the communicator that ccl.init() gives": (
+        "all_reduce reduce broadcast all_gather gather reduce_scatter scatter all_to_all barrier "
+        "send recv"
+    ),
+}
 
 
 def _resolve(name: str) -> object:
     if name not in _MODULE_BY_NAME and name not in _SUBPACKAGES:
-        raise AttributeError(f"module 'ccl' has no attribute {name!r}")
+        remedy = next((f"; {r}" for r, names in _HINTS.items() if name in names.split()), "")
+        raise AttributeError(f"module 'ccl' has no attribute {name!r}{remedy}")
     module = importlib.import_module(f"ccl.{_MODULE_BY_NAME.get(name, name)}")
     value = globals()[name] = module if name in _SUBPACKAGES else getattr(module, name)
     return value

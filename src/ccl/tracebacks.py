@@ -10,13 +10,14 @@ import logging
 import re
 import sys
 from collections.abc import Callable
-from types import TracebackType
+from types import FunctionType, TracebackType
 from typing import Any, TypeVar, cast
 
 from ccl.errors import Error
 from ccl.log import logger
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_Class = TypeVar("_Class", bound=type)
 
 _LIBRARIES = sys.stdlib_module_names | {"ccl", "cloudpickle", "numpy"}
 _RANK = re.compile(r"\branks? \d+")
@@ -44,6 +45,14 @@ def entry_point(
             raise
 
     return cast(_Function, call)
+
+
+def entry_points(kind: _Class) -> _Class:
+    """Make an entry point of each public or special method that the class itself defines."""
+    for name, member in vars(kind).items():
+        if isinstance(member, FunctionType) and (name[0] != "_" or name.endswith("__")):
+            setattr(kind, name, entry_point(member))
+    return kind
 
 
 def name_rank(error: BaseException, rank: int | None) -> None:

@@ -1,5 +1,6 @@
 """What a newcomer sees after a mistake: their own frames, their rank, and what to write."""
 
+import abc
 import asyncio
 import dis
 import inspect
@@ -196,7 +197,31 @@ def test_what_the_launchers_print(tmp_path):
     assert re.findall(r'File "(.*)", line', str(error.__cause__)) == [__file__]
 
 
+def test_a_mistake_on_a_device_shows_few_of_our_frames():
+    ones = ccl.npu.ones(2)
+    for mistake in (
+        lambda: ones + ccl.npu.ones(3),
+        lambda: ones.view(3),
+        lambda: ccl.npu.zeros(2, device=99),
+        lambda: ccl.npu.Stream(device=99),
+    ):
+        frames = traceback.extract_tb(raised(mistake).__traceback__)
+        assert sum(frame.filename != __file__ for frame in frames) <= 1
+
+
 # ---- Hints ----
+
+
+def test_hints_leave_a_subclass_free_to_have_other_bases():
+    class Adapter(abc.ABC):  # noqa: B024
+        def Get_rank(self):
+            return self.rank
+
+    class Adapted(ccl.Communicator, Adapter):
+        __slots__ = ()
+
+    with ccl.init() as comm:
+        assert Adapted.Get_rank(comm) == 0
 
 
 @pytest.mark.usefixtures("tracing")
@@ -338,3 +363,41 @@ def test_a_mismatch_shows_each_ranks_call_once():
         assert text.count(f"float64[{3 + comm.rank}]") == 1
 
     on_threads(job, 2)
+
+
+def test_the_module_has_hints_too():
+    for name, remedy in [("COMM_WORLD", "ccl.init()"), ("ReduceOp", 'op="sum"')]:
+        with pytest.raises(AttributeError, match=re.escape(remedy)):
+            getattr(ccl, name)
+
+
+def test_a_gather_of_unequal_lengths_points_to_counts():
+    def job(comm):
+        assert 'counts="auto"' in str(raised(lambda: comm.all_gather(np.ones(1 + comm.rank))))
+
+    on_threads(job, 2)
+
+
+@pytest.mark.parametrize("src", [1, ccl.ANY])
+def test_a_receive_whose_sender_has_left_points_to_its_tag(src):
+    def job(comm):
+        if comm.rank:
+            comm.send_object("result", 0, tag=2)
+            comm.close()
+        else:
+            assert "check the tags: rank 1 made send_object" in str(
+                raised(lambda: comm.recv_object(src))
+            )
+
+    on_threads(job, 2)
+
+
+def test_slips_in_a_schedule_say_what_is_expected():
+    from ccl.algorithms import Buffer, Recv, Schedule, Span, Topology, algorithm, check
+
+    step = Recv(1, Span(Buffer.SCRATCH, 0))
+    with pytest.raises(TypeError, match="a list of lists of steps"):
+        Schedule([step])
+    undeclared = algorithm("all_reduce", "undeclared")(lambda rank, topology: Schedule([[step]]))
+    with pytest.raises(ccl.ArgumentError, match="declare it with"):
+        check(undeclared, Topology("aa"))

@@ -30,6 +30,9 @@ def collectives(comm: ccl.Communicator, x: Floats, tensor: npu.Tensor, is_async:
     assert_type(comm.reduce_scatter(x, np.maximum), Floats)
     assert_type(comm.scatter(None if comm.rank else x), Floats)
     assert_type(comm.all_to_all(x, send_counts=[1, 2]), Floats)
+    assert_type(comm.all_to_all(x, send_counts=np.bincount([0, 1])), Floats)
+    assert_type(comm.gather(x, np.int64(0), return_counts=True), tuple[Floats | None, list[int]])
+    assert_type(comm.scatter(None), Any)
     assert_type(comm.barrier(async_op=True), ccl.Work[None])
     assert_type(ccl.wait_all([comm.all_reduce(0.5, async_op=True)]), list[float])
 

@@ -76,7 +76,10 @@ def find_all(text: str, what: str, supervisor: Supervisor) -> dict[str, Algorith
         _by_name[name] = {algorithm.collective: algorithm for algorithm in found}
     if name not in _by_name:
         known = sorted({*_by_name, *plugins.installed(_GROUP)})
-        raise ArgumentError(f"{what}: no algorithm {text!r}; there are {', '.join(known)}")
+        raise ArgumentError(
+            f"{what}: no algorithm {text!r}; there are {', '.join(known)}. One of your own needs "
+            "ccl.algorithms.register_algorithm first"
+        )
     return _by_name[name]
 
 

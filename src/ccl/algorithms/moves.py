@@ -143,7 +143,9 @@ def _moves(step: Step, rank: int, index: int, lengths: list[list[Hashable]]) -> 
         spans.append(target)  # type: ignore[arg-type]  # Checked next, like the others.
     for span in spans:
         if not _is_within(span, lengths):
-            raise ScheduleError(f"uses {span!r}, which is not among this rank's chunks")
+            is_scratch = getattr(span, "buffer", None) is Buffer.SCRATCH
+            remedy = "; declare it with Schedule(..., scratch=[...])" * is_scratch
+            raise ScheduleError(f"uses {span!r}, which is not among this rank's chunks{remedy}")
         if span.count != spans[0].count:
             raise ScheduleError("has spans of different counts")
     if target and target.buffer is Buffer.INPUT:

@@ -10,6 +10,7 @@ class Buffer(enum.IntEnum):
     """The three buffers of a call, which a schedule sees as rows of chunks.
 
     The collective decides how many chunks `INPUT` and `OUTPUT` have. `n_chunks` is the schedule's.
+    The third, `SCRATCH`, has the chunks that the `Schedule` declares.
 
     ================ ============================== ==============================
     Collective       `INPUT`                        `OUTPUT`
@@ -190,6 +191,11 @@ class Schedule:
         >>> schedule = Schedule([[], [Recv(1, data)], [Send(3, data)]])
         >>> len(schedule.rounds), len(schedule.without_idle_rounds().rounds)
         (3, 2)
+
+        This one receives into a chunk of scratch, which is as long as the input:
+
+        >>> spare = Span(Buffer.SCRATCH, 0)
+        >>> schedule = Schedule([[Recv(1, spare)]], scratch=[Span(Buffer.INPUT, 0)])
     """
 
     rounds: tuple[tuple[Step, ...], ...]
@@ -205,9 +211,16 @@ class Schedule:
     def __init__(
         self, rounds: Iterable[Iterable[Step]], n_chunks: int = 1, scratch: Iterable[Span] = ()
     ) -> None:
-        object.__setattr__(self, "rounds", tuple(map(tuple, rounds)))
+        try:
+            object.__setattr__(self, "rounds", tuple(map(tuple, rounds)))
+            object.__setattr__(self, "scratch", tuple(scratch))
+        except TypeError as error:
+            if error.__traceback__ and error.__traceback__.tb_next:  # From inside a generator.
+                raise
+            raise TypeError(
+                f"{error}: Schedule takes a list of lists of steps, and a list of spans as scratch"
+            ) from None
         object.__setattr__(self, "n_chunks", n_chunks)
-        object.__setattr__(self, "scratch", tuple(scratch))
 
     def without_idle_rounds(self) -> "Schedule":
         """Make a schedule of the same steps that has no empty rounds."""

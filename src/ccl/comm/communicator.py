@@ -212,6 +212,7 @@ class Communicator(Collectives, Messages, Objects, CommunicatorHints):
         Raises:
             ArgumentError: The dtype holds Python objects, or the array cannot be allocated.
             MismatchError: The ranks differ in dtype, or in the shape of a row.
+            UsageError: It was called in a group.
 
         Example:
             >>> with comm.window((2, 3), np.float32) as win:

@@ -86,7 +86,7 @@ def _parse_op(op: object) -> _ParsedOp:
     if isinstance(op, str) and (name := op.strip().upper()) in Op.__members__:
         return Op[name]
     raise ArgumentError(
-        f"op={show(op)} is unknown; expected one of {', '.join(Op)}, "
+        f"op={show(op)} is unknown; expected one of the strings {', '.join(Op)}, "
         "ccl.premul_sum(factor), or a binary ufunc such as np.logaddexp"
     )
 

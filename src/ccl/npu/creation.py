@@ -14,11 +14,13 @@ from ccl.npu.pointers import DataPtr
 from ccl.npu.runtime import DeviceLike, runtime
 from ccl.npu.storage import Storage
 from ccl.npu.tensors import Tensor, from_host
+from ccl.tracebacks import entry_point
 
 adopters: list[tuple[Callable[[object], bool], Callable[[Any], Tensor]]] = []
 """How to know another library's tensors on these devices, and how to get ours on their memory."""
 
 
+@entry_point
 def tensor(
     values: Any, dtype: DTypeLike | None = None, device: DeviceLike = None, name: str | None = None
 ) -> Tensor:
@@ -43,6 +45,7 @@ def tensor(
     return from_host(array, device, name)
 
 
+@entry_point
 def empty(
     shape: ShapeLike,
     dtype: DTypeLike | None = None,
@@ -65,6 +68,7 @@ def empty(
     return made
 
 
+@entry_point
 def full(
     shape: ShapeLike,
     fill_value: complex,
@@ -93,6 +97,7 @@ def full(
     return result
 
 
+@entry_point
 def zeros(
     shape: ShapeLike,
     dtype: DTypeLike | None = None,
@@ -108,6 +113,7 @@ def zeros(
     return full(shape, 0.0, dtype, device, name)
 
 
+@entry_point
 def ones(
     shape: ShapeLike,
     dtype: DTypeLike | None = None,
@@ -123,6 +129,7 @@ def ones(
     return full(shape, 1.0, dtype, device, name)
 
 
+@entry_point
 def from_dlpack(source: Any, device: DeviceLike = None, name: str | None = None) -> Tensor:
     """Make a tensor on the memory of another library's array, without a copy.
 

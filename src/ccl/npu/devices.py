@@ -9,6 +9,7 @@ from ccl import machine
 from ccl.errors import ArgumentError
 from ccl.npu.options import check_option_name
 from ccl.npu.runtime import DeviceLike, runtime
+from ccl.tracebacks import entry_point
 
 
 class DeviceProperties(NamedTuple):
@@ -82,6 +83,7 @@ def init() -> None:
     runtime.start()
 
 
+@entry_point
 def lazy_call(function: Callable[[], object]) -> None:
     """Call `function` now if the runtime has started, and otherwise as the start's last step.
 
@@ -97,6 +99,7 @@ def lazy_call(function: Callable[[], object]) -> None:
     runtime.call_when_started(function)
 
 
+@entry_point
 def set_option(name: str, value: object) -> None:
     """Set an option of the runtime, overriding the config file. This does not start the runtime.
 
@@ -135,6 +138,7 @@ def set_option(name: str, value: object) -> None:
     runtime.set_option(name, value)
 
 
+@entry_point
 def get_option(name: str) -> Any:
     """Give the value in force for an option of `set_option`. This starts the runtime.
 
@@ -156,6 +160,7 @@ def current_device() -> int:
     return runtime.device().index
 
 
+@entry_point
 def set_device(device: DeviceLike) -> None:
     """Make a device current in this thread.
 
@@ -182,6 +187,7 @@ def device(device: DeviceLike) -> Iterator[None]:
         runtime.thread.device[0] = previous
 
 
+@entry_point
 def synchronize(device: DeviceLike = None) -> None:
     """Block until all the streams of the device have run their work so far.
 
@@ -201,6 +207,7 @@ def synchronize(device: DeviceLike = None) -> None:
     jobs.synchronize(runtime.device(device).mark())
 
 
+@entry_point
 def get_device_properties(device: DeviceLike = None) -> DeviceProperties:
     """Give the figures of a device. Its uuid is the same in every process of the machine.
 
@@ -220,6 +227,7 @@ def get_device_properties(device: DeviceLike = None) -> DeviceProperties:
     )
 
 
+@entry_point
 def get_device_name(device: DeviceLike = None) -> str:
     """Give the name of the device's chip, which `CCL_NPU_SOC` chooses.
 
@@ -230,6 +238,7 @@ def get_device_name(device: DeviceLike = None) -> str:
     return get_device_properties(device).name
 
 
+@entry_point
 def utilization(device: DeviceLike = None) -> int:
     """Give the percentage of time that streams were busy since the last call, or the start.
 
@@ -255,6 +264,7 @@ def is_support_inf_nan() -> bool:
     return not runtime.saturating
 
 
+@entry_point
 def get_npu_overflow_flag(device: DeviceLike = None) -> bool:
     """Wait for the device, then tell whether a result has saturated since the flag was cleared.
 
@@ -270,6 +280,7 @@ def get_npu_overflow_flag(device: DeviceLike = None) -> bool:
     return runtime.device(device).overflowed
 
 
+@entry_point
 def clear_npu_overflow_flag(device: DeviceLike = None) -> None:
     """Wait for the device, then clear its overflow flag.
 

@@ -10,8 +10,10 @@ from ccl.npu.captures import Capture
 from ccl.npu.identity import IdKind, id_generator
 from ccl.npu.runtime import runtime
 from ccl.npu.streams import Stream
+from ccl.tracebacks import entry_points
 
 
+@entry_points
 class Graph:
     """Operators and collectives that are recorded once, and replayed at the same addresses.
 

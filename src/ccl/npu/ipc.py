@@ -23,6 +23,7 @@ from ccl.npu.pointers import DataPtr
 from ccl.npu.runtime import DeviceLike, runtime
 from ccl.npu.storage import Storage
 from ccl.npu.tensors import Tensor
+from ccl.tracebacks import entry_point
 
 _OPENED, _COLLECTED = b"\1", b"\2"
 _LEDGER_BYTES = 1 << 40  # Sparse. Slots are never reused, so an old handle cannot name a new block.
@@ -57,6 +58,7 @@ _slots = itertools.count()
 _exported: dict[int, DataPtr] = {}
 
 
+@entry_point
 def ipc_handle(tensor: Tensor) -> IpcHandle:
     """Wait for a tensor, and make a handle with which another process can share its memory.
 
@@ -103,6 +105,7 @@ def ipc_handle(tensor: Tensor) -> IpcHandle:
     )
 
 
+@entry_point
 def from_ipc_handle(handle: IpcHandle, device: DeviceLike = None) -> Tensor:
     """Make a tensor on the memory that a handle names, which stays its owner's.
 

@@ -10,8 +10,10 @@ from ccl.npu.capacity import format_size
 from ccl.npu.ipc import ipc_collect
 from ccl.npu.runtime import DeviceLike, runtime
 from ccl.npu.statistics import GAUGES, Statistics
+from ccl.tracebacks import entry_point
 
 
+@entry_point
 def memory_stats(device: DeviceLike = None) -> dict[str, int]:
     """Give the allocator's counters under PyTorch's names, such as `allocated_bytes.all.peak`.
 
@@ -23,6 +25,7 @@ def memory_stats(device: DeviceLike = None) -> dict[str, int]:
     return found.allocator.with_statistics(Statistics.read)
 
 
+@entry_point
 def memory_allocated(device: DeviceLike = None) -> int:
     """Give the bytes of the blocks that tensors hold.
 
@@ -38,6 +41,7 @@ def memory_allocated(device: DeviceLike = None) -> int:
     return memory_stats(device)["allocated_bytes.all.current"]
 
 
+@entry_point
 def max_memory_allocated(device: DeviceLike = None) -> int:
     """Give the peak of `memory_allocated` since the start, or since `reset_peak_memory_stats`.
 
@@ -48,6 +52,7 @@ def max_memory_allocated(device: DeviceLike = None) -> int:
     return memory_stats(device)["allocated_bytes.all.peak"]
 
 
+@entry_point
 def memory_reserved(device: DeviceLike = None) -> int:
     """Give the bytes of the segments that blocks are cut from, cached ones included.
 
@@ -71,6 +76,7 @@ def memory_reserved(device: DeviceLike = None) -> int:
     return memory_stats(device)["reserved_bytes.all.current"]
 
 
+@entry_point
 def max_memory_reserved(device: DeviceLike = None) -> int:
     """Give the peak of `memory_reserved` since the start, or since `reset_peak_memory_stats`.
 
@@ -81,6 +87,7 @@ def max_memory_reserved(device: DeviceLike = None) -> int:
     return memory_stats(device)["reserved_bytes.all.peak"]
 
 
+@entry_point
 def reset_peak_memory_stats(device: DeviceLike = None) -> None:
     """Set each peak in `memory_stats` to the current value.
 
@@ -92,6 +99,7 @@ def reset_peak_memory_stats(device: DeviceLike = None) -> None:
     runtime.device(device).allocator.with_statistics(Statistics.reset_peaks)
 
 
+@entry_point
 def reset_accumulated_memory_stats(device: DeviceLike = None) -> None:
     """Set the totals of what was allocated and freed, retried and refused, to 0.
 
@@ -103,6 +111,7 @@ def reset_accumulated_memory_stats(device: DeviceLike = None) -> None:
     runtime.device(device).allocator.with_statistics(Statistics.reset_totals)
 
 
+@entry_point
 def memory_summary(device: DeviceLike = None) -> str:
     """Give `memory_stats` as a table to print.
 
@@ -132,6 +141,7 @@ def memory_snapshot() -> list[dict[str, Any]]:
     return [segment for device in runtime.devices for segment in device.allocator.snapshot()]
 
 
+@entry_point
 def mem_get_info(device: DeviceLike = None) -> tuple[int, int]:
     """Give the device's free and total bytes. Each process counts only its own use.
 
@@ -144,6 +154,7 @@ def mem_get_info(device: DeviceLike = None) -> tuple[int, int]:
     return memory.capacity - memory.used, memory.capacity
 
 
+@entry_point
 def set_per_process_memory_fraction(fraction: float, device: DeviceLike = None) -> None:
     """Refuse new segments beyond a share of the device's capacity, from 0 to 1.
 

@@ -14,8 +14,10 @@ from ccl.npu.hardware import Device
 from ccl.npu.runtime import DeviceLike, runtime
 from ccl.npu.tensors import Tensor
 from ccl.npu.uses import Run
+from ccl.tracebacks import entry_point
 
 
+@entry_point
 def manual_seed(seed: int) -> None:
     """Seed the random numbers of the current device.
 
@@ -29,6 +31,7 @@ def manual_seed(seed: int) -> None:
     _reseed(runtime.device(), seed)
 
 
+@entry_point
 def manual_seed_all(seed: int) -> None:
     """Give every device the same seed.
 
@@ -62,6 +65,7 @@ def initial_seed() -> int:
     return runtime.device().seed
 
 
+@entry_point
 def get_rng_state_offset(device: DeviceLike = None) -> int:
     """Count the calls of `rand` and `randn` on the device since it was seeded.
 
@@ -74,6 +78,7 @@ def get_rng_state_offset(device: DeviceLike = None) -> int:
     return runtime.device(device).random_offset
 
 
+@entry_point
 def rand(
     shape: ShapeLike,
     dtype: DTypeLike | None = None,
@@ -95,6 +100,7 @@ def rand(
     return _draw("RandomUniform", _uniform, Tensor(shape, _float(dtype), name, device=device))
 
 
+@entry_point
 def randn(
     shape: ShapeLike,
     dtype: DTypeLike | None = None,

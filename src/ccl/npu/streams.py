@@ -11,8 +11,10 @@ from ccl.npu import jobs
 from ccl.npu.captures import Capture, Job
 from ccl.npu.queues import Clock, StreamQueue
 from ccl.npu.runtime import DeviceLike, runtime
+from ccl.tracebacks import entry_point, entry_points
 
 
+@entry_points
 class Stream:
     """A queue of work that runs in order, on a thread of its own.
 
@@ -100,6 +102,7 @@ class Stream:
         jobs.synchronize(self._queue.mark())
 
 
+@entry_points
 class Event:
     """A point in a stream's work, which the host or another stream can wait for.
 
@@ -172,6 +175,7 @@ def queue_of(stream: Stream) -> StreamQueue:
     return stream._queue
 
 
+@entry_point
 def current_stream(device: DeviceLike = None) -> Stream:
     """Give the stream that this thread's work on the device goes to.
 
@@ -182,6 +186,7 @@ def current_stream(device: DeviceLike = None) -> Stream:
     return Stream._of(runtime.current_queue(device))
 
 
+@entry_point
 def default_stream(device: DeviceLike = None) -> Stream:
     """Give the device's default stream, which runs its work in the caller's thread.
 
@@ -192,6 +197,7 @@ def default_stream(device: DeviceLike = None) -> Stream:
     return Stream._of(runtime.device(device).default_queue)
 
 
+@entry_point
 def set_stream(stream: Stream) -> None:
     """Make a stream and its device current in this thread.
 

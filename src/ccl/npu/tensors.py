@@ -19,6 +19,7 @@ from ccl.npu.layout import ViewInfo
 from ccl.npu.runtime import DeviceLike, runtime
 from ccl.npu.storage import Storage, allocate
 from ccl.npu.streams import Stream, queue_of
+from ccl.tracebacks import entry_points
 
 _DLPACK_CPU = 1
 _new_id = id_generator(IdKind.TENSOR_INDEX).new_id
@@ -56,6 +57,7 @@ def _arithmetic(op_type: str) -> tuple[_Binary, _Binary, _Binary]:
     )
 
 
+@entry_points
 class Tensor(GradientHolder):
     """An array on a device. `Tensor(shape)` is uninitialised, like `empty`.
 

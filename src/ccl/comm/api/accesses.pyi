@@ -1,4 +1,4 @@
-from typing import Any, Unpack, overload
+from typing import Any, SupportsIndex, Unpack, overload
 
 from numpy.typing import DTypeLike
 
@@ -18,33 +18,49 @@ class Accesses(Calls):
         self,
         x: object,
         dst: Rank,
-        offset: int = ...,
+        offset: SupportsIndex = ...,
         *,
         signal: bool = ...,
         **call: Unpack[Blocking],
     ) -> None: ...
     @overload
     def put(
-        self, x: object, dst: Rank, offset: int = ..., *, signal: bool = ..., **call: Unpack[Async]
+        self,
+        x: object,
+        dst: Rank,
+        offset: SupportsIndex = ...,
+        *,
+        signal: bool = ...,
+        **call: Unpack[Async],
     ) -> Work[None]: ...
     @overload
     def put(
-        self, x: object, dst: Rank, offset: int = ..., *, signal: bool = ..., **call: Unpack[Either]
+        self,
+        x: object,
+        dst: Rank,
+        offset: SupportsIndex = ...,
+        *,
+        signal: bool = ...,
+        **call: Unpack[Either],
     ) -> Any: ...
     @overload
-    def get(self, out: Value, src: Rank, offset: int = ..., **call: Unpack[Blocking]) -> Value: ...
+    def get(
+        self, out: Value, src: Rank, offset: SupportsIndex = ..., **call: Unpack[Blocking]
+    ) -> Value: ...
     @overload
     def get(
-        self, out: Value, src: Rank, offset: int = ..., **call: Unpack[Async]
+        self, out: Value, src: Rank, offset: SupportsIndex = ..., **call: Unpack[Async]
     ) -> Work[Value]: ...
     @overload
-    def get(self, out: object, src: Rank, offset: int = ..., **call: Unpack[Either]) -> Any: ...
+    def get(
+        self, out: object, src: Rank, offset: SupportsIndex = ..., **call: Unpack[Either]
+    ) -> Any: ...
     @overload
     def fetch_add(
         self,
-        value: int,
+        value: SupportsIndex,
         dst: Rank,
-        offset: int = ...,
+        offset: SupportsIndex = ...,
         *,
         dtype: DTypeLike | None = ...,
         **call: Unpack[Blocking],
@@ -52,9 +68,9 @@ class Accesses(Calls):
     @overload
     def fetch_add(
         self,
-        value: int,
+        value: SupportsIndex,
         dst: Rank,
-        offset: int = ...,
+        offset: SupportsIndex = ...,
         *,
         dtype: DTypeLike | None = ...,
         **call: Unpack[Async],
@@ -62,9 +78,9 @@ class Accesses(Calls):
     @overload
     def fetch_add(
         self,
-        value: int,
+        value: SupportsIndex,
         dst: Rank,
-        offset: int = ...,
+        offset: SupportsIndex = ...,
         *,
         dtype: DTypeLike | None = ...,
         **call: Unpack[Either],

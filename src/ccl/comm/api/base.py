@@ -1,7 +1,7 @@
 """What the declarations and their stubs have in common."""
 
-from collections.abc import Sequence
-from typing import Any, Literal, NotRequired, Protocol, TypeAlias, TypedDict, TypeVar
+from collections.abc import Iterable
+from typing import Any, Literal, NotRequired, Protocol, SupportsIndex, TypeAlias, TypedDict, TypeVar
 
 from ccl.comm.calls.operations import Peer
 from ccl.engine._engine import Engine
@@ -23,8 +23,8 @@ class _Tensor(Protocol):
 
 Tensor = TypeVar("Tensor", bound=_Tensor)
 Value = TypeVar("Value")
-Rank: TypeAlias = int | Peer
-Counts: TypeAlias = Sequence[int] | None
+Rank: TypeAlias = SupportsIndex | Peer
+Counts: TypeAlias = Iterable[SupportsIndex] | None
 GatherCounts: TypeAlias = Counts | Literal["auto"]
 
 

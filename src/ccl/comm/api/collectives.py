@@ -79,7 +79,7 @@ class Collectives(Calls):
         until the result is in `out`, or else in `x`, and returns that array or a new number.
 
         Raises:
-            ArgumentError: `op` does not suit the dtype, or the result cannot be written.
+            ArgumentError: `op` does not suit the dtype, or has no identity for `exclusive`.
             MismatchError: The ranks differ in shape, dtype, `op` or `exclusive`.
 
         Example:
@@ -156,7 +156,7 @@ class Collectives(Calls):
         """Join all ranks' `x` along axis 0, and give the whole to `root` alone.
 
         On the root this is `all_gather`, with the same arguments. The other ranks block until they
-        may reuse `x`, and their result is None.
+        may reuse `x`, and get None in place of the array.
 
         Raises:
             ArgumentError: `root` is no rank, or `counts` or `out` does not fit `x`.

@@ -1,5 +1,6 @@
-from typing import Any, Literal, Unpack, overload
+from typing import Any, Literal, SupportsIndex, Unpack, overload
 
+import numpy as np
 from numpy.typing import NDArray
 
 from ccl.comm.api.base import (
@@ -44,44 +45,74 @@ class Collectives(Calls):
     ) -> Any: ...
     @overload
     def reduce(
-        self, x: int, op: Literal["avg", Op.AVG], root: int = ..., **call: Unpack[Blocking]
+        self,
+        x: int,
+        op: Literal["avg", Op.AVG],
+        root: SupportsIndex = ...,
+        **call: Unpack[Blocking],
     ) -> float | None: ...
     @overload
     def reduce(
-        self, x: int, op: Literal["avg", Op.AVG], root: int = ..., **call: Unpack[Async]
+        self, x: int, op: Literal["avg", Op.AVG], root: SupportsIndex = ..., **call: Unpack[Async]
     ) -> Work[float | None]: ...
     @overload
     def reduce(
         self,
         x: Value,
         op: OpLike = ...,
-        root: int = ...,
+        root: SupportsIndex = ...,
         *,
         out: None = ...,
         **call: Unpack[Blocking],
     ) -> Value | None: ...
     @overload
     def reduce(
-        self, x: Value, op: OpLike = ..., root: int = ..., *, out: None = ..., **call: Unpack[Async]
-    ) -> Work[Value | None]: ...
-    @overload
-    def reduce(
-        self, x: object, op: OpLike = ..., root: int = ..., *, out: Value, **call: Unpack[Blocking]
-    ) -> Value | None: ...
-    @overload
-    def reduce(
-        self, x: object, op: OpLike = ..., root: int = ..., *, out: Value, **call: Unpack[Async]
+        self,
+        x: Value,
+        op: OpLike = ...,
+        root: SupportsIndex = ...,
+        *,
+        out: None = ...,
+        **call: Unpack[Async],
     ) -> Work[Value | None]: ...
     @overload
     def reduce(
         self,
         x: object,
         op: OpLike = ...,
-        root: int = ...,
+        root: SupportsIndex = ...,
+        *,
+        out: Value,
+        **call: Unpack[Blocking],
+    ) -> Value | None: ...
+    @overload
+    def reduce(
+        self,
+        x: object,
+        op: OpLike = ...,
+        root: SupportsIndex = ...,
+        *,
+        out: Value,
+        **call: Unpack[Async],
+    ) -> Work[Value | None]: ...
+    @overload
+    def reduce(
+        self,
+        x: object,
+        op: OpLike = ...,
+        root: SupportsIndex = ...,
         *,
         out: object = ...,
         **call: Unpack[Either],
     ) -> Any: ...
+    @overload
+    def scan(
+        self, x: int, op: Literal["avg", Op.AVG], *, exclusive: bool = ..., **call: Unpack[Blocking]
+    ) -> float: ...
+    @overload
+    def scan(
+        self, x: int, op: Literal["avg", Op.AVG], *, exclusive: bool = ..., **call: Unpack[Async]
+    ) -> Work[float]: ...
     @overload
     def scan(
         self,
@@ -133,11 +164,13 @@ class Collectives(Calls):
         **call: Unpack[Either],
     ) -> Any: ...
     @overload
-    def broadcast(self, x: Value, root: int = ..., **call: Unpack[Blocking]) -> Value: ...
+    def broadcast(self, x: Value, root: SupportsIndex = ..., **call: Unpack[Blocking]) -> Value: ...
     @overload
-    def broadcast(self, x: Value, root: int = ..., **call: Unpack[Async]) -> Work[Value]: ...
+    def broadcast(
+        self, x: Value, root: SupportsIndex = ..., **call: Unpack[Async]
+    ) -> Work[Value]: ...
     @overload
-    def broadcast(self, x: object, root: int = ..., **call: Unpack[Either]) -> Any: ...
+    def broadcast(self, x: object, root: SupportsIndex = ..., **call: Unpack[Either]) -> Any: ...
     @overload
     def all_gather(
         self,
@@ -181,7 +214,7 @@ class Collectives(Calls):
     @overload
     def all_gather(
         self,
-        x: complex,
+        x: complex | np.generic,
         *,
         out: None = ...,
         counts: GatherCounts = ...,
@@ -191,7 +224,7 @@ class Collectives(Calls):
     @overload
     def all_gather(
         self,
-        x: complex,
+        x: complex | np.generic,
         *,
         out: None = ...,
         counts: GatherCounts = ...,
@@ -241,6 +274,26 @@ class Collectives(Calls):
     @overload
     def all_gather(
         self,
+        x: complex | np.generic,
+        *,
+        out: None = ...,
+        counts: GatherCounts = ...,
+        return_counts: Literal[True],
+        **call: Unpack[Blocking],
+    ) -> tuple[NDArray[Any], list[int]]: ...
+    @overload
+    def all_gather(
+        self,
+        x: complex | np.generic,
+        *,
+        out: None = ...,
+        counts: GatherCounts = ...,
+        return_counts: Literal[True],
+        **call: Unpack[Async],
+    ) -> Work[tuple[NDArray[Any], list[int]]]: ...
+    @overload
+    def all_gather(
+        self,
         x: object,
         *,
         out: object = ...,
@@ -252,7 +305,7 @@ class Collectives(Calls):
     def gather(
         self,
         x: Tensor,
-        root: int = ...,
+        root: SupportsIndex = ...,
         *,
         out: None = ...,
         counts: GatherCounts = ...,
@@ -263,7 +316,7 @@ class Collectives(Calls):
     def gather(
         self,
         x: Tensor,
-        root: int = ...,
+        root: SupportsIndex = ...,
         *,
         out: None = ...,
         counts: GatherCounts = ...,
@@ -274,7 +327,7 @@ class Collectives(Calls):
     def gather(
         self,
         x: object,
-        root: int = ...,
+        root: SupportsIndex = ...,
         *,
         out: Tensor,
         counts: GatherCounts = ...,
@@ -285,7 +338,7 @@ class Collectives(Calls):
     def gather(
         self,
         x: object,
-        root: int = ...,
+        root: SupportsIndex = ...,
         *,
         out: Tensor,
         counts: GatherCounts = ...,
@@ -295,8 +348,8 @@ class Collectives(Calls):
     @overload
     def gather(
         self,
-        x: complex,
-        root: int = ...,
+        x: complex | np.generic,
+        root: SupportsIndex = ...,
         *,
         out: None = ...,
         counts: GatherCounts = ...,
@@ -306,8 +359,8 @@ class Collectives(Calls):
     @overload
     def gather(
         self,
-        x: complex,
-        root: int = ...,
+        x: complex | np.generic,
+        root: SupportsIndex = ...,
         *,
         out: None = ...,
         counts: GatherCounts = ...,
@@ -318,51 +371,73 @@ class Collectives(Calls):
     def gather(
         self,
         x: Tensor,
-        root: int = ...,
+        root: SupportsIndex = ...,
         *,
         out: None = ...,
         counts: GatherCounts = ...,
         return_counts: Literal[True],
         **call: Unpack[Blocking],
-    ) -> tuple[Tensor, list[int]] | None: ...
+    ) -> tuple[Tensor | None, list[int]]: ...
     @overload
     def gather(
         self,
         x: Tensor,
-        root: int = ...,
+        root: SupportsIndex = ...,
         *,
         out: None = ...,
         counts: GatherCounts = ...,
         return_counts: Literal[True],
         **call: Unpack[Async],
-    ) -> Work[tuple[Tensor, list[int]] | None]: ...
+    ) -> Work[tuple[Tensor | None, list[int]]]: ...
     @overload
     def gather(
         self,
         x: object,
-        root: int = ...,
+        root: SupportsIndex = ...,
         *,
         out: Tensor,
         counts: GatherCounts = ...,
         return_counts: Literal[True],
         **call: Unpack[Blocking],
-    ) -> tuple[Tensor, list[int]] | None: ...
+    ) -> tuple[Tensor | None, list[int]]: ...
     @overload
     def gather(
         self,
         x: object,
-        root: int = ...,
+        root: SupportsIndex = ...,
         *,
         out: Tensor,
         counts: GatherCounts = ...,
         return_counts: Literal[True],
         **call: Unpack[Async],
-    ) -> Work[tuple[Tensor, list[int]] | None]: ...
+    ) -> Work[tuple[Tensor | None, list[int]]]: ...
+    @overload
+    def gather(
+        self,
+        x: complex | np.generic,
+        root: SupportsIndex = ...,
+        *,
+        out: None = ...,
+        counts: GatherCounts = ...,
+        return_counts: Literal[True],
+        **call: Unpack[Blocking],
+    ) -> tuple[NDArray[Any] | None, list[int]]: ...
+    @overload
+    def gather(
+        self,
+        x: complex | np.generic,
+        root: SupportsIndex = ...,
+        *,
+        out: None = ...,
+        counts: GatherCounts = ...,
+        return_counts: Literal[True],
+        **call: Unpack[Async],
+    ) -> Work[tuple[NDArray[Any] | None, list[int]]]: ...
     @overload
     def gather(
         self,
         x: object,
-        root: int = ...,
+        root: SupportsIndex = ...,
         *,
         out: object = ...,
         counts: GatherCounts = ...,
@@ -422,8 +497,28 @@ class Collectives(Calls):
     @overload
     def scatter(
         self,
+        x: None,
+        root: SupportsIndex = ...,
+        *,
+        out: None = ...,
+        counts: Counts = ...,
+        **call: Unpack[Blocking],
+    ) -> Any: ...
+    @overload
+    def scatter(
+        self,
+        x: None,
+        root: SupportsIndex = ...,
+        *,
+        out: None = ...,
+        counts: Counts = ...,
+        **call: Unpack[Async],
+    ) -> Work[Any]: ...
+    @overload
+    def scatter(
+        self,
         x: Tensor | None,
-        root: int = ...,
+        root: SupportsIndex = ...,
         *,
         out: None = ...,
         counts: Counts = ...,
@@ -433,7 +528,7 @@ class Collectives(Calls):
     def scatter(
         self,
         x: Tensor | None,
-        root: int = ...,
+        root: SupportsIndex = ...,
         *,
         out: None = ...,
         counts: Counts = ...,
@@ -443,7 +538,7 @@ class Collectives(Calls):
     def scatter(
         self,
         x: object,
-        root: int = ...,
+        root: SupportsIndex = ...,
         *,
         out: Tensor,
         counts: Counts = ...,
@@ -453,7 +548,7 @@ class Collectives(Calls):
     def scatter(
         self,
         x: object,
-        root: int = ...,
+        root: SupportsIndex = ...,
         *,
         out: Tensor,
         counts: Counts = ...,
@@ -463,7 +558,7 @@ class Collectives(Calls):
     def scatter(
         self,
         x: object,
-        root: int = ...,
+        root: SupportsIndex = ...,
         *,
         out: object = ...,
         counts: Counts = ...,

@@ -16,8 +16,8 @@ class Objects(Calls):
     ) -> Any:
         """Give every rank the object of `root`.
 
-        Blocks until this rank has its own copy, and returns that. The other ranks' `obj` is
-        ignored.
+        Blocks until this rank has the object, and returns it: `obj` itself on the root, and a copy
+        elsewhere. The other ranks' `obj` is ignored.
 
         Raises:
             ArgumentError: An object cannot be pickled.

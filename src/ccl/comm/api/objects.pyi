@@ -1,5 +1,5 @@
 from collections.abc import Sequence
-from typing import Any, Unpack, overload
+from typing import Any, SupportsIndex, Unpack, overload
 
 from ccl.comm.api.base import (
     Async,
@@ -14,19 +14,25 @@ from ccl.comm.calls.work import Work
 
 class Objects(Calls):
     @overload
-    def broadcast_object(self, obj: None, root: int = ..., **call: Unpack[Blocking]) -> Any: ...
-    @overload
-    def broadcast_object(self, obj: None, root: int = ..., **call: Unpack[Async]) -> Work[Any]: ...
+    def broadcast_object(
+        self, obj: None, root: SupportsIndex = ..., **call: Unpack[Blocking]
+    ) -> Any: ...
     @overload
     def broadcast_object(
-        self, obj: Value | None, root: int = ..., **call: Unpack[Blocking]
+        self, obj: None, root: SupportsIndex = ..., **call: Unpack[Async]
+    ) -> Work[Any]: ...
+    @overload
+    def broadcast_object(
+        self, obj: Value | None, root: SupportsIndex = ..., **call: Unpack[Blocking]
     ) -> Value: ...
     @overload
     def broadcast_object(
-        self, obj: Value | None, root: int = ..., **call: Unpack[Async]
+        self, obj: Value | None, root: SupportsIndex = ..., **call: Unpack[Async]
     ) -> Work[Value]: ...
     @overload
-    def broadcast_object(self, obj: object, root: int = ..., **call: Unpack[Either]) -> Any: ...
+    def broadcast_object(
+        self, obj: object, root: SupportsIndex = ..., **call: Unpack[Either]
+    ) -> Any: ...
     @overload
     def all_gather_object(self, obj: Value, **call: Unpack[Blocking]) -> list[Value]: ...
     @overload
@@ -35,29 +41,35 @@ class Objects(Calls):
     def all_gather_object(self, obj: object, **call: Unpack[Either]) -> Any: ...
     @overload
     def gather_object(
-        self, obj: Value, root: int = ..., **call: Unpack[Blocking]
+        self, obj: Value, root: SupportsIndex = ..., **call: Unpack[Blocking]
     ) -> list[Value] | None: ...
     @overload
     def gather_object(
-        self, obj: Value, root: int = ..., **call: Unpack[Async]
+        self, obj: Value, root: SupportsIndex = ..., **call: Unpack[Async]
     ) -> Work[list[Value] | None]: ...
     @overload
-    def gather_object(self, obj: object, root: int = ..., **call: Unpack[Either]) -> Any: ...
-    @overload
-    def scatter_object(self, objs: None, root: int = ..., **call: Unpack[Blocking]) -> Any: ...
-    @overload
-    def scatter_object(self, objs: None, root: int = ..., **call: Unpack[Async]) -> Work[Any]: ...
+    def gather_object(
+        self, obj: object, root: SupportsIndex = ..., **call: Unpack[Either]
+    ) -> Any: ...
     @overload
     def scatter_object(
-        self, objs: Sequence[Value] | None, root: int = ..., **call: Unpack[Blocking]
+        self, objs: None, root: SupportsIndex = ..., **call: Unpack[Blocking]
+    ) -> Any: ...
+    @overload
+    def scatter_object(
+        self, objs: None, root: SupportsIndex = ..., **call: Unpack[Async]
+    ) -> Work[Any]: ...
+    @overload
+    def scatter_object(
+        self, objs: Sequence[Value] | None, root: SupportsIndex = ..., **call: Unpack[Blocking]
     ) -> Value: ...
     @overload
     def scatter_object(
-        self, objs: Sequence[Value] | None, root: int = ..., **call: Unpack[Async]
+        self, objs: Sequence[Value] | None, root: SupportsIndex = ..., **call: Unpack[Async]
     ) -> Work[Value]: ...
     @overload
     def scatter_object(
-        self, objs: Sequence[object] | None, root: int = ..., **call: Unpack[Either]
+        self, objs: Sequence[object] | None, root: SupportsIndex = ..., **call: Unpack[Either]
     ) -> Any: ...
     @overload
     def all_to_all_object(self, objs: Sequence[Value], **call: Unpack[Blocking]) -> list[Value]: ...
@@ -69,22 +81,22 @@ class Objects(Calls):
     def all_to_all_object(self, objs: Sequence[object], **call: Unpack[Either]) -> Any: ...
     @overload
     def send_object(
-        self, obj: object, dst: Rank, *, tag: int = ..., **call: Unpack[Blocking]
+        self, obj: object, dst: Rank, *, tag: SupportsIndex = ..., **call: Unpack[Blocking]
     ) -> None: ...
     @overload
     def send_object(
-        self, obj: object, dst: Rank, *, tag: int = ..., **call: Unpack[Async]
+        self, obj: object, dst: Rank, *, tag: SupportsIndex = ..., **call: Unpack[Async]
     ) -> Work[None]: ...
     @overload
     def send_object(
-        self, obj: object, dst: Rank, *, tag: int = ..., **call: Unpack[Either]
+        self, obj: object, dst: Rank, *, tag: SupportsIndex = ..., **call: Unpack[Either]
     ) -> Any: ...
     @overload
     def recv_object(
         self,
         src: Rank,
         *,
-        tag: int | Peer = ...,
+        tag: SupportsIndex | Peer = ...,
         return_src: bool = ...,
         return_envelope: bool = ...,
         **call: Unpack[Blocking],
@@ -94,7 +106,7 @@ class Objects(Calls):
         self,
         src: Rank,
         *,
-        tag: int | Peer = ...,
+        tag: SupportsIndex | Peer = ...,
         return_src: bool = ...,
         return_envelope: bool = ...,
         **call: Unpack[Async],
@@ -104,20 +116,26 @@ class Objects(Calls):
         self,
         src: Rank,
         *,
-        tag: int | Peer = ...,
+        tag: SupportsIndex | Peer = ...,
         return_src: bool = ...,
         return_envelope: bool = ...,
         **call: Unpack[Either],
     ) -> Any: ...
     @overload
     def sendrecv_object(
-        self, obj: object, dst: Rank, src: Rank, *, tag: int = ..., **call: Unpack[Blocking]
+        self,
+        obj: object,
+        dst: Rank,
+        src: Rank,
+        *,
+        tag: SupportsIndex = ...,
+        **call: Unpack[Blocking],
     ) -> Any: ...
     @overload
     def sendrecv_object(
-        self, obj: object, dst: Rank, src: Rank, *, tag: int = ..., **call: Unpack[Async]
+        self, obj: object, dst: Rank, src: Rank, *, tag: SupportsIndex = ..., **call: Unpack[Async]
     ) -> Work[Any]: ...
     @overload
     def sendrecv_object(
-        self, obj: object, dst: Rank, src: Rank, *, tag: int = ..., **call: Unpack[Either]
+        self, obj: object, dst: Rank, src: Rank, *, tag: SupportsIndex = ..., **call: Unpack[Either]
     ) -> Any: ...

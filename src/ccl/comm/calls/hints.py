@@ -4,10 +4,12 @@ A class with `__getattr__` would lose the interpreter's fast path for all its me
 foreign name is a descriptor that raises, in a base class, and `dir` leaves those out.
 """
 
+import abc
+import contextlib
 import inspect
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 from ccl.engine._engine import BY_INDEX, Operation
 from ccl.errors import ArgumentError
@@ -104,18 +106,22 @@ _KEYWORDS = {
 
 
 class _ForeignName:
-    def __init__(self, name: str, kind: str, remedy: str) -> None:
-        self._name, self._text = name, f"{kind!r} object has no attribute {name!r}; write {remedy}"
+    def __init__(self, base: type[Any], name: str, remedy: str) -> None:
+        self._base, self._name, self._remedy = base, name, remedy
 
-    def __get__(self, instance: object, owner: type | None = None) -> NoReturn:
-        raise AttributeError(self._text, name=self._name)  # With a name, Python adds no guess.
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        with contextlib.suppress(AttributeError):  # A later base of a user's class may have it.
+            return getattr(super(self._base, owner if instance is None else instance), self._name)
+        kind = self._base.__name__.removesuffix("Hints")
+        text = f"{kind!r} object has no attribute {self._name!r}; write {self._remedy}"
+        raise AttributeError(text, name=self._name)  # With a name, Python adds no guess.
 
 
 def _without_foreign(names: Iterable[str], owner: type) -> list[str]:
     return [n for n in names if type(inspect.getattr_static(owner, n, None)) is not _ForeignName]
 
 
-class _Unlisting(type):
+class _Unlisting(abc.ABCMeta):  # So that a subclass may also have abstract bases.
     def __dir__(cls) -> list[str]:
         return _without_foreign(super().__dir__(), cls)
 
@@ -140,13 +146,12 @@ class WindowHints(_Hints):
 
 
 def _add_names(base: type, names_by_remedy: Mapping[str, str]) -> None:
-    kind = base.__name__.removesuffix("Hints")
     for remedy, names in names_by_remedy.items():
         for name in names.split():
-            setattr(base, name, _ForeignName(name, kind, remedy))
+            setattr(base, name, _ForeignName(base, name, remedy))
             if name in _NONBLOCKING.split():
                 later, call = f"I{name.lower()}", remedy.replace(")", ", async_op=True)")
-                setattr(base, later, _ForeignName(later, kind, call.replace("(, ", "(")))
+                setattr(base, later, _ForeignName(base, later, call.replace("(, ", "(")))
 
 
 _add_names(CommunicatorHints, _COMMUNICATOR_NAMES)

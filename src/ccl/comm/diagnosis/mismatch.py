@@ -82,7 +82,10 @@ def _compare(evidence: Evidence, calls: dict[int, PastCall]) -> tuple[list[str],
         return lines, remedy
     if n_texts > 1 and n_hashes == 1:
         return lines, "The rows that one rank sends another must be the rows that it expects."
-    return lines, "Every rank must make the same calls in the same order, with like arguments."
+    remedy = "Every rank must make the same calls in the same order, with like arguments."
+    if {call.text.partition("(")[0] for call in calls.values()} in ({"all_gather"}, {"gather"}):
+        remedy += ' To gather different numbers of rows, pass counts="auto" on all of them.'
+    return lines, remedy
 
 
 def _explain_rows(calls: dict[int, PastCall]) -> str:

@@ -25,7 +25,7 @@ def explain(evidence: Evidence, stall: Stall, advice: str = "") -> tuple[str, li
         *(f"  {_whereabouts(evidence, rank, reports.get(rank))}" for rank in late[:_MOST_LINES]),
     ]
     if stall.run.is_receive:
-        lines += _sends_with_other_tags(evidence, reports)
+        lines += sends_with_other_tags(evidence, reports)
     if cycle := deadlock.cycle_behind(evidence, stall):
         heading = (
             "Every rank waits" if stall.standstill else "In this cycle, each waits for the next"
@@ -91,7 +91,7 @@ def _whereabouts(evidence: Evidence, rank: int, report: Report | None) -> str:
     return f"{who} is outside any call here; its last was {report.last_call or 'init'}{now}"
 
 
-def _sends_with_other_tags(evidence: Evidence, reports: dict[int, Report | None]) -> list[str]:
+def sends_with_other_tags(evidence: Evidence, reports: dict[int, Report | None]) -> list[str]:
     """For a late receive: recent sends to this rank under a tag that it has not asked for."""
     asked_for = {run.tag for run in evidence.engine.recent_runs() if run.is_receive}
     return [

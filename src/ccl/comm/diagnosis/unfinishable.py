@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ccl.comm.control.report import Report
-from ccl.comm.diagnosis import absence, mismatch
+from ccl.comm.diagnosis import absence, mismatch, overdue
 from ccl.comm.diagnosis.call import describe, takes
 from ccl.comm.diagnosis.evidence import Evidence
 from ccl.comm.diagnosis.stalls import Stall, queue_of
@@ -140,4 +140,6 @@ def _has_said_all(evidence: Evidence, rank: int, breaks: Breaks) -> bool:
 
 
 def _departure(evidence: Evidence, stall: Stall, rank: int, report: Report) -> RankLostError:
-    return evidence.peers.departure(rank, f"waited in {describe(stall.run)}", report)
+    error = evidence.peers.departure(rank, f"waited in {describe(stall.run)}", report)
+    hints = overdue.sends_with_other_tags(evidence, {rank: report}) if stall.run.is_receive else []
+    return RankLostError("\n".join([str(error), *hints]), error.ranks)
