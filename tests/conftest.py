@@ -11,6 +11,12 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each new process would com
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin, on every core.
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Many tests mostly wait for their ranks, so a few more workers than cores pay."""
+    return len(os.sched_getaffinity(0)) + 2
+
+
 def pytest_collection_modifyitems(items):
     """Torch's jobs are the longest, so they start first, and others can fill in round them."""
     items.sort(key=lambda item: item.path.parent.name != "pytorch")
