@@ -28,7 +28,7 @@ class LinkFigures(NamedTuple):
 class Figures(NamedTuple):
     """All that the model knows of the hardware."""
 
-    shm: LinkFigures = LinkFigures(0.3, 10.0)
+    shm: LinkFigures = LinkFigures(0.4, 10.0)
     tcp: LinkFigures = LinkFigures(6.0, 4.0)
     """TCP within a host. Also what a network message costs the processor at each end."""
     network: LinkFigures = LinkFigures(30.0, 3.0)
