@@ -1,6 +1,7 @@
 """`--replace mpi4py`, with and without a package of that name."""
 
 import importlib.util
+import os
 import sys
 
 import pytest
@@ -94,13 +95,14 @@ def test_a_trace_of_it_replays(tmp_path):
 
 @pytest.mark.parametrize("ending", ["comm.Abort(3)", "1 / 0"])
 def test_the_job_ends_with_no_help_from_its_launcher(tmp_path, ending):
+    os.mkfifo(meeting := tmp_path / "meeting")  # The end might find rank 0 still in a barrier.
     text = f"""
         import signal, threading
         from mpi4py import MPI
         import ccl.MPI.ending
         ccl.MPI.ending._GRACE_S = 0.2
         comm = MPI.COMM_WORLD
-        comm.Barrier()
+        open("{meeting}", "rw"[comm.rank]).close()
         threading.Thread(target=signal.pause).start()
         {ending} if comm.rank else signal.pause()
     """
