@@ -16,7 +16,7 @@ from ccl.engine._engine import (
 
 _MIN_TRIED_BYTES = 16 << 10
 """Below this, a zero-copy message's round trip or a fence costs more than any copy."""
-_MIN_PULLED_BYTES = 256 << 10
+_MIN_PULLED_BYTES = 64 << 10
 _MIN_PACED_BYTES = 2 << 20
 _MAX_TURNS = 8
 _ONE_WAY = None, "broadcast", "gather", "scatter"
@@ -49,10 +49,9 @@ def autotuners_for(
     margin = 0.6 if collective is None and nbytes < _MIN_PACED_BYTES else 0.95
     mapped: tuple[int, ...] = (WAY_MAPPED | bypass,)
     if topology.ranks_per_core <= 1:  # A sender that writes needs a core while its reader has one.
-        is_one_way = collective in _ONE_WAY
-        mapped = (mapped[0] | (WRITE_PART if is_one_way else WRITE_ALL), *mapped)
-        if pulled and is_one_way:
-            pulled = (*pulled, pulled[0] | WRITE_PART)
+        writing = WRITE_PART if collective in _ONE_WAY else WRITE_ALL
+        mapped = (mapped[0] | writing, *mapped)
+        pulled = (*pulled, *(method | writing for method in pulled))
     return tuple(
         Autotuner((first, first | USE_MEMCPY, *others), n_turns, margin, USE_MEMCPY)
         for first, *others in [(*copied, *pulled), (*mapped, *copied)]
