@@ -21,7 +21,7 @@ int main(int n_args, char **args) {
     Autotuner autotuner = {.methods = {0, 1, 2},
                            .n_methods = 3,
                            .n_turns = 2,
-                           .margin = 0.95,
+                           .margins = {0.95, 0.95, 0.95},
                            .option = atoi(args[1])};
     for (char **phase = args + 2; phase + 4 < args + n_args; phase += 5) {
         for (int tile = 0; tile < atoi(phase[0]); tile++) {

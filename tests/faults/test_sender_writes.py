@@ -25,6 +25,7 @@ from support.seccomp import forbid
 N_ELEMS = 1_000_003
 KINDS = {
     "private": (np.empty, native.WAY_PULLED | native.WRITE_PART),
+    "private, whole": (np.empty, native.WAY_PULLED | native.WRITE_ALL),
     "shareable": (ccl.empty, native.WAY_MAPPED | native.WRITE_PART),
     "shareable, whole": (ccl.empty, native.WAY_MAPPED | native.WRITE_ALL),
 }

@@ -113,7 +113,7 @@ class Autotuner:
     """Methods of moving a tile, among which the engine keeps finding the fastest."""
 
     def __new__(
-        cls, methods: tuple[int, ...], n_turns: int, margin: float, option: int = 0, /
+        cls, methods: tuple[int, ...], n_turns: int, margins: tuple[float, ...], option: int = 0, /
     ) -> Self: ...
 
 @final

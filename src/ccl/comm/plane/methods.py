@@ -18,6 +18,8 @@ _MIN_TRIED_BYTES = 16 << 10
 """Below this, a zero-copy message's round trip or a fence costs more than any copy."""
 _MIN_PULLED_BYTES = 64 << 10
 _MIN_PACED_BYTES = 2 << 20
+_MARGIN = 0.95
+"""A method must take less than this much of an earlier one's time, so that noise decides nothing."""
 _MAX_TURNS = 8
 _ONE_WAY = None, "broadcast", "gather", "scatter"
 """In these a sender has nothing else to do."""
@@ -45,14 +47,16 @@ def autotuners_for(
     copied = (WAY_STAGED | bypass, WAY_STREAMED | bypass)
     pulled: tuple[int, ...] = (WAY_PULLED | bypass,) if nbytes >= _MIN_PULLED_BYTES else ()
     n_turns = min(topology.size, _MAX_TURNS) if collective in ROOTED else 1
-    # Noise must not decide. A send that fits the queue sees only its own half of the cost.
-    margin = 0.6 if collective is None and nbytes < _MIN_PACED_BYTES else 0.95
     mapped: tuple[int, ...] = (WAY_MAPPED | bypass,)
     if topology.ranks_per_core <= 1:  # A sender that writes needs a core while its reader has one.
         writing = WRITE_PART if collective in _ONE_WAY else WRITE_ALL
         mapped = (mapped[0] | writing, *mapped)
         pulled = (*pulled, *(method | writing for method in pulled))
-    return tuple(
-        Autotuner((first, first | USE_MEMCPY, *others), n_turns, margin, USE_MEMCPY)
-        for first, *others in [(*copied, *pulled), (*mapped, *copied)]
-    )
+    # A send that is copied, and fits the queue, sees only its own half of the cost.
+    underrated = copied if collective is None and nbytes < _MIN_PACED_BYTES else ()
+
+    def autotuner(first: int, *others: int) -> Autotuner:
+        margins = [0.6 if each in underrated else _MARGIN for each in (first, first, *others)]
+        return Autotuner((first, first | USE_MEMCPY, *others), n_turns, tuple(margins), USE_MEMCPY)
+
+    return autotuner(*copied, *pulled), autotuner(*mapped, *copied)

@@ -154,12 +154,14 @@ static PyObject *autotuner_new(PyTypeObject *type, PyObject *args, PyObject *Py_
     if (!self)
         return NULL;
     Autotuner *autotuner = &self->autotuner;
-    PyObject *methods;
-    bool is_whole = PyArg_ParseTuple(args, "O!Id|i", &PyTuple_Type, &methods, &autotuner->n_turns,
-                                     &autotuner->margin, &autotuner->option);
+    PyObject *methods, *margins, *margin;
+    bool is_whole = PyArg_ParseTuple(args, "O!IO!|i", &PyTuple_Type, &methods, &autotuner->n_turns,
+                                     &PyTuple_Type, &margins, &autotuner->option);
     autotuner->n_methods = is_whole ? min_size(PyTuple_GET_SIZE(methods), MAX_METHODS) : 0;
     for (unsigned i = 0; is_whole && i < autotuner->n_methods; i++)
-        is_whole = PyArg_Parse(PyTuple_GET_ITEM(methods, i), "i", &autotuner->methods[i]);
+        is_whole = PyArg_Parse(PyTuple_GET_ITEM(methods, i), "i", &autotuner->methods[i]) &&
+                   (margin = PyTuple_GetItem(margins, i)) &&
+                   PyArg_Parse(margin, "d", &autotuner->margins[i]);
     return kept_if(is_whole, self);
 }
 

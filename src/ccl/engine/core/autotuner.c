@@ -53,13 +53,13 @@ static void switch_option(Autotuner *self) {
 
 static void rate(Autotuner *self, double score) {
     self->scores[self->current] = score;
-    if (self->option && self->current == 1 && score < self->margin * self->scores[0])
+    if (self->option && self->current == 1 && score < self->margins[1] * self->scores[0])
         switch_option(self);
     if (self->current + 1 < self->n_methods)
         return;
     self->best = 0;
     for (unsigned method = 1; method < self->n_methods; method++)
-        if (self->scores[method] < self->margin * self->scores[self->best])
+        if (self->scores[method] < self->margins[method] * self->scores[self->best])
             self->best = method;
     self->is_trying = false;
 }

@@ -24,7 +24,8 @@ typedef struct {
     int methods[MAX_METHODS];
     unsigned n_methods;
     unsigned n_turns; /* In so many calls, a rank may have had every role. */
-    double margin;    /* A later method wins with less than this much of the best time so far. */
+    /* A method wins with less than this much of the best time of those before it. */
+    double margins[MAX_METHODS];
     /* A flag that suits all methods alike, or 0. It is all that the first two differ in, and the
      * others follow the winner of those. */
     int option;
