@@ -7,6 +7,7 @@ ours, and keeps its frames. So does every error while the log is at the debug le
 
 import functools
 import logging
+import opcode
 import re
 import sys
 from collections.abc import Callable
@@ -53,6 +54,23 @@ def entry_points(kind: _Class) -> _Class:
         if isinstance(member, FunctionType) and (name[0] != "_" or name.endswith("__")):
             setattr(kind, name, entry_point(member))
     return kind
+
+
+def tidy_uncaught(error: BaseException, package: str, rank: int) -> None:
+    """For a package whose calls cannot afford handlers, or must raise Python's own exceptions.
+
+    What one of its `raise` statements has raised is a refusal, and no bug.
+    """
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    if not last or not str(last.tb_frame.f_globals.get("__name__")).startswith(package):
+        return
+    if isinstance(error, Error):
+        drop_library_frames(error)
+    elif opcode.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS":
+        drop_library_frames(error)
+        error.add_note(f"Raised on rank {rank}.")
 
 
 def name_rank(error: BaseException, rank: int | None) -> None:

@@ -5,13 +5,13 @@ import contextlib
 import os
 import sys
 import time
-from types import TracebackType
 from typing import NoReturn
 
 from ccl.comm.communicator import Communicator
 from ccl.comm.layering import on_rank_failure
 from ccl.errors import Error
 from ccl.threads import start_thread
+from ccl.tracebacks import tidy_uncaught
 
 _GRACE_S = 5.0  # For the program to meet the error itself, and to say where it was.
 
@@ -27,11 +27,10 @@ def exit_now(status: int, text: str) -> NoReturn:
 def end_with(world: Communicator) -> None:
     earlier_hook, pid = sys.excepthook, os.getpid()
 
-    def on_uncaught(
-        kind: type[BaseException], error: BaseException, traceback: TracebackType | None
-    ) -> None:
-        earlier_hook(kind, error, traceback)
-        if os.getpid() == pid and not (sys.flags.inspect or hasattr(sys, "ps1")):
+    def on_uncaught(kind: type[BaseException], error: BaseException, _: object) -> None:
+        tidy_uncaught(error, "ccl.MPI.", world.rank)
+        earlier_hook(kind, error, error.__traceback__)
+        if world.size > 1 and os.getpid() == pid and not (sys.flags.inspect or hasattr(sys, "ps1")):
             world.abort(f"it is ending on an uncaught {kind.__name__}: {error}".removesuffix(": "))
 
     def exit_soon(error: Error) -> None:
@@ -39,4 +38,5 @@ def end_with(world: Communicator) -> None:
         exit_now(1, f"ccl: rank {world.rank} ends with its job, since {error}")
 
     sys.excepthook = on_uncaught
-    on_rank_failure(world, lambda error: start_thread("exit", exit_soon, error))
+    if world.size > 1:
+        on_rank_failure(world, lambda error: start_thread("exit", exit_soon, error))

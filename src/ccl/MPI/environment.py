@@ -30,8 +30,7 @@ def Init() -> None:
     if not WORLD:
         comm = init(Config(timeout=math.inf, name="COMM_WORLD"))
         world = Context.of(comm, range(comm.size), name="MPI_COMM_WORLD")
-        if comm.size > 1:
-            end_with(comm)
+        end_with(comm)
         COMM_SELF._bind(world.subgroup([comm.rank], name="MPI_COMM_SELF"))
         COMM_WORLD._bind(world)
         WORLD._bind(world)
