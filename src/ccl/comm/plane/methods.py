@@ -19,7 +19,7 @@ _MIN_TRIED_BYTES = 16 << 10
 _MIN_PULLED_BYTES = 64 << 10
 _MIN_PACED_BYTES = 2 << 20
 _MARGIN = 0.95
-"""A method must take less than this much of an earlier one's time, so that noise decides nothing."""
+"""A method wins with less than this much of an earlier one's time. Noise must not decide."""
 _MAX_TURNS = 8
 _ONE_WAY = None, "broadcast", "gather", "scatter"
 """In these a sender has nothing else to do."""
