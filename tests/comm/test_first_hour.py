@@ -10,6 +10,7 @@ import sys
 import threading
 import traceback
 import types
+import typing
 
 import numpy as np
 import pytest
@@ -212,8 +213,9 @@ def test_a_mistake_on_a_device_shows_few_of_our_frames():
 # ---- Hints ----
 
 
-def test_hints_leave_a_subclass_free_to_have_other_bases():
-    class Adapter(abc.ABC):  # noqa: B024
+@pytest.mark.parametrize("base", [abc.ABC, typing.Protocol])
+def test_hints_leave_a_subclass_free_to_have_other_bases(base):
+    class Adapter(base):
         def Get_rank(self):
             return self.rank
 
@@ -268,6 +270,10 @@ def test_every_hint_names_what_there_is():
         (lambda c: c.all_gather_object([], 3), TypeError, "result = comm.all_gather_object(obj)"),
         (lambda c: c.send(x, dest=0), TypeError, "write dst="),
         (lambda c: c.broadcast(x, src=0), TypeError, "write root="),
+        (lambda c: c.recv(src=0), TypeError, "by recv_array or recv_object"),
+        (lambda c: c.all_gather(x, out=[out]), ccl.ArgumentError, "as from np.stack"),
+        (lambda c: c.reduce_scatter((x, x)), ccl.ArgumentError, "x is a tuple of arrays"),
+        (lambda c: c.split(0, config=ccl.Config(algorithm="scan=ring")), ValueError, "a colon"),
         (lambda c: c.send(x, 0, 5), TypeError, "by name: tag="),
         (lambda c: c.barrier(group=None), TypeError, "comm.subgroup(ranks).barrier("),
     ],

@@ -102,6 +102,8 @@ def parse_setting(setting: str | None, supervisor: Supervisor = PATIENT) -> dict
     general: list[str] = []
     special: dict[str, str] = {}
     for entry in filter(str.strip, (setting or "").split(";")):
+        if "=" in entry:
+            raise ArgumentError(f"{what}: write a colon after the collective, as 'all_reduce:tree'")
         collective, colon, name = entry.rpartition(":")
         if colon:
             special[collective_named(collective.strip(), what)] = name.strip()

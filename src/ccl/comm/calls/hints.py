@@ -9,7 +9,7 @@ import contextlib
 import inspect
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from ccl.engine._engine import BY_INDEX, Operation
 from ccl.errors import ArgumentError
@@ -121,7 +121,11 @@ def _without_foreign(names: Iterable[str], owner: type) -> list[str]:
     return [n for n in names if type(inspect.getattr_static(owner, n, None)) is not _ForeignName]
 
 
-class _Unlisting(abc.ABCMeta):  # So that a subclass may also have abstract bases.
+class _Unlisting(type(Protocol)):  # type: ignore[misc]
+    """With that base, a user's subclass may also have abstract bases and protocols."""
+
+    __instancecheck__ = abc.ABCMeta.__instancecheck__  # A protocol's check is slow.
+
     def __dir__(cls) -> list[str]:
         return _without_foreign(super().__dir__(), cls)
 
@@ -171,6 +175,8 @@ def explain_signature(
     elif keyword:
         ours = [each for each in _KEYWORDS.get(keyword[1], "").split() if each in parameters]
         hint = f"write {ours[0]}= in its place" if ours else ""
+    elif name == "recv" and "missing" in str(error):
+        hint = "write comm.recv(x, src) to fill x, or get a new value by recv_array or recv_object"
     elif len(args) > function.__code__.co_argcount:
         hint = _hint_at_surplus(name, parameters, args[2:])
     text = str(error).replace(function.__qualname__, name, 1)  # Users know nothing of its class.

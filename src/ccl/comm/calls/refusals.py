@@ -91,6 +91,11 @@ def refuse_operand(value: object, what: str, cause: Exception | None) -> NoRetur
             f"{what} is an int of {value.bit_length()} bits, and ints travel as int64; "
             "pass a float, or use one of the calls that end in _object"
         )
+    if isinstance(value, list | tuple) and value and getattr(value[0], "ndim", 0):
+        raise ArgumentError(
+            f"{what} is a {type(value).__name__} of arrays; pass one array that has them along "
+            "axis 0, as from np.stack or np.concatenate, or use a call that ends in _object"
+        ) from None
     kind = f"{type(value).__module__.partition('.')[0]}.{type(value).__name__}"
     if hasattr(type(value), "__array__") and not isinstance(cause, BufferError | RuntimeError):
         raise ArgumentError(
