@@ -9,13 +9,10 @@ run best, as `ccl tune` would write them. A star marks what each would choose.
 
 import argparse
 import datetime
-import json
-import multiprocessing
-import os
+import functools
 import statistics
 import sys
 import tempfile
-from multiprocessing.connection import wait
 
 import numpy as np
 
@@ -77,15 +74,6 @@ def row(times_us, starred):
     return "".join(f"{us:>18.1f}{'*' if name == starred else ' '}" for name, us in times_us.items())
 
 
-def record(path, topology, timings):
-    """Keep the measurements, so that other figures or another model can be tried on them."""
-    if path:
-        hosts = [topology.host_of(rank) for rank in range(topology.size)]
-        cells = [[*cell, times_us] for cell, times_us in timings.items()]
-        with open(path, "a") as file:
-            print(json.dumps([hosts, topology.ranks_per_core, cells]), file=file)
-
-
 def on_one_host(arguments):
     seconds = (arguments.seconds or 27) / len(arguments.ranks)
 
@@ -96,48 +84,22 @@ def on_one_host(arguments):
     for nranks in arguments.ranks:
         ranks_per_core, timings = ccl.spawn(job, nranks, timeout=DEADLINE_S)[0]
         topology = Topology([0] * nranks, ranks_per_core)
-        record(arguments.record, topology, timings)
         report(topology, timings)
 
 
 def on_the_network(arguments):
     import torch.distributed  # noqa: F401 (once, before the ranks are forked)
-    from delayed_network import INTERFACE, address_of, delayed_hosts
+    from delayed_network import run_on_hosts
 
-    os.environ.update(
-        CCL_COMM_ID=f"{address_of(0)}:29400",
-        CCL_TOKEN=os.urandom(16).hex(),
-        CCL_SOCKET_IFNAME=INTERFACE,
-        GLOO_SOCKET_IFNAME=INTERFACE,
-    )
-    context = multiprocessing.get_context("fork")
-    with delayed_hosts(N_HOSTS, DELAY_S) as paths, tempfile.TemporaryDirectory() as folder:
-        ranks = [
-            context.Process(
-                target=network_rank, args=(rank, paths[rank // RANKS_PER_HOST], folder, arguments)
-            )
-            for rank in range(N_HOSTS * RANKS_PER_HOST)
-        ]
-        for process in ranks:
-            process.start()
-        try:
-            while running := [process.sentinel for process in ranks if process.is_alive()]:
-                if any(process.exitcode for process in ranks) or not wait(running, DEADLINE_S):
-                    break
-        finally:
-            for process in ranks:
-                process.kill()
-                process.join()
-    if any(process.exitcode for process in ranks):
-        sys.exit("a rank failed")
+    with tempfile.TemporaryDirectory() as folder:
+        run_rank = functools.partial(network_rank, folder, arguments)
+        run_on_hosts(run_rank, N_HOSTS, RANKS_PER_HOST, DELAY_S)
 
 
-def network_rank(rank, namespace, folder, arguments):
+def network_rank(folder, arguments, rank):
     import torch
     import torch.distributed as dist
-    from delayed_network import enter
 
-    enter(namespace)
     size, limit = N_HOSTS * RANKS_PER_HOST, datetime.timedelta(seconds=60)
     with ccl.comm_init_rank(size, ccl.get_unique_id(), rank) as comm:
         timings = measure(comm, arguments.collectives, NETWORK_SIZES, arguments.seconds or 15)
@@ -155,7 +117,6 @@ def network_rank(rank, namespace, folder, arguments):
         dist.destroy_process_group()
         topology = comm.topology
     if rank == 0:
-        record(arguments.record, topology, timings)
         report(topology, timings)
         print(f"\nall_reduce with {1e3 * DELAY_S:g} ms between hosts, one way")
         for nbytes, times_us in small.items():
@@ -171,7 +132,6 @@ def main():
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4, 8], help="on one host")
     parser.add_argument("--collectives", nargs="+", default=COLLECTIVES)
     parser.add_argument("--seconds", type=float, help="of timed batches; large calls add to it")
-    parser.add_argument("--record", metavar="FILE", help="append the measurements, as JSON lines")
     arguments = parser.parse_args()
     (on_the_network if arguments.network else on_one_host)(arguments)
 

@@ -16,12 +16,12 @@ The targets:
 import argparse
 import importlib.util
 import itertools
-import time
 from collections.abc import Callable
 from functools import partial
 
 import ml_dtypes
 import numpy as np
+from batches import time_us
 
 import ccl
 
@@ -29,21 +29,6 @@ DTYPES = (np.float32, ml_dtypes.bfloat16, np.float16)
 SIZES_BYTES = (1 << 10, 1 << 16, 1 << 20, 1 << 24)
 N_GROUPED, GROUPED_BYTES = 200, 1 << 10
 BACKLOGS = (10_000, 300_000)
-
-
-def time_us(
-    comm: ccl.Communicator, calls: list[Callable[[], object]], n_batches: int, repeats: int
-) -> np.ndarray:
-    samples_s = np.empty((n_batches, len(calls)))
-    for batch in range(n_batches):
-        for index, call in enumerate(calls):
-            call()
-            comm.barrier()
-            start = time.perf_counter()
-            for _ in range(repeats):
-                call()
-            samples_s[batch, index] = (time.perf_counter() - start) / repeats
-    return 1e6 * np.median(comm.all_reduce(samples_s, "max"), axis=0)
 
 
 def time_variants(comm: ccl.Communicator, n_batches: int) -> dict[str, np.ndarray]:

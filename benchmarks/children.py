@@ -7,10 +7,10 @@ import argparse
 import gc
 import os
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+from batches import time_us
 
 import ccl
 
@@ -25,14 +25,6 @@ def holdings() -> np.ndarray:
     return np.array([*counts, n_pages * os.sysconf("SC_PAGE_SIZE") / 1024])
 
 
-def time_us(comm: ccl.Communicator, call: Callable[[], object], repeats: int) -> float:
-    comm.barrier()
-    start = time.perf_counter()
-    for _ in range(repeats):
-        call()
-    return comm.all_reduce((time.perf_counter() - start) / repeats * 1e6, "max")
-
-
 def measure(comm: ccl.Communicator, n_cycles: int) -> list[str]:
     x, everybody = np.zeros(16, np.float32), range(comm.size)
 
@@ -40,26 +32,29 @@ def measure(comm: ccl.Communicator, n_cycles: int) -> list[str]:
         child.all_reduce(x)
         return child
 
+    def small_call_us() -> float:
+        return time_us(comm, [lambda: comm.all_reduce(x)], 1, 20_000)[0]
+
     def beside_siblings() -> float:
         siblings = [used(comm.subgroup(everybody)) for _ in range(N_LIVE)]
         time.sleep(0.5)  # A new child begins to watch its neighbours a moment later.
-        crowded_us = time_us(comm, lambda: comm.all_reduce(x), 20_000)
+        crowded_us = small_call_us()
         for sibling in siblings:
             sibling.close()
         time.sleep(0.1)
-        return crowded_us / time_us(comm, lambda: comm.all_reduce(x), 20_000)
+        return crowded_us / small_call_us()
 
     cycles = {
         "split": lambda: used(comm.split(0)).close(),
         "subgroup": lambda: used(comm.subgroup(everybody)).close(),
     }
-    times_us = [[time_us(comm, cycle, 400) for cycle in cycles.values()] for _ in range(N_BATCHES)]
+    times_us = time_us(comm, list(cycles.values()), N_BATCHES, 400)
     lines = [
         f"{name}, one all_reduce and close: {median_us:.0f} us"
-        for name, median_us in zip(cycles, np.median(times_us, axis=0), strict=True)
+        for name, median_us in zip(cycles, times_us, strict=True)
     ]
     before = holdings()
-    time_us(comm, cycles["split"], n_cycles)
+    time_us(comm, [cycles["split"]], 1, n_cycles)
     closed = holdings()
     live = [used(comm.split(0)) for _ in range(N_LIVE)]
     time.sleep(0.5)

@@ -13,6 +13,7 @@ import select
 import struct
 import sys
 import time
+from multiprocessing.connection import wait
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
@@ -20,6 +21,7 @@ from support.namespaces import Network
 
 INTERFACE = "far0"
 MTU_BYTES = 65_000
+DEADLINE_S = 600
 TUNSETIFF, IFF_TUN, IFF_NO_PI, CLONE_NEWNET = 0x400454CA, 0x1, 0x1000, 0x40000000
 
 
@@ -34,24 +36,39 @@ def enter(path):
             raise OSError(ctypes.get_errno(), f"cannot enter {path}")
 
 
-@contextlib.contextmanager
-def delayed_hosts(n_hosts, delay_s):
-    """The path of each host's namespace, in which INTERFACE reaches the others."""
+def run_on_hosts(run_rank, n_hosts, ranks_per_host, delay_s):
+    """Call `run_rank(rank)` in forked processes, whose `ccl.get_unique_id()` all agree."""
     if os.geteuid() != 0:
         sys.exit("making network namespaces needs root")
+    os.environ.update(
+        CCL_COMM_ID=f"{address_of(0)}:29400",
+        CCL_TOKEN=os.urandom(16).hex(),
+        CCL_SOCKET_IFNAME=INTERFACE,
+        GLOO_SOCKET_IFNAME=INTERFACE,
+    )
     context = multiprocessing.get_context("fork")
-    with Network(n_hosts) as network:
-        paths = [f"/run/netns/{host.name}" for host in network.hosts]
-        ready = context.Event()
-        relay = context.Process(target=run_relay, args=(network.hosts, paths, delay_s, ready))
-        relay.start()
-        try:
-            if not ready.wait(30):
-                sys.exit("the relay did not start")
-            yield paths
-        finally:
-            relay.kill()
-            relay.join()
+    with Network(n_hosts) as network, contextlib.ExitStack() as processes:
+        paths, ready = [f"/run/netns/{host.name}" for host in network.hosts], context.Event()
+
+        def start(function, *args):
+            (process := context.Process(target=function, args=args)).start()
+            processes.callback(process.join)
+            processes.callback(process.kill)
+            return process
+
+        def run_on_its_host(rank):
+            enter(paths[rank // ranks_per_host])
+            run_rank(rank)
+
+        start(run_relay, network.hosts, paths, delay_s, ready)
+        if not ready.wait(30):
+            sys.exit("the relay did not start")
+        ranks = [start(run_on_its_host, rank) for rank in range(n_hosts * ranks_per_host)]
+        while running := [process.sentinel for process in ranks if process.is_alive()]:
+            if any(process.exitcode for process in ranks) or not wait(running, DEADLINE_S):
+                break
+    if any(process.exitcode for process in ranks):
+        sys.exit("a rank failed")
 
 
 def run_relay(hosts, paths, delay_s, ready):

@@ -3,14 +3,11 @@
 Over such a distance the kernel's largest TCP window limits a single connection.
 """
 
-import multiprocessing
-import os
 import statistics
-import sys
 import time
 
 import numpy as np
-from delayed_network import INTERFACE, address_of, delayed_hosts, enter
+from delayed_network import run_on_hosts
 
 import ccl
 
@@ -24,8 +21,7 @@ def round_trip_s(comm, x):
     return time.perf_counter() - began
 
 
-def run_rank(rank, namespace):
-    enter(namespace)
+def run_rank(rank):
     x = np.ones(NBYTES, np.uint8)
     with ccl.comm_init_rank(2, ccl.get_unique_id(), rank) as striped:
         single = striped.split(0, config=ccl.Config(max_channels=1))
@@ -36,22 +32,5 @@ def run_rank(rank, namespace):
         print(f"gain {single_s / striped_s:.2f}")
 
 
-def main():
-    os.environ.update(
-        CCL_COMM_ID=f"{address_of(0)}:29400",
-        CCL_TOKEN=os.urandom(16).hex(),
-        CCL_SOCKET_IFNAME=INTERFACE,
-        CCL_TIMEOUT="60",
-    )
-    context = multiprocessing.get_context("fork")
-    with delayed_hosts(2, DELAY_S) as paths:
-        ranks = [context.Process(target=run_rank, args=place) for place in enumerate(paths)]
-        for process in ranks:
-            process.start()
-        for process in ranks:
-            process.join()
-    return any(process.exitcode for process in ranks)
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    run_on_hosts(run_rank, 2, 1, DELAY_S)

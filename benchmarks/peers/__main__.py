@@ -15,6 +15,7 @@ import statistics
 from pathlib import Path
 from typing import NamedTuple
 
+from contenders import earlier_ccl
 from job import Job
 from patterns import PATTERNS
 
@@ -194,7 +195,7 @@ def main():
     for name in args.settings or SETTINGS:
         setting = SETTINGS[name]._replace(**{key: value for key, value in changes.items() if value})
         if args.beside:
-            setting = setting._replace(ours=(*setting.ours, f"ccl@{args.beside}"))
+            setting = setting._replace(ours=(*setting.ours, earlier_ccl(args.beside)))
         results = measure(setting, args.rounds)
         print_table(name, setting, results)
         everything[name] = {"ours": setting.ours, "peers": setting.peers, "results": results}

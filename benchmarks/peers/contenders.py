@@ -12,6 +12,7 @@ import numpy as np
 from ccl.launch.cores import claim_cores
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ccl-benchmarks"
+REPOSITORY = Path(__file__).resolve().parents[2]
 TWO_HOSTS = Path(__file__).with_name("two_hosts.sh")
 PACKAGES = {
     "Open MPI": ["openmpi", "mpi4py"],
@@ -21,10 +22,15 @@ PACKAGES = {
 }
 
 
+def earlier_ccl(revision):
+    """The contender for a commit of this repository. A branch would keep a stale environment."""
+    command = ["git", "-C", REPOSITORY, "rev-parse", "--verify", "--short", revision]
+    return f"ccl@{subprocess.check_output(command, text=True).strip()}"
+
+
 def packages_of(peer):
-    """'ccl@REVISION' stands for that commit of this repository."""
     if peer.startswith("ccl@"):
-        return [f"git+{Path(__file__).resolve().parents[2].as_uri()}{peer.removeprefix('ccl')}"]
+        return [f"git+{REPOSITORY.as_uri()}{peer.removeprefix('ccl')}"]
     return PACKAGES[peer]
 
 
@@ -53,9 +59,8 @@ def command(contender, setting, script):
         # Only the first of several live jobs would be bound, so all bind themselves as it would be.
         with claim_cores(nranks) as cores:
             env["RANKS_CPUS"] = json.dumps(cores and [sorted(cpus) for cpus in cores])
-        library, _, revision = contender.partition("@")
-        python = install(contender) / "python" if revision else sys.executable
-        launcher = [python, "-P", "-m", "ccl", "run", "--bind", "none"]
+        library = contender.partition("@")[0]
+        launcher = [_python_of(contender), "-P", "-m", "ccl", "run", "--bind", "none"]
         if library == "ccl-mpi4py":  # The program that the MPIs run.
             library, launcher = "mpi", [*launcher, "--replace", "mpi4py"]
         return [*launcher, "-n", nranks, script, library], env
@@ -80,10 +85,14 @@ def command(contender, setting, script):
     return [folder / "mpiexec", *flags, "-n", nranks, folder / "python", script, "mpi"], env
 
 
+def _python_of(ours):
+    return install(ours) / "python" if "@" in ours else sys.executable
+
+
 def _on_two_hosts(contender, script, env):
     env["RANKS_CPUS"] = json.dumps([[cpu] for cpu in sorted(os.sched_getaffinity(0))])
-    if contender == "ccl":
-        return [TWO_HOSTS, "both", sys.executable, script, "ccl"], env
+    if contender.startswith("ccl"):
+        return [TWO_HOSTS, "both", _python_of(contender), script, "ccl"], env
     folder = install(contender)
     env["PATH"] = f"{folder}:{env['PATH']}"
     flags = (
