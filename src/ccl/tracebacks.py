@@ -1,8 +1,8 @@
 """Prepares a ccl error for the caller: it names the rank, and its traceback has none of our frames.
 
 Wherever an error leaves the library, a handler calls `tidy_error` and then a bare `raise`, which
-adds no frame. A handler costs a call that succeeds nothing. Any other exception may be a bug of
-ours, and keeps its frames. So does every error while the log is at the debug level.
+adds no frame. A handler costs a call that succeeds nothing. An exception that may be a bug of
+ours keeps its frames. So does every error while the log is at the debug level.
 """
 
 import functools
@@ -57,19 +57,19 @@ def entry_points(kind: _Class) -> _Class:
 
 
 def tidy_uncaught(error: BaseException, package: str, rank: int) -> None:
-    """For a package whose calls cannot afford handlers, or must raise Python's own exceptions.
+    """For a package whose calls cannot afford handlers, and must raise Python's own exceptions.
 
-    What one of its `raise` statements has raised is a refusal, and no bug.
+    There, what comes from a `raise` statement is a refusal, and no bug.
     """
     last = error.__traceback__
     while last and last.tb_next:
         last = last.tb_next
     if not last or not str(last.tb_frame.f_globals.get("__name__")).startswith(package):
         return
-    if isinstance(error, Error):
+    is_raised = opcode.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    if isinstance(error, Error) or (is_raised and not isinstance(error, AssertionError)):
         drop_library_frames(error)
-    elif opcode.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS":
-        drop_library_frames(error)
+    if isinstance(error, Exception) and not isinstance(error, Error):
         error.add_note(f"Raised on rank {rank}.")
 
 

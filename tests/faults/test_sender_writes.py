@@ -122,6 +122,21 @@ def test_every_element_arrives(env, tmp_path, kind, is_refused):
     run(work, env | BY_THE_KERNEL)
 
 
+@pytest.mark.parametrize("kind", ["private, whole", "shareable, whole"])
+def test_three_ranks_write_to_each_other(env, tmp_path, kind):
+    def work(world):
+        comm, whole = forcing(world, kind)
+        everybody = [values(rank, N_ELEMS // 3) for rank in range(3)]
+        joined = whole[: N_ELEMS // 3 * 3]
+        joined[:] = np.tile(everybody[comm.rank], 3)
+        assert np.array_equal(comm.all_reduce(joined), np.tile(sum(everybody), 3))
+        comm.all_gather(everybody[comm.rank], out=joined)
+        assert np.array_equal(joined, np.concatenate(everybody))
+
+    ccl.spawn(work, 3, env=env | BY_THE_KERNEL, timeout=JOB_DEADLINE_S)
+    assert [path.name for path in tmp_path.glob("left-*")] == ["left-1"]
+
+
 @pytest.mark.parametrize("step", ["on_free", "dup"])
 def test_a_target_that_is_freed_while_it_is_shown_to_the_sender_is_not_kept(step):
     """A reader does not wait for a sender that has yet to map its target."""

@@ -7,8 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from ccl.engine._kernels import apply, own_loop
-from ccl.engine.kernels import kernel_set
+from ccl.engine._kernels import apply, kernel_set, own_loop
 from support.cbuild import SANITIZERS, compile_and_run
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)

@@ -79,13 +79,15 @@ def test_one_rank_ends_the_job(tmp_path, ending, status, words, others):
         ("comm.Send([bytes(8), 9, MPI.DOUBLE], 0)", True),
         ("comm.Send(bytes(8), 5)", True),
         ("MPI.COMM_NULL.Barrier()", True),
+        ("comm.Send([bytes(8), 'zz'], 0)", True),
         ("comm._calls = None; comm.Barrier()", False),
+        ("comm._across(0)", False),
     ],
 )
 def test_a_mistake_shows_its_rank_and_the_users_frames_alone(tmp_path, mistake, is_refusal):
     script = write_script(tmp_path, f"from ccl import MPI\ncomm = MPI.COMM_WORLD\n{mistake}")
     printed = run(sys.executable, script).err
-    assert (printed.count("  File ") == 1) == ("rank 0" in printed) == is_refusal, printed
+    assert (printed.count("  File ") == 1) == is_refusal and "rank 0" in printed, printed
 
 
 def test_a_trace_of_it_replays(tmp_path):

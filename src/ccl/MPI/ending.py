@@ -5,6 +5,7 @@ import contextlib
 import os
 import sys
 import time
+from types import TracebackType
 from typing import NoReturn
 
 from ccl.comm.communicator import Communicator
@@ -27,9 +28,13 @@ def exit_now(status: int, text: str) -> NoReturn:
 def end_with(world: Communicator) -> None:
     earlier_hook, pid = sys.excepthook, os.getpid()
 
-    def on_uncaught(kind: type[BaseException], error: BaseException, _: object) -> None:
-        tidy_uncaught(error, "ccl.MPI.", world.rank)
-        earlier_hook(kind, error, error.__traceback__)
+    def on_uncaught(
+        kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+    ) -> None:
+        if traceback and traceback is error.__traceback__:  # A program may call this with others.
+            tidy_uncaught(error, "ccl.MPI.", world.rank)
+            traceback = error.__traceback__
+        earlier_hook(kind, error, traceback)
         if world.size > 1 and os.getpid() == pid and not (sys.flags.inspect or hasattr(sys, "ps1")):
             world.abort(f"it is ending on an uncaught {kind.__name__}: {error}".removesuffix(": "))
 

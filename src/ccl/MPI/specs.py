@@ -42,6 +42,8 @@ def _typed_bytes(obj: object, kind: Any, is_written: bool) -> tuple[Array, Datat
     memory, dtype = bytes_of(obj, is_written)
     if kind is None:
         return memory, datatype_of(dtype)
+    if not isinstance(kind, Datatype) and kind not in TYPES_BY_CODE:
+        raise KeyError(f"the datatype is {kind!r}, expected one like MPI.DOUBLE or its code 'd'")
     return memory, kind if isinstance(kind, Datatype) else TYPES_BY_CODE[kind]
 
 

@@ -19,7 +19,7 @@ def kernel_set() -> str:
 
 @overload
 def apply(loop: Loop, source: NDArray[Any], out: NDArray[Any], /) -> None:
-    """Run a loop on contiguous arrays, for tests and benchmarks. Bytes stand for a scalar.
+    """Run a loop on contiguous arrays, for tests. Bytes stand for a scalar.
 
     Lengths are checked; the number of operands and their dtypes must be the loop's.
     """

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ccl.engine._kernels import kernel_set as kernel_set
 from ccl.engine._kernels import own_loop, ufunc_loop
 from ccl.engine.ops import Op, PremulSum
 from ccl.errors import ArgumentError, show

@@ -94,8 +94,10 @@ def sharing_of(x: Array, out: Array, first_elem: int | None = None) -> Sharing:
     if part is not None and part.size == x.size and byte_bounds(part) == byte_bounds(x):
         is_same = (part.dtype, part.shape, part.strides) == (x.dtype, x.shape, x.strides)
         return Sharing.ALIGNED if is_same else Sharing.SHUFFLED
-    remedy = "be the same array" if first_elem is None else "x must be this rank's own part of out"
-    raise ArgumentError(f"x and out share only some elements; they must be apart, or {remedy}")
+    text = "x and out share only some elements; they must be apart"
+    if first_elem is not None:
+        raise ArgumentError(f"{text}, or x must be this rank's own part of out")
+    raise ArgumentError(f"{text}, or be the same array" if x.size == out.size else text)
 
 
 def check_apart(outputs: Sequence[Array]) -> None:

@@ -18,6 +18,7 @@ _MIN_TRIED_BYTES = 16 << 10
 """Below this, a zero-copy message's round trip or a fence costs more than any copy."""
 _MIN_PULLED_BYTES = 64 << 10
 _MIN_PACED_BYTES = 2 << 20
+"""A shorter send may fit the queue, so a copy of it sees only its own half of the cost."""
 _MARGIN = 0.95
 """A method wins with less than this much of an earlier one's time. Noise must not decide."""
 _MAX_TURNS = 8
@@ -52,10 +53,10 @@ def autotuners_for(
         writing = WRITE_PART if collective in _ONE_WAY else WRITE_ALL
         mapped = (mapped[0] | writing, *mapped)
         pulled = (*pulled, *(method | writing for method in pulled))
-    # A send that is copied, and fits the queue, sees only its own half of the cost.
     underrated = copied if collective is None and nbytes < _MIN_PACED_BYTES else ()
 
     def autotuner(first: int, *others: int) -> Autotuner:
+        """The first is the default, and needs no margin."""
         margins = [0.6 if each in underrated else _MARGIN for each in (first, first, *others)]
         return Autotuner((first, first | USE_MEMCPY, *others), n_turns, tuple(margins), USE_MEMCPY)
 

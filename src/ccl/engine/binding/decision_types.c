@@ -157,7 +157,9 @@ static PyObject *autotuner_new(PyTypeObject *type, PyObject *args, PyObject *Py_
     PyObject *methods, *margins, *margin;
     bool is_whole = PyArg_ParseTuple(args, "O!IO!|i", &PyTuple_Type, &methods, &autotuner->n_turns,
                                      &PyTuple_Type, &margins, &autotuner->option);
-    autotuner->n_methods = is_whole ? min_size(PyTuple_GET_SIZE(methods), MAX_METHODS) : 0;
+    autotuner->n_methods = is_whole ? PyTuple_GET_SIZE(methods) : 0;
+    if (autotuner->n_methods > MAX_METHODS)
+        is_whole = PyErr_Format(PyExc_ValueError, "an autotuner tries at most %d", MAX_METHODS);
     for (unsigned i = 0; is_whole && i < autotuner->n_methods; i++)
         is_whole = PyArg_Parse(PyTuple_GET_ITEM(methods, i), "i", &autotuner->methods[i]) &&
                    (margin = PyTuple_GetItem(margins, i)) &&

@@ -16,7 +16,7 @@ static void keep_error(PluginStream *self) {
     Py_XDECREF(traceback);
 }
 
-/* The memory was on loan for one call, so a view that was kept, in a traceback too, must fail. */
+/* The memory is valid for one call, so a view that was kept, in a traceback too, must fail. */
 static void take_back(PyObject *view) {
     PyObject *type, *error, *traceback;
     PyErr_Fetch(&type, &error, &traceback);
