@@ -236,6 +236,7 @@ def test_a_foreign_name_gets_a_hint_and_is_no_attribute():
             (comm, "bcast", "comm.broadcast_object(obj, root)"),
             (comm, "Allreduce", "comm.all_reduce(x)"),
             (comm, "Ibarrier", "comm.barrier(async_op=True)"),
+            (comm, "reduce_object", "comm.all_gather_object(obj) and combine"),
             (comm, "isend", "comm.send(x, dst, async_op=True)"),
             (comm, "all_gather_into_tensor", "comm.all_gather(x, out=out)"),
             (work, "Wait", "work.wait()"),
@@ -407,3 +408,6 @@ def test_slips_in_a_schedule_say_what_is_expected():
     undeclared = algorithm("all_reduce", "undeclared")(lambda rank, topology: Schedule([[step]]))
     with pytest.raises(ccl.ArgumentError, match="declare it with"):
         check(undeclared, Topology("aa"))
+    for slip in lambda: Topology(4), lambda: check(undeclared, 4):
+        with pytest.raises(ccl.ArgumentError, match="'aaaa'"):
+            slip()

@@ -35,6 +35,8 @@ def check(algorithm: Algorithm, topology: Topology, root: int = 0) -> None:
     """As `ccl.algorithms.check`, which says what is proved."""
     if not isinstance(algorithm, Algorithm):
         raise ArgumentError(f"check: got {algorithm!r}, expected a function under @algorithm(...)")
+    if not isinstance(topology, Topology):
+        raise ArgumentError(f"check: got {topology!r}, expected a topology, as Topology('aaaa')")
     topology.host_of(root)  # Refuses a root that is no rank.
     with blaming(str(algorithm)):
         schedules = [algorithm.schedule(rank, topology, root) for rank in range(topology.size)]
@@ -50,7 +52,7 @@ def check(algorithm: Algorithm, topology: Topology, root: int = 0) -> None:
             return
         _Evaluation(algorithm, all_moves, root, in_place=False).run(order)
         if algorithm.collective in _IN_PLACE:
-            form = " in place"
+            form = " in place (where INPUT is OUTPUT)"
             _Evaluation(algorithm, all_moves, root, in_place=True).run(order)
     except ScheduleError as fault:
         raise ArgumentError(

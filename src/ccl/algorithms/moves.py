@@ -62,7 +62,9 @@ def spell_out(
 ) -> RankMoves:
     """Raises ScheduleError for whatever can be seen to be wrong without the other ranks."""
     if not isinstance(schedule, Schedule):
-        raise ScheduleError(f"it gave rank {rank} {schedule!r:.60}, expected a Schedule")
+        raise ScheduleError(
+            f"it gave rank {rank} a {type(schedule).__name__}, expected a Schedule(rounds)"
+        )
     if type(schedule.n_chunks) is not int or schedule.n_chunks < 1:
         raise ScheduleError(f"rank {rank} has n_chunks={schedule.n_chunks!r}, expected 1 or more")
     lengths = _lengths(schedule, algorithm, rank, size, root)
@@ -124,7 +126,7 @@ def _check_form(step: Step, algorithm: Algorithm, rank: int, size: int) -> None:
         if algorithm.collective not in REDUCING:
             raise ScheduleError(f"reduces, and {algorithm.collective} has no op")
         if type(step.operands) is not tuple or len(step.operands) < 2:
-            raise ScheduleError("needs a tuple of two or more operands")
+            raise ScheduleError("needs two or more operands, in a tuple and not a list")
     peers = [source.peer for source in sources_of(step) if type(source) is From]
     if peers and isinstance(step, Send | Copy):
         raise ScheduleError("has a From, which only a Reduce can take")

@@ -5,7 +5,7 @@ import functools
 import itertools
 import operator
 from array import array
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Sequence, Sized
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -70,8 +70,11 @@ class Topology:
     def __init__(
         self, host_ids: Sequence[Hashable], ranks_per_core: float = 1.0, network_only: bool = False
     ) -> None:
-        if len(host_ids) == 0:
-            raise ArgumentError("Topology: host_ids is empty, expected one entry per rank")
+        if not isinstance(host_ids, Sized) or len(host_ids) == 0:
+            raise ArgumentError(
+                f"Topology: host_ids={show(host_ids)}, expected one entry per rank, as 'aaaa' for "
+                "four ranks on one host"
+            )
         if not 0 < ranks_per_core < float("inf"):
             raise ArgumentError(f"Topology: ranks_per_core={ranks_per_core!r}, expected above 0")
         numbers = dict(zip(dict.fromkeys(host_ids), itertools.count()))

@@ -141,7 +141,7 @@ def explain(failures: Sequence[Failure]) -> str:
     lines = [f"first cause: rank {cause.rank} on {cause.host} (pid {cause.pid}) {how}"]
     lines += [f"    {line}" for line in cause.stderr_excerpt.splitlines()]
     if "No module named 'mpi4py'" in cause.stderr_excerpt:
-        lines.append("  pass --replace mpi4py to run it on ccl, which needs no mpi4py and no MPI")
+        lines.append("  pass --replace mpi4py before the script's name; then it needs no mpi4py")
     ranks_by_end: dict[str, list[int]] = {}
     for failure in sorted(failures):
         if failure is not cause:

@@ -27,6 +27,9 @@ _COMMUNICATOR_NAMES = {
     "comm.reduce(x, root=root, out=out)": "Reduce",
     "comm.scan(x, out=out)": "Scan",
     "comm.scan(x, exclusive=True)": "Exscan exscan",
+    "comm.all_gather_object(obj) and combine the results, or reduce an array": (
+        "all_reduce_object reduce_object scan_object"
+    ),
     "comm.broadcast(x, root)": "Bcast",
     "comm.broadcast_object(obj, root), or comm.broadcast(x, root) for an array": "bcast",
     "objs = comm.broadcast_object(objs, root)": "broadcast_object_list",

@@ -16,7 +16,8 @@ else:
     if os.environ.get("LOCAL_RANK") == "0":
         print(
             "ccl: this program imports mpi4py's MPI, and `ccl run` is not its launcher, so each "
-            "rank is a job of its own. To run it as one job, pass --replace mpi4py",
+            "rank is a job of its own. To run it as one job, pass --replace mpi4py before the "
+            "script's name",
             file=sys.stderr,
         )
     sys.modules["mpi4py"].__path__.remove(os.path.dirname(__file__))
