@@ -22,3 +22,5 @@ class Step(NamedTuple):
     to_whole_host: bool = False
     """On the sends of one payload to every other rank of the host, and of one only in a round."""
     ends_round: bool = False
+    is_read_again: bool = False
+    """Whether a later step reads its target."""

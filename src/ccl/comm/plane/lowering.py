@@ -55,19 +55,25 @@ def lower(
 ) -> native.Program:
     lowering = _Lowering(topology, rank, schedule, channels, needs)
     rounds = lowering.rounds(fills_identity=collective == "exclusive_scan" and rank == 0)
-    steps = [
-        step._replace(ends_round=index == len(steps))
-        for steps in rounds
-        for index, step in enumerate(steps, 1)
-    ]
     return native.Program(
-        steps=tuple(steps),
+        steps=_in_one_list(rounds),
         links=tuple(lowering.links),
         n_leading_sends=0 if Needs.UNPACKING in needs else _count_leading_sends(rounds),
         n_chunks=0 if collective in CHUNK_PER_RANK else schedule.n_chunks,
         n_channels=channels,
         n_slots=lowering.n_slots,
     )
+
+
+def _in_one_list(rounds: list[list[Step]]) -> tuple[Step, ...]:
+    """The steps, each with what the engine must know of those that follow it."""
+    backwards, read_later = [], set[Place]()
+    for steps in reversed(rounds):
+        for n_later, step in enumerate(reversed(steps)):
+            is_read_again = step.target in read_later
+            backwards.append(step._replace(ends_round=not n_later, is_read_again=is_read_again))
+            read_later.update(step.sources)
+    return tuple(reversed(backwards))
 
 
 def _count_leading_sends(rounds: list[list[Step]]) -> int:

@@ -1,6 +1,6 @@
 """Which methods of crossing shared memory are worth trying, for a call of some size."""
 
-from ccl.algorithms.collectives import REDUCING, ROOTED
+from ccl.algorithms.collectives import ROOTED
 from ccl.algorithms.topology import Topology
 from ccl.engine._engine import (
     BYPASS_CACHE,
@@ -24,6 +24,8 @@ _MARGIN = 0.95
 _MAX_TURNS = 8
 _ONE_WAY = None, "broadcast", "gather", "scatter"
 """In these a sender has nothing else to do."""
+_MOSTLY_IN_PLACE = "all_reduce", "scan", "exclusive_scan"
+"""These write where they have just read, so those lines are in the cache already."""
 _MIN_UNCACHED_BYTES = 8 << 20
 """From here results bypass the cache. No timing can tell: a cached write is paid for much later."""
 
@@ -35,16 +37,22 @@ def sizes_alike(nbytes: int) -> range:
     return range(1 << nbytes.bit_length() - 1, 1 << nbytes.bit_length())
 
 
+def _bypasses_cache(collective: str | None, nbytes: int, topology: Topology) -> bool:
+    if collective in _MOSTLY_IN_PLACE:
+        return False
+    if collective in (None, "broadcast"):  # With one buffer, twice the size fits the cache.
+        return nbytes >= 2 * _MIN_UNCACHED_BYTES
+    n_shares = topology.size if collective == "reduce_scatter" else 1
+    return nbytes // n_shares >= _MIN_UNCACHED_BYTES
+
+
 def autotuners_for(
     collective: str | None, nbytes: int, topology: Topology
 ) -> tuple[Autotuner, ...] | None:
     """For buffers in private memory, and in segments. With no collective, for sends."""
     if nbytes < _MIN_TRIED_BYTES:
         return None
-    reduces = collective in REDUCING
-    has_one_buffer = collective in (None, "broadcast")  # So twice the size fits the cache.
-    # A reduction mostly writes where it has just read, so those lines are in the cache already.
-    bypass = BYPASS_CACHE if nbytes >= _MIN_UNCACHED_BYTES << has_one_buffer and not reduces else 0
+    bypass = BYPASS_CACHE if _bypasses_cache(collective, nbytes, topology) else 0
     copied = (WAY_STAGED | bypass, WAY_STREAMED | bypass)
     pulled: tuple[int, ...] = (WAY_PULLED | bypass,) if nbytes >= _MIN_PULLED_BYTES else ()
     n_turns = min(topology.size, _MAX_TURNS) if collective in ROOTED else 1

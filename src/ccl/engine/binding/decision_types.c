@@ -93,14 +93,15 @@ static int read_place(PyObject *description, Place *place) {
 
 static bool read_step(PyObject *description, Step *step) {
     PyObject *sources;
-    int to_whole_host, ends_round;
-    if (!PyArg_ParseTuple(description, "IO&IO&O!pp", &step->kind, read_place, &step->extent,
+    int to_whole_host, ends_round, is_read_again;
+    if (!PyArg_ParseTuple(description, "IO&IO&O!ppp", &step->kind, read_place, &step->extent,
                           &step->channel, read_place, &step->target, &PyTuple_Type, &sources,
-                          &to_whole_host, &ends_round) ||
+                          &to_whole_host, &ends_round, &is_read_again) ||
         !(step->sources = allocate_zeros(PyTuple_GET_SIZE(sources), sizeof(Place))))
         return false;
     step->to_whole_host = to_whole_host;
     step->ends_round = ends_round;
+    step->is_read_again = is_read_again;
     for (; step->n_sources < (size_t)PyTuple_GET_SIZE(sources); step->n_sources++)
         if (!read_place(PyTuple_GET_ITEM(sources, step->n_sources),
                         step->sources + step->n_sources))

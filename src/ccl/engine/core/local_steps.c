@@ -33,21 +33,36 @@ static void combine(const Kernel *kernel, const char *left, const char *right, c
 }
 
 OFF_PATH static void fold_many(const Kernel *kernel, const char **operands, size_t last,
-                               char *target, size_t nbytes) {
+                               char *target, size_t nbytes, bool bypasses_cache) {
     alignas(64) char partial[FOLD_BYTES]; /* Not the target, which may be a later operand. */
-    for (size_t at = 0; at < nbytes; at += FOLD_BYTES)
+    for (size_t at = 0; at < nbytes; at += FOLD_BYTES) {
+        size_t part_bytes = min_size(nbytes - at, FOLD_BYTES);
         for (size_t i = 1; i <= last; i++)
             combine(kernel, i == 1 ? operands[0] + at : partial, operands[i] + at,
-                    i == last ? target + at : partial, min_size(nbytes - at, FOLD_BYTES));
+                    i == last && !bypasses_cache ? target + at : partial, part_bytes);
+        if (bypasses_cache)
+            streaming_copy(target + at, partial, part_bytes);
+    }
+}
+
+/* Only for lines that are not in the cache already, and that this call will not need there. */
+static bool should_bypass_cache(const Run *run, const Step *step, const char *target) {
+    if (copy_into(run, step->target.region) != COPY_STREAMING || step->is_read_again)
+        return false;
+    for (size_t i = 0; i < step->n_sources; i++)
+        if (run->engine->cursor.operands[i] == target)
+            return false;
+    return true;
 }
 
 /* False if the loop has raised. */
 bool fold(Run *run, const Step *step, char *target, size_t nbytes) {
     const char **operands = run->engine->cursor.operands;
-    if (step->n_sources == 2)
+    bool bypasses_cache = should_bypass_cache(run, step, target);
+    if (step->n_sources == 2 && !bypasses_cache)
         combine(run->kernel, operands[0], operands[1], target, nbytes);
     else
-        fold_many(run->kernel, operands, step->n_sources - 1, target, nbytes);
+        fold_many(run->kernel, operands, step->n_sources - 1, target, nbytes, bypasses_cache);
     if (!run->kernel->has_raised || !run->kernel->has_raised(run->engine))
         return true;
     raise_event(run->engine, EVENT_LOOP_RAISED, NULL, run, 0);

@@ -41,6 +41,7 @@ typedef struct {
     StepKind kind;
     bool ends_round;
     bool to_whole_host; /* One of the sends of one payload to every other rank there. */
+    bool is_read_again; /* Its target, by a later step. */
     Place extent;       /* The chunk whose length it has; any other place for a bare header. */
     unsigned channel;   /* Which stripe of its chunks. */
     Place target, *sources;
