@@ -11,10 +11,12 @@ import argparse
 from collections.abc import Callable
 
 import torch
-from device import time_us
+from batches import time_us
 from torch import nn
 
-import ccl.torch.npu  # noqa: F401
+import ccl.torch.npu
+
+N_BATCHES = 31
 
 
 def training_step(model: nn.Module, x: torch.Tensor) -> Callable[[], object]:
@@ -62,9 +64,10 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=1)
     torch.set_num_threads(parser.parse_args().threads)
     print(f"{'':30} {'cpu us':>10} {'npu us':>10} {'ratio':>6}")
-    for name, (make, repeats) in CASES.items():
-        cpu_us, npu_us = time_us([make("cpu"), make("npu")], repeats)
-        print(f"{name:30} {cpu_us:10.1f} {npu_us:10.1f} {npu_us / cpu_us:6.2f}", flush=True)
+    with ccl.init() as alone:
+        for name, (make, repeats) in CASES.items():
+            cpu_us, npu_us = time_us(alone, [make("cpu"), make("npu")], N_BATCHES, repeats)
+            print(f"{name:30} {cpu_us:10.1f} {npu_us:10.1f} {npu_us / cpu_us:6.2f}", flush=True)
 
 
 if __name__ == "__main__":
