@@ -40,10 +40,10 @@ def sizes_alike(nbytes: int) -> range:
 def _bypasses_cache(collective: str | None, nbytes: int, topology: Topology) -> bool:
     if collective in _MOSTLY_IN_PLACE:
         return False
-    if collective in (None, "broadcast"):  # With one buffer, twice the size fits the cache.
-        return nbytes >= 2 * _MIN_UNCACHED_BYTES
-    n_shares = topology.size if collective == "reduce_scatter" else 1
-    return nbytes // n_shares >= _MIN_UNCACHED_BYTES
+    result_bytes = nbytes // topology.size if collective == "reduce_scatter" else nbytes
+    least_bytes = _MIN_UNCACHED_BYTES / max(topology.ranks_per_core, 1)  # They share its cache.
+    has_one_buffer = collective in (None, "broadcast")  # So twice the size fits.
+    return result_bytes >= least_bytes * (2 if has_one_buffer else 1)
 
 
 def autotuners_for(
