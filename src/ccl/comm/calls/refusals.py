@@ -92,7 +92,7 @@ def refuse_operand(value: object, what: str, cause: Exception | None) -> NoRetur
             f"{what} is an int of {value.bit_length()} bits, and ints travel as int64; "
             "pass a float, or use one of the calls that end in _object"
         )
-    if isinstance(value, list | tuple) and value and getattr(value[0], "ndim", 0):
+    if isinstance(value, list | tuple) and value and getattr(value[0], "ndim", False):
         raise ArgumentError(
             f"{what} is a {type(value).__name__} of arrays; pass one array that has them along "
             "axis 0, as from np.stack or np.concatenate, or use a call that ends in _object"
