@@ -10,6 +10,7 @@ run best, as `ccl tune` would write them. A star marks what each would choose.
 import argparse
 import datetime
 import functools
+import json
 import statistics
 import sys
 import tempfile
@@ -74,6 +75,15 @@ def row(times_us, starred):
     return "".join(f"{us:>18.1f}{'*' if name == starred else ' '}" for name, us in times_us.items())
 
 
+def record(path, topology, timings):
+    """Keep the measurements, so that other figures or another model can be tried on them."""
+    if path:
+        hosts = [topology.host_of(rank) for rank in range(topology.size)]
+        cells = [[*cell, times_us] for cell, times_us in timings.items()]
+        with open(path, "a") as file:
+            print(json.dumps([hosts, topology.ranks_per_core, cells]), file=file)
+
+
 def on_one_host(arguments):
     seconds = (arguments.seconds or 27) / len(arguments.ranks)
 
@@ -84,6 +94,7 @@ def on_one_host(arguments):
     for nranks in arguments.ranks:
         ranks_per_core, timings = ccl.spawn(job, nranks, timeout=DEADLINE_S)[0]
         topology = Topology([0] * nranks, ranks_per_core)
+        record(arguments.record, topology, timings)
         report(topology, timings)
 
 
@@ -117,6 +128,7 @@ def network_rank(folder, arguments, rank):
         dist.destroy_process_group()
         topology = comm.topology
     if rank == 0:
+        record(arguments.record, topology, timings)
         report(topology, timings)
         print(f"\nall_reduce with {1e3 * DELAY_S:g} ms between hosts, one way")
         for nbytes, times_us in small.items():
@@ -132,6 +144,7 @@ def main():
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4, 8], help="on one host")
     parser.add_argument("--collectives", nargs="+", default=COLLECTIVES)
     parser.add_argument("--seconds", type=float, help="of timed batches; large calls add to it")
+    parser.add_argument("--record", metavar="FILE", help="append the measurements, as JSON lines")
     arguments = parser.parse_args()
     (on_the_network if arguments.network else on_one_host)(arguments)
 
