@@ -63,7 +63,7 @@ def test_is_an_immutable_value():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: Topology([]), "one entry per rank"),
+        (lambda: Topology([]), "empty, expected one entry per rank"),
         (lambda: Topology("a", float("nan")), "ranks_per_core=nan"),
         (lambda: Topology("ab").successor(-1), r"rank=-1, expected 0\.\.1"),
         (lambda: Topology("ab").trees(2), r"rank=2, expected 0\.\.1"),

@@ -1,5 +1,8 @@
 """Ends the job when a rank dies, aborts or raises. Not every launcher would: `mpiexec` watches only
-the ranks that have spoken to it, and Python's own exit waits for threads."""
+the ranks that have spoken to it, and Python's own exit waits for threads.
+
+The same hook sees every uncaught error, so it also takes our frames out of the traceback.
+"""
 
 import contextlib
 import os

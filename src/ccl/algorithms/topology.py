@@ -71,9 +71,10 @@ class Topology:
         self, host_ids: Sequence[Hashable], ranks_per_core: float = 1.0, network_only: bool = False
     ) -> None:
         if not isinstance(host_ids, Sized) or len(host_ids) == 0:
+            given = "empty" if isinstance(host_ids, Sized) else show(host_ids)
             raise ArgumentError(
-                f"Topology: host_ids={show(host_ids)}, expected one entry per rank, as 'aaaa' for "
-                "four ranks on one host"
+                f"Topology: host_ids is {given}, expected one entry per rank, as 'aaaa' for four "
+                "ranks on one host"
             )
         if not 0 < ranks_per_core < float("inf"):
             raise ArgumentError(f"Topology: ranks_per_core={ranks_per_core!r}, expected above 0")

@@ -32,8 +32,8 @@ def _too_few_rows(out: Array, rows: list[int], row_shape: tuple[int, ...]) -> st
 
 _TEXTS: dict[str, Callable[..., str]] = {
     "no_x": lambda: (
-        "x=None, expected an array or a number, of the same shape and dtype as on the other ranks; "
-        "the calls that end in _object take None"
+        "x=None, expected an array or a number, which a broadcast needs on every rank; the calls "
+        "that end in _object take None"
     ),
     "no_target": lambda what: f"{what}=None, expected an array to receive into",
     "number_as_target": lambda number: (

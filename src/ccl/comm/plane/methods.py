@@ -31,7 +31,7 @@ _MIN_UNCACHED_BYTES = 8 << 20
 
 
 def sizes_alike(nbytes: int) -> range:
-    """The sizes that have the same autotuners. Every threshold here is a power of two."""
+    """The sizes that have the same autotuners. The thresholds apply to the least of them."""
     if nbytes < _MIN_TRIED_BYTES:
         return range(_MIN_TRIED_BYTES)
     return range(1 << nbytes.bit_length() - 1, 1 << nbytes.bit_length())
